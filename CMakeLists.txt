@@ -1,0 +1,31 @@
+cmake_minimum_required(VERSION 3.22)
+project(pardev VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Turns several devices into one")
+
+option(PARDEV_BUILD_PROGRAMS "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(PARDEV_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(PARDEV_WARNINGS_AS_ERRORS "Fail the build on a warning" OFF)
+set(PARDEV_SANITIZER "" CACHE STRING "Value for -fsanitize=, such as thread")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+include(GNUInstallDirs)
+include(cmake/Dependencies.cmake)
+include(cmake/Targets.cmake)
+
+add_library(pardev INTERFACE)
+add_library(pardev::pardev ALIAS pardev)
+
+add_subdirectory(src/pardev/device_thread)
+add_subdirectory(src/pardev/collectives)
+add_subdirectory(src/pardev/parallel_device)
+
+if(PARDEV_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

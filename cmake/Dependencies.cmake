@@ -1,0 +1,8 @@
+# Finds the libraries that pardev links. The installed package includes this
+# file too, because pardev's own libraries are static.
+
+find_package(Threads REQUIRED)
+find_package(absl CONFIG REQUIRED)
+find_package(hwy CONFIG REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(pardev_hwloc REQUIRED IMPORTED_TARGET hwloc>=2)

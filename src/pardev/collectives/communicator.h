@@ -1,0 +1,131 @@
+#ifndef PARDEV_COLLECTIVES_COMMUNICATOR_H_
+#define PARDEV_COLLECTIVES_COMMUNICATOR_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "pardev/collectives/reduction.h"
+#include "pardev/collectives/tensor_spec.h"
+#include "pardev/device_thread/device_thread.h"
+
+namespace pardev {
+namespace internal {
+class Endpoint;
+}  // namespace internal
+
+// The most ranks in a group, and so the most replicas of a parallel device.
+inline constexpr int kMaxDevices = 1024;
+
+// One rank's end of a group that runs collectives over raw buffers.
+//
+// Every rank makes the same calls in the same order. A call blocks until it is
+// done, and the caller keeps its buffers. Before data moves, the ranks compare
+// their calls; if they differ, all get INVALID_ARGUMENT. A wait that outlasts
+// the timeout gives DEADLINE_EXCEEDED.
+//
+// A collective succeeds on every rank or on none, and one that fails has
+// written nothing. Any failure, a bad argument too, aborts the group for good:
+// all pending and later calls, on every rank, return the cause.
+//
+// `spec` describes this rank's input. Buffers are aligned to their element
+// size, and overlap only as each call's "in place" says. One thread at a time
+// may call a communicator, except that any may call Abort or status.
+class Communicator {
+ public:
+  explicit Communicator(std::unique_ptr<internal::Endpoint> endpoint);
+
+  // Peers that wait for this rank, now or later, fail at once.
+  ~Communicator();
+
+  int rank() const;
+  int size() const;
+
+  // The back end that moves the data, such as "shared_memory".
+  absl::string_view backend() const;
+
+  // Gives every rank the reduction of all inputs. In place: output == input.
+  absl::Status AllReduce(const void* input, void* output,
+                         const TensorSpec& spec,
+                         Reduction reduction = Reduction::kSum);
+
+  // As AllReduce, but only `root` uses `output`.
+  absl::Status Reduce(const void* input, void* output, const TensorSpec& spec,
+                      Reduction reduction, int root);
+
+  // Copies the root's input to every output; only `root` uses `input`.
+  // In place: output == input.
+  absl::Status Broadcast(const void* input, void* output,
+                         const TensorSpec& spec, int root);
+
+  // Gives every rank all inputs, joined along the first dimension in rank
+  // order; a scalar counts as one row. If that dimension differs between the
+  // ranks, `rows` holds it for each; if empty, they must all be equal.
+  // In place: `input` is this rank's part of `output`.
+  absl::Status AllGather(const void* input, void* output,
+                         const TensorSpec& spec,
+                         absl::Span<const int64_t> rows = {});
+
+  // Returns every rank's first dimension, for an AllGather of uneven inputs.
+  // A collective itself, which compares the rest of `spec`.
+  absl::StatusOr<std::vector<int64_t>> AllGatherRows(const TensorSpec& spec);
+
+  // Gives this rank the rows ShardOf(spec.shape[0], rank(), size()) of the
+  // reduction. In place: `output` is those rows of `input`.
+  absl::Status ReduceScatter(const void* input, void* output,
+                             const TensorSpec& spec,
+                             Reduction reduction = Reduction::kSum);
+
+  // Splits the rows, a multiple of size(), into equal blocks. Block j of rank
+  // i's input becomes block i of rank j's output. In place: output == input.
+  absl::Status AllToAll(const void* input, void* output,
+                        const TensorSpec& spec);
+
+  // Returns once every rank has called it.
+  absl::Status Barrier();
+
+  // Transfers between two ranks, matched in order. Send blocks until the peer
+  // has received, so an exchange or a ring needs SendReceive; ranks that wait
+  // for each other in a cycle get INVALID_ARGUMENT at once.
+  absl::Status Send(const void* input, const TensorSpec& spec, int to);
+  absl::Status Receive(void* output, const TensorSpec& spec, int from);
+
+  // A Send and a Receive that progress together, on buffers that do not
+  // overlap. After a failure, `output` may hold the data received.
+  absl::Status SendReceive(const void* input, const TensorSpec& input_spec,
+                           int to, void* output, const TensorSpec& output_spec,
+                           int from);
+
+  // Aborts the group with `cause`, unless it has one already. A call that every
+  // rank has entered still completes. Does not block.
+  void Abort(const absl::Status& cause = absl::CancelledError("aborted"));
+
+  // OK, or why the group was aborted.
+  absl::Status status() const;
+
+ private:
+  std::unique_ptr<internal::Endpoint> endpoint_;
+};
+
+struct CommunicatorOptions {
+  // How long each call may wait for its peers.
+  absl::Duration timeout = kDefaultTimeout;
+  // What errors call each rank, beside its number. Empty, or one per rank.
+  std::vector<std::string> names;
+};
+
+// Makes a group of `size` ranks for threads of this process, over host memory.
+// It combines values in rank order. The ends may be destroyed in any order.
+absl::StatusOr<std::vector<std::unique_ptr<Communicator>>>
+CreateSharedMemoryCommunicators(int size,
+                                const CommunicatorOptions& options = {});
+
+}  // namespace pardev
+
+#endif  // PARDEV_COLLECTIVES_COMMUNICATOR_H_

@@ -1,0 +1,83 @@
+#ifndef PARDEV_PARALLEL_DEVICE_REPLICA_H_
+#define PARDEV_PARALLEL_DEVICE_REPLICA_H_
+
+#include <stop_token>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "pardev/collectives/communicator.h"
+#include "pardev/collectives/reduction.h"
+#include "pardev/collectives/tensor_spec.h"
+#include "pardev/parallel_device/device.h"
+#include "pardev/parallel_device/executor.h"
+#include "pardev/parallel_device/op.h"
+#include "pardev/parallel_device/tensor.h"
+
+namespace pardev {
+namespace internal {
+class Launch;
+}  // namespace internal
+
+// One device's part in an execution. Valid only during the closure or op that
+// receives it, and for one thread at a time.
+//
+// The collectives are those of Communicator, on tensors. Each blocks, leaves
+// its input alone and returns a new tensor on device(). Once one has failed,
+// the execution fails with the cause, whatever the closure returns.
+class Replica final : public Executor {
+ public:
+  Replica(const Replica&) = delete;
+  Replica& operator=(const Replica&) = delete;
+
+  int rank() const { return rank_; }
+  int size() const;
+  Device& device() const;
+
+  // Asks to stop once the execution has failed, timed out or been cancelled.
+  // Long work should poll it; collectives notice by themselves.
+  const std::stop_token& stop_token() const;
+
+  // This replica's component of a tensor of the running parallel device. Any
+  // other tensor is mirrored, as an op's input would be.
+  absl::StatusOr<Tensor> Local(const Tensor& tensor) const;
+
+  // Runs `op` on device(), on this thread. A tensor of the running parallel
+  // device stands for this replica's component.
+  absl::StatusOr<Tensors> Execute(const Op& op,
+                                  absl::Span<const Tensor> inputs) override;
+
+  absl::StatusOr<Tensor> AllReduce(const Tensor& input,
+                                   Reduction reduction = Reduction::kSum);
+  // The root gets the reduction; the others get their input back.
+  absl::StatusOr<Tensor> Reduce(const Tensor& input, Reduction reduction,
+                                int root);
+  // Off the root, `input` gives only the dtype and the shape.
+  absl::StatusOr<Tensor> Broadcast(const Tensor& input, int root = 0);
+  // The inputs may differ in their first dimension.
+  absl::StatusOr<Tensor> AllGather(const Tensor& input);
+  absl::StatusOr<Tensor> ReduceScatter(const Tensor& input,
+                                       Reduction reduction = Reduction::kSum);
+  absl::StatusOr<Tensor> AllToAll(const Tensor& input);
+  absl::Status Barrier();
+  absl::Status Send(const Tensor& input, int to);
+  absl::StatusOr<Tensor> Receive(const TensorSpec& spec, int from);
+  // Receives a tensor of the input's dtype and shape.
+  absl::StatusOr<Tensor> SendReceive(const Tensor& input, int to, int from);
+
+  // The same collectives on raw buffers, in place too. Not owned, and valid as
+  // long as this replica. Blocks until earlier executions have finished.
+  absl::StatusOr<Communicator*> communicator();
+
+ private:
+  friend class internal::Launch;
+
+  Replica(internal::Launch& launch, int rank) : launch_(launch), rank_(rank) {}
+
+  internal::Launch& launch_;
+  int rank_;
+};
+
+}  // namespace pardev
+
+#endif  // PARDEV_PARALLEL_DEVICE_REPLICA_H_
