@@ -24,6 +24,7 @@ add_library(pardev::pardev ALIAS pardev)
 add_subdirectory(src/pardev/device_thread)
 add_subdirectory(src/pardev/collectives)
 add_subdirectory(src/pardev/parallel_device)
+add_subdirectory(src/pardev/hosts/eager)
 
 if(PARDEV_BUILD_TESTS)
   enable_testing()
