@@ -1,0 +1,12 @@
+# Scalar answers to compare with. They are long loops over private memory, so
+# they are optimized and not sanitized.
+add_library(pardev_test_reference STATIC reference.cc)
+pardev_set_options(pardev_test_reference)
+target_include_directories(pardev_test_reference PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(pardev_test_reference PUBLIC pardev::collectives)
+set_source_files_properties(reference.cc PROPERTIES
+  COMPILE_OPTIONS "-O2;-ffp-contract=off;-fno-sanitize=all")
+
+pardev_test(reduce_kernel_test
+  SOURCES float16_test.cc reduce_kernel_test.cc
+  LIBRARIES pardev_test_reference hwy::hwy)
