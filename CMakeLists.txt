@@ -25,6 +25,11 @@ add_subdirectory(src/pardev/device_thread)
 add_subdirectory(src/pardev/collectives)
 add_subdirectory(src/pardev/parallel_device)
 add_subdirectory(src/pardev/hosts/eager)
+add_subdirectory(src/pardev/training)
+
+if(PARDEV_BUILD_PROGRAMS)
+  add_subdirectory(examples)
+endif()
 
 if(PARDEV_BUILD_TESTS)
   enable_testing()

@@ -1,0 +1,7 @@
+pardev_library(training
+  SOURCES builtin_gradients.cc gradient_registry.cc gradient_sync.cc
+          gradient_tape.cc idx.cc optimizer.cc recording.cc sgd.cc variables.cc
+  HEADERS gradient_registry.h gradient_sync.h gradient_tape.h idx.h optimizer.h
+          sgd.h
+  PUBLIC pardev::parallel_device
+  PRIVATE ZLIB::ZLIB)
