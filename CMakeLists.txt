@@ -4,6 +4,7 @@ project(pardev VERSION 0.1.0 LANGUAGES CXX
 
 option(PARDEV_BUILD_PROGRAMS "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(PARDEV_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(PARDEV_INSTALL "Add pardev to what cmake --install installs" ${PROJECT_IS_TOP_LEVEL})
 option(PARDEV_WARNINGS_AS_ERRORS "Fail the build on a warning" OFF)
 set(PARDEV_SANITIZER "" CACHE STRING "Value for -fsanitize=, such as thread")
 
@@ -34,4 +35,8 @@ endif()
 if(PARDEV_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
+endif()
+
+if(PARDEV_INSTALL)
+  include(cmake/Install.cmake)
 endif()

@@ -1,0 +1,16 @@
+# Installs the package that find_package(pardev) reads. Each library installs
+# its own archive and headers, in pardev_library.
+
+include(CMakePackageConfigHelpers)
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/pardev)
+
+install(TARGETS pardev EXPORT pardev)
+install(EXPORT pardev NAMESPACE pardev:: FILE pardev-targets.cmake
+        DESTINATION ${package_dir})
+
+write_basic_package_version_file(${PROJECT_BINARY_DIR}/pardev-config-version.cmake
+                                 COMPATIBILITY SameMajorVersion)
+install(FILES cmake/Dependencies.cmake cmake/pardev-config.cmake
+              ${PROJECT_BINARY_DIR}/pardev-config-version.cmake
+        DESTINATION ${package_dir})

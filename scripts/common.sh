@@ -1,0 +1,39 @@
+# shellcheck shell=bash
+# Sourced by the other scripts.
+
+root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
+
+# Installs those of the named Debian packages that are missing.
+install_packages() {
+  local package missing=() sudo=()
+  if ! command -v apt-get >/dev/null; then
+    echo "No apt-get here; assuming that these are installed: $*" >&2
+    return
+  fi
+  for package in "$@"; do
+    dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null |
+      grep -x installed >/dev/null || missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  echo "Installing ${missing[*]}" >&2
+  ((EUID == 0)) || sudo=(sudo)
+  # One broken source fails the update; the install says whether that mattered.
+  "${sudo[@]}" apt-get update -qq >&2 || true
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq \
+    --no-install-recommends "${missing[@]}" >&2
+}
+
+install_build_packages() {
+  install_packages build-essential cmake ninja-build pkg-config \
+    libabsl-dev libhwy-dev libdnnl-dev libhwloc-dev librandom123-dev \
+    libcli11-dev nlohmann-json3-dev zlib1g-dev libgtest-dev libgmock-dev \
+    dataset-fashion-mnist spin
+}
+
+# Usage: configure PRESET [CMAKE_ARGUMENT...]
+configure() {
+  if command -v ccache >/dev/null; then
+    export CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER-ccache}
+  fi
+  cmake -S "$root" --log-level=WARNING --preset "$@"
+}
