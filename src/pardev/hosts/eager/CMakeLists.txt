@@ -1,4 +1,29 @@
+set(kernel_sources cpu/conversion.cc cpu/elementwise.cc cpu/indexing.cc
+    cpu/loops.cc cpu/matmul.cc cpu/random.cc cpu/reduction.cc)
+
 pardev_library(eager
-  SOURCES ops.cc
+  SOURCES broadcast.cc builtin_ops.cc context.cc dense_tensor.cc device_name.cc
+          eager_device.cc op_attributes.cc op_registry.cc ops.cc
+          shape_functions.cc value_handlers.cc variable.cc variable_handlers.cc
+          cpu/allocator.cc ${kernel_sources}
   HEADERS context.h kernel.h ops.h
-  PUBLIC pardev::parallel_device)
+  PUBLIC pardev::parallel_device
+  PRIVATE absl::algorithm_container absl::cleanup absl::int128 hwy::hwy
+          pardev_dnnl)
+
+find_path(PARDEV_RANDOM123_INCLUDE_DIR Random123/philox.h REQUIRED)
+target_include_directories(pardev_eager SYSTEM PRIVATE
+  ${PARDEV_RANDOM123_INCLUDE_DIR})
+
+# GCC vectorizes these loops only at -O3. Without contraction, a result does not
+# depend on whether the processor has fused multiply-add.
+set(kernel_options -ffp-contract=off -fno-math-errno)
+if(NOT PARDEV_SANITIZER)
+  list(APPEND kernel_options $<$<NOT:$<CONFIG:Debug>>:-O3>)
+endif()
+set_source_files_properties(${kernel_sources} PROPERTIES
+  COMPILE_OPTIONS "${kernel_options}")
+
+# An absl::InlinedVector copies its unused storage too, which GCC reports.
+target_compile_options(pardev_eager PRIVATE
+  $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized>)

@@ -43,7 +43,8 @@ class Context final : public Executor {
   ~Context() override;
 
   // Returns a registered device, or "cpu:N" for any N below kMaxDevices, which
-  // is made on first use. NOT_FOUND for any other.
+  // is made on first use. A name without an index stands for index 0.
+  // UNIMPLEMENTED for a GPU, and NOT_FOUND for any other.
   absl::StatusOr<std::shared_ptr<Device>> FindDevice(absl::string_view name);
 
   // Keeps `device` as the custom device `name`. INVALID_ARGUMENT unless the

@@ -1,0 +1,14 @@
+#ifndef PARDEV_HOSTS_EAGER_BUILTIN_OPS_H_
+#define PARDEV_HOSTS_EAGER_BUILTIN_OPS_H_
+
+#include "absl/strings/string_view.h"
+#include "pardev/hosts/eager/op_registry.h"
+
+namespace pardev::internal {
+
+// Null unless `name` is a built-in op. Takes no lock, and works during exit.
+const OpDefinition* FindBuiltinOp(absl::string_view name);
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_HOSTS_EAGER_BUILTIN_OPS_H_
