@@ -16,7 +16,16 @@
 namespace pardev::internal {
 namespace {
 
-using OpTable = std::unordered_map<std::string_view, OpDefinition>;
+// Enough to spread the table's few names, at a fraction of std::hash's cost.
+struct NameHash {
+  size_t operator()(std::string_view name) const {
+    return name.empty()
+               ? 0
+               : (((name.size() * 31) + name.front()) * 31) + name.back();
+  }
+};
+
+using OpTable = std::unordered_map<std::string_view, OpDefinition, NameHash>;
 using Names = std::vector<absl::string_view>;
 
 OpDefinition Computed(int input_count, ShapeFunction shape_function,
@@ -28,6 +37,11 @@ OpDefinition Computed(int input_count, ShapeFunction shape_function,
 
 OpDefinition Forwarding(OpDefinition definition) {
   definition.forwards_input = true;
+  return definition;
+}
+
+OpDefinition Elementwise(OpDefinition definition) {
+  definition.elementwise = true;
   return definition;
 }
 
@@ -43,16 +57,16 @@ OpTable MakeTable() {
   const Names axes = {"axes", "keep_dims"};
   OpTable table;
   for (const char* name : {"Add", "Sub", "Mul", "Div"}) {
-    table[name] = Computed(2, shapes::Arithmetic);
+    table[name] = Elementwise(Computed(2, shapes::Arithmetic));
   }
   for (const char* name : {"Neg", "Square", "Relu"}) {
-    table[name] = Computed(1, shapes::Unary);
+    table[name] = Elementwise(Computed(1, shapes::Unary));
   }
   for (const char* name : {"Sqrt", "Exp", "Log", "Tanh"}) {
     table[name] = Computed(1, shapes::FloatUnary);
   }
   table["Equal"] = Computed(2, shapes::Equal);
-  table["ReluGrad"] = Computed(2, shapes::ReluGrad);
+  table["ReluGrad"] = Elementwise(Computed(2, shapes::ReluGrad));
   table["Cast"] = Forwarding(Computed(1, shapes::Cast, {"dtype"}));
   table["MatMul"] = Computed(2, shapes::MatMul, {"transpose_a", "transpose_b"});
   table["Sum"] = Computed(1, shapes::Sum, axes);

@@ -21,6 +21,7 @@
 #include "pardev/hosts/eager/dense_tensor.h"
 #include "pardev/hosts/eager/kernel.h"
 #include "pardev/hosts/eager/op_registry.h"
+#include "pardev/hosts/eager/shape_functions.h"
 #include "pardev/hosts/eager/variable.h"
 #include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/host_bytes.h"
@@ -83,6 +84,34 @@ absl::Status CheckSignature(const OpDefinition& definition, const Op& op,
   return absl::OkStatus();
 }
 
+bool ShareAnArithmeticSpec(const Tensor& a, const Tensor& b) {
+  return IsArithmetic(a->dtype()) && a->dtype() == b->dtype() &&
+         DenseTensor::Of(a).dense_spec() == DenseTensor::Of(b).dense_spec();
+}
+
+// Builds no lists of specs, which would be much of the cost of a small op.
+absl::StatusOr<Tensors> RunElementwise(const OpCall& call) {
+  const KernelInput inputs[] = {DenseTensor::Of(call.inputs.front()).AsInput(),
+                                DenseTensor::Of(call.inputs.back()).AsInput()};
+  absl::StatusOr<Tensor> output =
+      DenseTensor::Create(call.device, TensorSpec(inputs[0].spec()));
+  absl::Status status = output.status();
+  if (status.ok()) {
+    status = call.kernel({call.attributes,
+                          {inputs, call.inputs.size()},
+                          {DenseTensor::Of(*output).AsOutput()},
+                          call.device,
+                          call.replica});
+  }
+  absl::StatusOr<Tensors> outputs(absl::in_place);
+  if (status.ok()) {
+    outputs->push_back(*std::move(output));
+  } else {
+    outputs = std::move(status);
+  }
+  return outputs;
+}
+
 }  // namespace
 
 absl::Status CheckIsValue(const Tensor& tensor) {
@@ -130,10 +159,14 @@ absl::StatusOr<Tensors> EagerDevice::RunBuiltin(const OpDefinition& definition,
                                                 absl::Span<const Tensor> inputs,
                                                 Replica* replica) {
   PARDEV_RETURN_IF_ERROR(CheckSignature(definition, op, inputs.size()));
-  if (definition.handler == nullptr)
-    return RunKernel(definition, op, inputs, replica);
-  return definition.handler({*this, op.attributes, inputs, replica,
-                             definition.kernels[static_cast<size_t>(type_)]});
+  const OpCall call = {*this, op.attributes, inputs, replica,
+                       definition.kernels[static_cast<size_t>(type_)]};
+  if (definition.handler != nullptr) return definition.handler(call);
+  if (definition.elementwise &&
+      ShareAnArithmeticSpec(inputs.front(), inputs.back())) {
+    return RunElementwise(call);
+  }
+  return RunKernel(definition, op, inputs, replica);
 }
 
 absl::StatusOr<Tensors> EagerDevice::RunRegistered(

@@ -42,6 +42,9 @@ struct OpDefinition {
   std::vector<absl::string_view> attributes;
   // If the output would have the first input's spec, it is that input.
   bool forwards_input = false;
+  // A shortcut past the shape function: it gives the output the spec of the one
+  // or two inputs, whenever they share a spec whose dtype is arithmetic.
+  bool elementwise = false;
   absl::StatusOr<Tensors> (*handler)(const OpCall& call) = nullptr;
   Function function;
   std::array<Kernel, 2> kernels;  // By DeviceType.

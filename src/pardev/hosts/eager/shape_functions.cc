@@ -18,10 +18,7 @@
 namespace pardev::internal {
 
 absl::Status CheckArithmetic(DType dtype) {
-  if (dtype == DType::kFloat32 || dtype == DType::kFloat64 ||
-      dtype == DType::kInt32 || dtype == DType::kInt64) {
-    return absl::OkStatus();
-  }
+  if (IsArithmetic(dtype)) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       "the dtype must be float32, float64, int32 or int64, but is ",
       DTypeName(dtype), "; use Cast"));

@@ -14,7 +14,12 @@
 
 namespace pardev::internal {
 
-// INVALID_ARGUMENT unless `dtype` is float32, float64, int32 or int64.
+constexpr bool IsArithmetic(DType dtype) {
+  return dtype == DType::kFloat32 || dtype == DType::kFloat64 ||
+         dtype == DType::kInt32 || dtype == DType::kInt64;
+}
+
+// INVALID_ARGUMENT unless IsArithmetic(dtype).
 absl::Status CheckArithmetic(DType dtype);
 // INVALID_ARGUMENT unless `dtype` is float32 or float64.
 absl::Status CheckFloat(DType dtype);
