@@ -86,6 +86,7 @@ OpTable MakeTable() {
   table["SparseSoftmaxCrossEntropy"] = Computed(2, shapes::CrossEntropy);
 
   table["Identity"] = Handled(1, handlers::Identity);
+  table["Alias"] = Handled(1, handlers::Alias);
   table["Reshape"] = Handled(1, handlers::Reshape, {"shape"});
   table["ReshapeLike"] = Handled(2, handlers::ReshapeLike);
   table["Size"] = Handled(1, handlers::Size);

@@ -11,6 +11,7 @@
 namespace pardev::internal::handlers {
 
 absl::StatusOr<Tensors> Identity(const OpCall& call);
+absl::StatusOr<Tensors> Alias(const OpCall& call);
 absl::StatusOr<Tensors> Reshape(const OpCall& call);
 absl::StatusOr<Tensors> ReshapeLike(const OpCall& call);
 absl::StatusOr<Tensors> Size(const OpCall& call);

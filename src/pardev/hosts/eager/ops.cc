@@ -181,6 +181,10 @@ absl::Status Assert(Executor& executor, const Tensor& condition,
       .status();
 }
 
+absl::StatusOr<Tensor> Alias(Executor& executor, const Tensor& x) {
+  return executor.ExecuteOne({"Alias"}, {x});
+}
+
 absl::StatusOr<Tensor> SumLike(Executor& executor, const Tensor& x,
                                const Tensor& like) {
   return executor.ExecuteOne({"SumLike"}, {x, like});

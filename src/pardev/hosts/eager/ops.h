@@ -124,6 +124,8 @@ absl::Status Assert(Executor& executor, const Tensor& condition,
 // Ops for gradients. They take a shape from a tensor rather than an attribute,
 // so they work on parallel tensors whose components differ in shape.
 
+// A new handle to the memory of `x`, where Identity may return `x` itself.
+absl::StatusOr<Tensor> Alias(Executor& executor, const Tensor& x);
 // Undoes a broadcast: sums `x` down to the shape of `like`.
 absl::StatusOr<Tensor> SumLike(Executor& executor, const Tensor& x,
                                const Tensor& like);

@@ -61,6 +61,13 @@ absl::StatusOr<Tensors> Identity(const OpCall& call) {
   return Tensors{call.inputs[0]};
 }
 
+absl::StatusOr<Tensors> Alias(const OpCall& call) {
+  const Tensor& x = call.inputs[0];
+  PARDEV_RETURN_IF_ERROR(CheckIsValue(x));
+  return Tensors{
+      DenseTensor::View(call.device, x, DenseTensor::Of(x).dense_spec().shape)};
+}
+
 absl::StatusOr<Tensors> Reshape(const OpCall& call) {
   PARDEV_ASSIGN_OR_RETURN(Shape shape, call.attributes.Get<Shape>("shape"));
   return Reshaped(call, std::move(shape));
