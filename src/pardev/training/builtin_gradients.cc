@@ -208,6 +208,7 @@ struct Builtin {
 
 constexpr Builtin kBuiltins[] = {
     {op::kAdd, AddGradient},
+    {op::kAlias, PassThrough},
     {op::kCast, CastGradient},
     {op::kCollectiveReduce, CollectiveReduceGradient},
     {op::kDiv, DivGradient},

@@ -38,14 +38,7 @@ bool IsFloatTensor(const Tensor& tensor) {
 
 // Returns another handle to the same value, which a tape can tell apart.
 absl::StatusOr<Tensor> NewHandle(Executor& executor, const Tensor& tensor) {
-  PARDEV_ASSIGN_OR_RETURN(
-      Tensor handle,
-      executor.ExecuteOne({internal::op_names::kIdentity}, {tensor}));
-  if (handle == tensor) {
-    return absl::FailedPreconditionError(
-        "a gradient tape needs a device whose Identity returns a new handle");
-  }
-  return handle;
+  return executor.ExecuteOne({internal::op_names::kAlias}, {tensor});
 }
 
 }  // namespace

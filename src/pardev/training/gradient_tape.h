@@ -20,15 +20,20 @@ class Recording;
 // Runs ops on another executor, and records those that depend on a watched
 // tensor, to differentiate them once. For one thread at a time.
 //
-// The tape sees only the inputs and outputs of ops that run through it.
-// Anything else is a constant to it: results from other executors, integers,
-// and values that pass through an assignment to a variable.
+// The tape sees only the inputs and outputs of ops that run through it, so a
+// new tensor made elsewhere is a constant to it. So are integers, and values
+// that pass through an assignment to a variable.
 class GradientTape final : public Executor {
  public:
   // `executor`, and `registry` if given, must outlive the tape. Without a
   // registry, only built-in ops have gradients.
   explicit GradientTape(Executor& executor,
                         const GradientRegistry* registry = nullptr);
+  // Wraps another tape, for higher derivatives. It does not copy.
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  explicit GradientTape(GradientTape& inner,
+                        const GradientRegistry* registry = nullptr)
+      : GradientTape(static_cast<Executor&>(inner), registry) {}
   GradientTape(const GradientTape&) = delete;
   GradientTape& operator=(const GradientTape&) = delete;
   ~GradientTape() override;

@@ -7,6 +7,7 @@
 namespace pardev::internal::op_names {
 
 inline constexpr char kAdd[] = "Add";
+inline constexpr char kAlias[] = "Alias";
 inline constexpr char kApplyMomentum[] = "ApplyMomentum";
 inline constexpr char kCast[] = "Cast";
 inline constexpr char kCollectiveReduce[] = "CollectiveReduce";

@@ -81,7 +81,7 @@ absl::StatusOr<Tensors> Recording::Differentiate(
   return gradients;
 }
 
-const Tensor& Recording::Key(const Tensor& tensor) const {
+Tensor Recording::Key(const Tensor& tensor) const {
   const ParallelTensor* parallel =
       replica_ != nullptr ? ParallelTensor::From(tensor) : nullptr;
   if (parallel == nullptr ||

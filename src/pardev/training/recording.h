@@ -56,7 +56,7 @@ class Recording {
     NodeIds output_ids;
   };
 
-  const Tensor& Key(const Tensor& tensor) const;
+  Tensor Key(const Tensor& tensor) const;
   NodeId Find(const Tensor& tensor) const;
   NodeIds FindAll(absl::Span<const Tensor> tensors) const;
   bool AnyNeeded(absl::Span<const NodeId> ids) const;
