@@ -5,6 +5,9 @@ function(pardev_set_options target)
   target_compile_options(${target} PRIVATE
     $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
     $<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${PARDEV_WARNINGS_AS_ERRORS}>>:-Werror>)
+  # An absl::InlinedVector copies its unused storage too, which GCC reports.
+  target_compile_options(${target} PRIVATE
+    $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized>)
   if(PARDEV_SANITIZER)
     target_compile_options(${target} PUBLIC
       $<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${PARDEV_SANITIZER}
