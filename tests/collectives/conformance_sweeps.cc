@@ -1,0 +1,319 @@
+// Every collective against the scalar reference. Each rank works out all the
+// inputs for itself, so ranks need not share a process.
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
+#include "gtest/gtest.h"
+#include "pardev/collectives/communicator.h"
+#include "pardev/collectives/dtype.h"
+#include "pardev/collectives/reduction.h"
+#include "pardev/collectives/tensor_spec.h"
+#include "pardev/device_thread/status_macros.h"
+#include "tests/collectives/conformance.h"
+#include "tests/collectives/reference.h"
+
+namespace pardev::test {
+namespace {
+
+constexpr int64_t kLargeBytes = 20000;
+constexpr int64_t kLargestBytes = 150000;
+// Elements by which successive cases' values are shifted, at most.
+constexpr int64_t kShifts = 101;
+
+int64_t Elements(const Shape& shape) { return *ElementCount(shape); }
+
+// Shapes for which every type and reduction is tried. With `all_sizes`, also
+// both sides of each size at which a back end might change its algorithm.
+std::vector<Shape> Shapes(DType dtype, int ranks, bool all_sizes) {
+  const auto element = static_cast<int64_t>(ElementSize(dtype));
+  std::vector<Shape> shapes = {
+      {0}, {1}, {ranks + 1, 3}, {(kLargeBytes / element) - 1}};
+  if (!all_sizes) return shapes;
+  shapes.insert(shapes.end(), {{1, 0, 2},
+                               {0, 3},
+                               {ranks - 1},
+                               {ranks},
+                               {ranks + 1},
+                               {1, kLargeBytes / element}});
+  for (int64_t bytes = 32; bytes <= 16384; bytes *= 2) {
+    for (int extra : {-1, 0, 1}) shapes.push_back({(bytes / element) + extra});
+  }
+  shapes.push_back({(kLargestBytes / element) - 1});
+  return shapes;
+}
+
+// One point of a sweep.
+struct Case {
+  TensorSpec spec;
+  Reduction reduction;
+  Placement placement;
+  int root;  // Or a distance between peers. Takes each value in turn.
+  std::vector<ByteView> inputs;
+  ByteView reduced;
+
+  std::string Name(absl::string_view collective) const {
+    return absl::StrCat(collective, " (", ReductionName(reduction), ", root ",
+                        root, ")");
+  }
+  int64_t rows() const { return spec.shape[0]; }
+  size_t RowBytes() const { return rows() == 0 ? 0 : reduced.size() / rows(); }
+};
+
+enum class Reductions { kAll, kNone };
+
+// Successive cases see different values, so stale data cannot pass.
+absl::Status Sweep(int ranks, Reductions reductions,
+                   absl::FunctionRef<absl::Status(const Case&)> check) {
+  int index = 0;
+  for (DType dtype : kDataTypes) {
+    const size_t element = ElementSize(dtype);
+    const bool all_sizes = dtype == DType::kUint8 || dtype == DType::kFloat32;
+    const std::vector<Bytes> pool = RandomInputs(
+        dtype, ranks,
+        ((all_sizes ? kLargestBytes : kLargeBytes) / element) + kShifts);
+    for (Reduction reduction : ReductionsOn(dtype)) {
+      const bool is_sum = reduction == Reduction::kSum;
+      if (reductions == Reductions::kNone && !is_sum) continue;
+      const Bytes reduced = ReferenceReduce(dtype, reduction, pool);
+      for (const Shape& shape : Shapes(dtype, ranks, all_sizes && is_sum)) {
+        const size_t size = Elements(shape) * element;
+        for (Placement placement : kPlacements) {
+          const size_t offset = ++index % kShifts * element;
+          Case point = {.spec = {dtype, shape},
+                        .reduction = reduction,
+                        .placement = placement,
+                        .root = (index + (index / 12)) % ranks,
+                        .reduced = ByteView(reduced).substr(offset, size)};
+          for (ByteView input : pool) {
+            point.inputs.push_back(input.substr(offset, size));
+          }
+          PARDEV_RETURN_IF_ERROR(check(point));
+        }
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+TEST_P(SweepTest, AllReduce) {
+  OnRanks(ranks(), [](Rank& me) {
+    return Sweep(me->size(), Reductions::kAll, [&](const Case& c) {
+      return me.Check({c.Name("AllReduce"), c.spec, c.inputs[me->rank()],
+                       c.reduced, c.placement},
+                      [&](const void* input, void* output) {
+                        return me->AllReduce(input, output, c.spec,
+                                             c.reduction);
+                      });
+    });
+  });
+}
+
+TEST_P(SweepTest, Reduce) {
+  OnRanks(ranks(), [](Rank& me) {
+    return Sweep(me->size(), Reductions::kAll, [&](const Case& c) {
+      return me.Check({c.Name("Reduce"), c.spec, c.inputs[me->rank()],
+                       me->rank() == c.root ? c.reduced : "", c.placement},
+                      [&](const void* input, void* output) {
+                        return me->Reduce(input, output, c.spec, c.reduction,
+                                          c.root);
+                      });
+    });
+  });
+}
+
+TEST_P(SweepTest, ReduceScatter) {
+  OnRanks(ranks(), [](Rank& me) {
+    return Sweep(me->size(), Reductions::kAll, [&](const Case& c) {
+      const Shard shard = ShardOf(c.rows(), me->rank(), me->size());
+      const size_t offset = shard.begin * c.RowBytes();
+      return me.Check(
+          {.name = c.Name("ReduceScatter"),
+           .spec = c.spec,
+           .input = c.inputs[me->rank()],
+           .expected = c.reduced.substr(offset, shard.size * c.RowBytes()),
+           .placement = c.placement,
+           .output_offset = offset},
+          [&](const void* input, void* output) {
+            return me->ReduceScatter(input, output, c.spec, c.reduction);
+          });
+    });
+  });
+}
+
+TEST_P(SweepTest, Broadcast) {
+  OnRanks(ranks(), [](Rank& me) {
+    return Sweep(me->size(), Reductions::kNone, [&](const Case& c) {
+      const ByteView value = c.inputs[c.root];
+      return me.Check({c.Name("Broadcast"), c.spec,
+                       me->rank() == c.root ? value : "", value, c.placement},
+                      [&](const void* input, void* output) {
+                        return me->Broadcast(input, output, c.spec, c.root);
+                      });
+    });
+  });
+}
+
+// Gathers the first rows[i] rows of rank i's input; all of them if `rows` is
+// empty.
+absl::Status CheckAllGather(Rank& me, const Case& c,
+                            const std::vector<int64_t>& rows) {
+  Call call = {.name = "AllGather", .spec = c.spec, .placement = c.placement};
+  Bytes joined;
+  for (int rank = 0; rank < me->size(); ++rank) {
+    ByteView part = c.inputs[rank];
+    if (!rows.empty()) part = part.substr(0, rows[rank] * c.RowBytes());
+    if (rank == me->rank()) {
+      call.input = part;
+      call.input_offset = joined.size();
+    }
+    absl::StrAppend(&joined, part);
+  }
+  call.expected = joined;
+  if (!rows.empty()) {
+    call.spec.shape[0] = rows[me->rank()];
+    PARDEV_ASSIGN_OR_RETURN(const auto gathered, me->AllGatherRows(call.spec));
+    if (gathered != rows) return absl::InternalError("wrong AllGatherRows");
+  }
+  return me.Check(call, [&](const void* input, void* output) {
+    return me->AllGather(input, output, call.spec, rows);
+  });
+}
+
+TEST_P(SweepTest, AllGather) {
+  OnRanks(ranks(), [](Rank& me) {
+    return Sweep(me->size(), Reductions::kNone,
+                 [&](const Case& c) { return CheckAllGather(me, c, {}); });
+  });
+}
+
+TEST_P(SweepTest, UnevenAllGather) {
+  OnRanks(ranks(), [](Rank& me) {
+    return Sweep(me->size(), Reductions::kNone, [&](const Case& c) {
+      // Ranks bring all of their rows, none, a handful or half.
+      const int64_t choices[] = {c.rows(), 0, c.rows() % 5, c.rows() / 2};
+      std::vector<int64_t> rows(me->size());
+      for (int i = 0; i < me->size(); ++i) rows[i] = choices[(i + c.root) % 4];
+      return CheckAllGather(me, c, rows);
+    });
+  });
+}
+
+TEST_P(SweepTest, AllToAll) {
+  OnRanks(ranks(), [](Rank& me) {
+    return Sweep(me->size(), Reductions::kNone, [&](const Case& c) {
+      TensorSpec spec = c.spec;
+      spec.shape[0] -= c.rows() % me->size();
+      const size_t block = c.rows() / me->size() * c.RowBytes();
+      Bytes expected;
+      for (ByteView input : c.inputs) {
+        absl::StrAppend(&expected, input.substr(me->rank() * block, block));
+      }
+      return me.Check(
+          {"AllToAll", spec, c.inputs[me->rank()].substr(0, expected.size()),
+           expected, c.placement},
+          [&](const void* input, void* output) {
+            return me->AllToAll(input, output, spec);
+          });
+    });
+  });
+}
+
+TEST_P(SweepTest, SendAndReceive) {
+  OnRanks(ranks(), [](Rank& me) {
+    return Sweep(me->size(), Reductions::kNone, [&](const Case& c) {
+      // The root hears from every other rank in turn.
+      if (me->rank() != c.root) {
+        return me.Check({"Send", c.spec, c.inputs[me->rank()], ""},
+                        [&](const void* input, void* /*output*/) {
+                          return me->Send(input, c.spec, c.root);
+                        });
+      }
+      for (int from = 0; from < me->size(); ++from) {
+        if (from == c.root) continue;
+        PARDEV_RETURN_IF_ERROR(
+            me.Check({"Receive", c.spec, "", c.inputs[from]},
+                     [&](const void* /*input*/, void* output) {
+                       return me->Receive(output, c.spec, from);
+                     }));
+      }
+      return absl::OkStatus();
+    });
+  });
+}
+
+TEST_P(SweepTest, SendReceiveAroundARing) {
+  OnRanks(ranks(), [](Rank& me) {
+    return Sweep(me->size(), Reductions::kNone, [&](const Case& c) {
+      const int to = (me->rank() + c.root) % me->size();
+      const int from = (me->rank() + me->size() - c.root) % me->size();
+      // Odd ranks send half as many rows.
+      const auto spec_of = [&](int rank) {
+        TensorSpec spec = c.spec;
+        spec.shape[0] /= 1 + (rank % 2);
+        return spec;
+      };
+      const auto sent_by = [&](int rank) {
+        return c.inputs[rank].substr(0, *spec_of(rank).ByteSize());
+      };
+      return me.Check(
+          {c.Name("SendReceive"), c.spec, sent_by(me->rank()), sent_by(from)},
+          [&](const void* input, void* output) {
+            return me->SendReceive(input, spec_of(me->rank()), to, output,
+                                   spec_of(from), from);
+          });
+    });
+  });
+}
+
+TEST_P(SweepTest, ScalarsCountAsOneRow) {
+  OnRanks(ranks(), [](Rank& me) {
+    const std::vector<Bytes> pool = RandomInputs(DType::kInt64, me->size(), 1);
+    const Case c = {.spec = {DType::kInt64, {}},
+                    .inputs = {pool.begin(), pool.end()}};
+    PARDEV_RETURN_IF_ERROR(CheckAllGather(me, c, {}));
+    return me.Check({"AllReduce", c.spec, pool[me->rank()],
+                     ReferenceReduce(DType::kInt64, Reduction::kSum, pool)},
+                    [&](const void* input, void* output) {
+                      return me->AllReduce(input, output, c.spec);
+                    });
+  });
+}
+
+TEST_P(SweepTest, BarrierWaitsForTheLastRank) {
+  OnRanks(ranks(), [](Rank& me) {
+    const TensorSpec spec = {DType::kInt64, {}};
+    const auto now = [] {
+      const auto time = std::chrono::steady_clock::now();
+      return std::vector<int64_t>{time.time_since_epoch().count()};
+    };
+    for (int late = 0; late < me->size(); ++late) {
+      if (me->rank() == late) absl::SleepFor(absl::Milliseconds(5));
+      const std::vector<int64_t> entered = now();
+      PARDEV_RETURN_IF_ERROR(me->Barrier());
+      const std::vector<int64_t> left = now();
+      // The ranks run on one machine, so they share its clock.
+      const std::unique_ptr<Buffer> latest = me.Allocate(sizeof(int64_t));
+      latest->Upload(0, ToBytes(entered));
+      PARDEV_RETURN_IF_ERROR(
+          me->AllReduce(latest->data(), latest->data(), spec, Reduction::kMax));
+      int64_t last_entered = 0;
+      latest->Download(0, sizeof(int64_t))
+          .copy(reinterpret_cast<char*>(&last_entered), sizeof(int64_t));
+      EXPECT_GE(left[0], last_entered);
+    }
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace
+}  // namespace pardev::test
