@@ -2,6 +2,7 @@
 #define PARDEV_DEVICE_THREAD_FORK_GUARD_H_
 
 #include <atomic>
+#include <utility>
 
 #include "absl/status/status.h"
 
@@ -26,6 +27,20 @@ class ForkGuard {
   static inline std::atomic<int> current_generation_ = 0;
   int generation_;
 };
+
+// Keeps `owner` from ever being destroyed: for what a child of fork() cannot
+// tear down, or what a running thread still uses.
+template <typename Owner>
+void Abandon(Owner owner) {
+  struct Node {
+    Owner owner;
+    Node* next;
+  };
+  // The list keeps leak checkers quiet.
+  static std::atomic<Node*> abandoned = nullptr;
+  auto* node = new Node{std::move(owner), nullptr};
+  node->next = abandoned.exchange(node);
+}
 
 }  // namespace pardev::internal
 

@@ -1,0 +1,94 @@
+// Waiting: spin briefly while there is a CPU to spare, then sleep.
+
+#ifndef PARDEV_DEVICE_THREAD_NOTIFIER_H_
+#define PARDEV_DEVICE_THREAD_NOTIFIER_H_
+
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/time/time.h"
+
+namespace pardev::internal {
+
+// Data that different threads write is kept this far apart: two cache lines,
+// since processors fetch them in pairs.
+inline constexpr size_t kCacheAlignment = 128;
+
+using Clock = std::chrono::steady_clock;
+
+// Counts the calling thread, while this lives, among those that compete for
+// the CPUs. All other threads together count as one.
+class WorkerScope {
+ public:
+  WorkerScope();
+  WorkerScope(const WorkerScope&) = delete;
+  WorkerScope& operator=(const WorkerScope&) = delete;
+  ~WorkerScope();
+};
+
+// Paces one wait. Reads the clock only once the wait is no longer short.
+class Backoff {
+ public:
+  Backoff(absl::Duration timeout, bool may_spin)
+      : timeout_(timeout), may_spin_(may_spin) {}
+
+  // Pauses for a few cycles, or returns false if it is time to sleep.
+  bool Spin();
+
+  absl::Duration Remaining();
+
+ private:
+  Clock::duration Elapsed();
+
+  absl::Duration timeout_;
+  bool may_spin_;
+  int spins_ = 0;
+  int yields_ = 0;
+  Clock::time_point start_;
+};
+
+// Lets threads wait for a condition on atomics. Whoever makes the condition
+// true then calls NotifyAll, which is one load while nobody sleeps. Both the
+// write and the condition's reads must be sequentially consistent.
+class Notifier {
+ public:
+  // Returns true as soon as `ready()` does, or false after `timeout`.
+  template <typename Ready>
+  bool Wait(Ready ready, absl::Duration timeout = absl::InfiniteDuration(),
+            bool may_spin = true) {
+    if (ready()) return true;
+    Backoff backoff(timeout, may_spin);
+    while (backoff.Spin()) {
+      if (ready()) return true;
+    }
+    while (true) {
+      const absl::Duration remaining = backoff.Remaining();
+      if (remaining <= absl::ZeroDuration()) return ready();
+      const uint32_t epoch = Enlist();
+      const bool was_ready = ready();
+      if (!was_ready) Sleep(epoch, remaining);
+      Delist(epoch);
+      if (was_ready || ready()) return true;
+    }
+  }
+
+  void NotifyAll() {
+    if (state_.load() >> 32 != 0) WakeSleepers();
+  }
+
+ private:
+  uint32_t Enlist();
+  void Sleep(uint32_t epoch, absl::Duration timeout);
+  void Delist(uint32_t epoch);
+  void WakeSleepers();
+
+  // The low half is the futex word, an epoch that each wake-up advances. The
+  // high half counts the sleepers of this epoch.
+  std::atomic<uint64_t> state_ = 0;
+};
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_DEVICE_THREAD_NOTIFIER_H_
