@@ -1,0 +1,64 @@
+// What a back end implements. It only moves data: arguments, agreement,
+// deadlines and cancellation are settled before it is called.
+
+#ifndef PARDEV_COLLECTIVES_BACKEND_H_
+#define PARDEV_COLLECTIVES_BACKEND_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "pardev/collectives/call.h"
+#include "pardev/collectives/group.h"
+
+namespace pardev::internal {
+
+// One rank's view of a collective that every rank has entered and agrees on.
+class Meeting {
+ public:
+  Meeting(Group& group, int rank, uint64_t number)
+      : group_(group), rank_(rank), number_(number) {}
+
+  int rank() const { return rank_; }
+  int size() const { return group_.size(); }
+
+  // Valid until this rank's next call.
+  Signature SignatureOf(int rank) const {
+    return group_.rendezvous().SignatureOf(rank, number_);
+  }
+  const std::byte* NoteOf(int rank) const {
+    return group_.rendezvous().NoteOf(rank, number_);
+  }
+
+  // Blocks until every rank has called it, and so is done with its peers'
+  // buffers. It cannot be cancelled, so all ranks must get here or none.
+  void Adjourn();
+
+ private:
+  Group& group_;
+  int rank_;
+  uint64_t number_;
+};
+
+// One rank's data path.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual absl::string_view name() const = 0;
+
+  // Before the ranks meet: does whatever may fail, and writes what the peers
+  // need to `note`, which has Rendezvous::kNoteBytes. They may yet disagree.
+  virtual absl::Status Prepare(const Call& call, std::byte* note) = 0;
+
+  // Moves the data of a collective.
+  virtual absl::Status Move(const Call& call, Meeting& meeting) = 0;
+
+  // Moves the data of a matched transfer, on the receiver's thread.
+  virtual absl::Status Receive(const Call& send, const Call& receive) = 0;
+};
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_COLLECTIVES_BACKEND_H_

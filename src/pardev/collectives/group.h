@@ -1,0 +1,67 @@
+#ifndef PARDEV_COLLECTIVES_GROUP_H_
+#define PARDEV_COLLECTIVES_GROUP_H_
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "pardev/collectives/mailboxes.h"
+#include "pardev/collectives/rendezvous.h"
+#include "pardev/collectives/roster.h"
+#include "pardev/device_thread/fork_guard.h"
+#include "pardev/device_thread/notifier.h"
+
+namespace pardev::internal {
+
+// What the ranks of one process share, whichever back end moves their data.
+// Thread-safe.
+class Group {
+ public:
+  // One name, which may be empty, per rank.
+  explicit Group(std::vector<std::string> names);
+
+  int size() const { return roster_.size(); }
+  Roster& roster() { return roster_; }
+  Rendezvous& rendezvous() { return rendezvous_; }
+  Mailboxes& mailboxes() { return mailboxes_; }
+  Notifier& arrivals() { return arrivals_; }
+  Notifier& departures() { return departures_; }
+
+  // Whether the ranks, if all run, have a CPU each.
+  bool may_spin() const { return may_spin_; }
+
+  // Fails every call that some rank has not entered yet, and returns the cause:
+  // the first one, except that CANCELLED gives way to any other.
+  absl::Status Abort(const absl::Status& cause);
+  bool aborted() const { return aborted_.load(); }
+
+  // OK, or why no more calls can be made.
+  absl::Status status() const {
+    return aborted() || fork_guard_.forked() ? Cause() : absl::OkStatus();
+  }
+
+  // Roster::Leave, which also wakes whoever waits for `rank`.
+  void Leave(int rank, uint64_t round);
+
+ private:
+  absl::Status Cause() const;
+
+  ForkGuard fork_guard_;
+  Roster roster_;
+  Rendezvous rendezvous_;
+  Mailboxes mailboxes_;
+  Notifier arrivals_;
+  Notifier departures_;
+  bool may_spin_;
+  std::atomic<bool> aborted_ = false;
+  mutable std::mutex mutex_;
+  absl::Status cause_;  // Guarded by mutex_.
+};
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_COLLECTIVES_GROUP_H_

@@ -1,0 +1,36 @@
+#ifndef PARDEV_COLLECTIVES_TEAM_H_
+#define PARDEV_COLLECTIVES_TEAM_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "pardev/collectives/communicator.h"
+#include "pardev/collectives/endpoint.h"
+#include "pardev/collectives/group.h"
+
+namespace pardev::internal {
+
+// A group with the communicator of each of its ranks.
+struct Team {
+  std::shared_ptr<Group> group;
+  std::vector<std::unique_ptr<Communicator>> communicators;
+  std::vector<Endpoint*> endpoints;  // Owned by the communicators.
+};
+
+// One rank per name.
+Team CreateSharedMemoryTeam(std::vector<std::string> names,
+                            absl::Duration timeout);
+
+// INVALID_ARGUMENT unless `size` is from 1 to kMaxDevices.
+absl::Status CheckGroupSize(int64_t size);
+
+// INVALID_ARGUMENT unless `timeout` is positive.
+absl::Status CheckTimeout(absl::Duration timeout);
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_COLLECTIVES_TEAM_H_
