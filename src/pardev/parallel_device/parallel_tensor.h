@@ -24,7 +24,7 @@ class ParallelTensor final : public TensorHandle {
 
   // Returns a tensor of `device` made of `replicas`, which live on its
   // replicas' devices, in rank order, and share a dtype. Pack is the usual way.
-  static absl::StatusOr<Tensor> Create(std::shared_ptr<ParallelDevice> device,
+  static absl::StatusOr<Tensor> Create(ParallelDevice& device,
                                        Tensors replicas);
 
   ParallelDevice& parallel_device() const;
@@ -52,7 +52,7 @@ class ParallelTensor final : public TensorHandle {
   };
 
  public:
-  ParallelTensor(Passkey passkey, std::shared_ptr<ParallelDevice> device,
+  ParallelTensor(Passkey passkey, std::shared_ptr<Device> device,
                  Tensors replicas);
 
  private:

@@ -1,0 +1,113 @@
+// ParallelDevice's collectives: Replica's, on parallel tensors.
+
+#include <utility>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+#include "pardev/collectives/reduction.h"
+#include "pardev/collectives/tensor_spec.h"
+#include "pardev/device_thread/errors.h"
+#include "pardev/device_thread/status_macros.h"
+#include "pardev/parallel_device/mirror.h"
+#include "pardev/parallel_device/parallel_device.h"
+#include "pardev/parallel_device/replica.h"
+#include "pardev/parallel_device/task.h"
+#include "pardev/parallel_device/tensor.h"
+
+namespace pardev {
+
+absl::StatusOr<Tensor> ParallelDevice::RunCollective(
+    absl::string_view name, const Tensor& input, const CallOptions& options,
+    absl::FunctionRef<absl::StatusOr<Tensor>(Replica&, const Tensor&)> body) {
+  const absl::StatusOr<Tensors> mirrored =
+      internal::MirrorInputs(*this, {&input, 1});
+  if (!mirrored.ok()) return internal::WithContext(mirrored.status(), name);
+  internal::BodyTask task(Shared(), name,
+                          [&](Replica& replica) -> absl::StatusOr<Tensors> {
+                            Tensors outputs(1);
+        PARDEV_ASSIGN_OR_RETURN(outputs[0], body(replica, mirrored->front()));
+                            return outputs;
+                          });
+  PARDEV_ASSIGN_OR_RETURN(Tensors outputs, RunTask(task, options));
+  return std::move(outputs[0]);
+}
+
+absl::StatusOr<Tensor> ParallelDevice::AllReduce(const Tensor& input,
+                                                 Reduction reduction,
+                                                 const CallOptions& options) {
+  return RunCollective("AllReduce", input, options,
+                       [reduction](Replica& replica, const Tensor& x) {
+                         return replica.AllReduce(x, reduction);
+                       });
+}
+
+absl::StatusOr<Tensor> ParallelDevice::Reduce(const Tensor& input,
+                                              Reduction reduction, int root,
+                                              const CallOptions& options) {
+  return RunCollective("Reduce", input, options,
+                       [reduction, root](Replica& replica, const Tensor& x) {
+                         return replica.Reduce(x, reduction, root);
+                       });
+}
+
+absl::StatusOr<Tensor> ParallelDevice::Broadcast(const Tensor& input, int root,
+                                                 const CallOptions& options) {
+  return RunCollective("Broadcast", input, options,
+                       [root](Replica& replica, const Tensor& x) {
+                         return replica.Broadcast(x, root);
+                       });
+}
+
+absl::StatusOr<Tensor> ParallelDevice::AllGather(const Tensor& input,
+                                                 const CallOptions& options) {
+  return RunCollective(
+      "AllGather", input, options,
+      [](Replica& replica, const Tensor& x) { return replica.AllGather(x); });
+}
+
+absl::StatusOr<Tensor> ParallelDevice::ReduceScatter(
+    const Tensor& input, Reduction reduction, const CallOptions& options) {
+  return RunCollective("ReduceScatter", input, options,
+                       [reduction](Replica& replica, const Tensor& x) {
+                         return replica.ReduceScatter(x, reduction);
+                       });
+}
+
+absl::StatusOr<Tensor> ParallelDevice::AllToAll(const Tensor& input,
+                                                const CallOptions& options) {
+  return RunCollective(
+      "AllToAll", input, options,
+      [](Replica& replica, const Tensor& x) { return replica.AllToAll(x); });
+}
+
+absl::StatusOr<Tensor> ParallelDevice::SendReceive(const Tensor& input,
+                                                   int from, int to,
+                                                   const CallOptions& options) {
+  if (from < 0 || from >= size() || to < 0 || to >= size()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("cannot send from rank ", from, " to rank ", to,
+                     "; the ranks are 0 to ", size() - 1));
+  }
+  const auto transfer = [from, to](Replica& replica,
+                                   const Tensor& x) -> absl::StatusOr<Tensor> {
+    if (from != to && replica.rank() == to) {
+      PARDEV_ASSIGN_OR_RETURN(const TensorSpec spec,
+                              internal::ComponentOf(x, from)->spec());
+      return replica.Receive(spec, from);
+    }
+    if (from != to && replica.rank() == from) {
+      PARDEV_RETURN_IF_ERROR(replica.Send(x, to));
+    }
+    return replica.Local(x);
+  };
+  return RunCollective("SendReceive", input, options, transfer);
+}
+
+absl::Status ParallelDevice::Barrier(const CallOptions& options) {
+  return Run([](Replica& replica) { return replica.Barrier(); }, options);
+}
+
+}  // namespace pardev

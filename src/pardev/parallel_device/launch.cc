@@ -1,0 +1,209 @@
+#include "pardev/parallel_device/launch.h"
+
+#include <atomic>
+#include <mutex>
+#include <stop_token>
+#include <string>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "pardev/collectives/communicator.h"
+#include "pardev/collectives/team.h"
+#include "pardev/device_thread/errors.h"
+#include "pardev/device_thread/notifier.h"
+#include "pardev/device_thread/status_macros.h"
+#include "pardev/parallel_device/launcher.h"
+#include "pardev/parallel_device/replica.h"
+#include "pardev/parallel_device/task.h"
+#include "pardev/parallel_device/tracer.h"
+
+namespace pardev::internal {
+namespace {
+
+thread_local const Launch* current_launch = nullptr;
+
+}  // namespace
+
+Launch::Launch(Launcher& launcher, Task& task, absl::Duration timeout,
+               const Launch* parent)
+    : unfinished_(launcher.size()),
+      stages_(launcher.size()),
+      launcher_(launcher),
+      task_(task),
+      timeout_(timeout),
+      parent_(parent) {
+  if (launcher.tracer() != nullptr) created_ = Clock::now();
+}
+
+const Launch* Launch::Current() { return current_launch; }
+
+bool Launch::EnclosesCaller() const {
+  const Launch* launch = current_launch;
+  while (launch != nullptr && launch != this) launch = launch->parent_;
+  return launch != nullptr;
+}
+
+absl::Status Launch::CheckCallerIsOutside(const Launcher* launcher) {
+  const Launch* launch = current_launch;
+  while (launch != nullptr && &launch->launcher_ != launcher) {
+    launch = launch->parent_;
+  }
+  if (launch == nullptr) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "a parallel device cannot launch or wait from inside its own work, which "
+      "would deadlock; use the Replica's Execute and collectives");
+}
+
+void Launch::RunReplica(int rank) {
+  Stage queued = Stage::kQueued;
+  if (!stages_[rank].compare_exchange_strong(queued, Stage::kRunning)) return;
+  Tracer* const tracer = launcher_.tracer();
+  const Clock::time_point start = tracer != nullptr ? Clock::now() : created_;
+
+  const Launch* const outer = std::exchange(current_launch, this);
+  Replica replica(*this, rank);
+  const absl::Status status =
+      CatchExceptions([&] { return task_.RunReplica(replica); });
+  current_launch = outer;
+  if (fork_guard_.forked()) return;  // The work forked; this is the child.
+
+  if (tracer != nullptr) {
+    tracer->OnOp(rank, task_.name(), created_, start, status);
+  }
+  FailReplica(rank, status);
+
+  stages_[rank].store(Stage::kReturned);
+  if (Team* const team = team_.load()) team->group->Leave(rank, number_);
+  Release(1);
+}
+
+template <typename MakeError>
+void Launch::FailWith(MakeError make_error) {
+  if (fork_guard_.forked()) return;
+  // Holding a count keeps the next launch off the communicators aborted here.
+  int unfinished = unfinished_.load();
+  do {
+    if (unfinished == 0) return;
+  } while (!unfinished_.compare_exchange_weak(unfinished, unfinished + 1));
+
+  absl::Status error = make_error();
+  {
+    const std::scoped_lock lock(mutex_);
+    if (Outranks(error, error_)) error_ = std::move(error);
+  }
+  failed_.store(true);
+  AbortCollectives();
+  int skipped = 0;
+  for (std::atomic<Stage>& stage : stages_) {
+    Stage queued = Stage::kQueued;
+    if (stage.compare_exchange_strong(queued, Stage::kSkipped)) ++skipped;
+  }
+  stop_source_.request_stop();
+  Release(skipped + 1);
+}
+
+void Launch::Fail(const absl::Status& error) {
+  FailWith([&] { return error; });
+}
+
+void Launch::Cancel() {
+  FailWith([&] {
+    return absl::CancelledError(absl::StrCat(task_.name(), " was cancelled"));
+  });
+}
+
+void Launch::Expire() {
+  FailWith([&] {
+    const Team* const team = TeamInUse();
+    return absl::DeadlineExceededError(absl::StrCat(
+        task_.name(), " timed out: no replica has returned or entered a ",
+        "collective for ", absl::FormatDuration(timeout_), "; ", Whereabouts(),
+        team != nullptr ? "; " + team->group->roster().LastCalls() : "",
+        "; find what holds them up, or raise the timeout"));
+  });
+}
+
+void Launch::FailReplica(int rank, const absl::Status& error) {
+  // A failed collective is the cause even if the replica ignored it, and its
+  // message names the ranks at fault, which this one need not be.
+  if (const Team* const team = TeamInUse(); team && team->group->aborted()) {
+    Fail(WithContext(team->group->status(), task_.name()));
+  }
+  if (error.ok()) return;
+  Fail(WithContext(error,
+                   absl::StrCat(task_.name(), " on ", launcher_.Label(rank))));
+}
+
+std::string Launch::Whereabouts() const {
+  std::string text = "waiting for ";
+  const char* separator = "";
+  for (int rank = 0; rank < launcher_.size(); ++rank) {
+    const Stage stage = stages_[rank].load();
+    if (stage != Stage::kQueued && stage != Stage::kRunning) continue;
+    absl::StrAppend(&text, std::exchange(separator, ", "),
+                    launcher_.Label(rank),
+                    stage == Stage::kQueued ? " to finish earlier work" : "");
+  }
+  return text;
+}
+
+const Team* Launch::TeamInUse() const {
+  return uses_collectives_.load() ? team_.load() : nullptr;
+}
+
+void Launch::AbortCollectives() {
+  if (const Team* const team = TeamInUse())
+    team->group->Abort(status()).IgnoreError();
+}
+
+void Launch::Release(int counts) {
+  if (unfinished_.fetch_sub(counts) == counts) on_finished_.NotifyAll();
+}
+
+bool Launch::Wait(absl::Duration timeout) {
+  return on_finished_.Wait([&] { return finished(); }, timeout);
+}
+
+bool Launch::Wait(absl::Duration timeout, const std::stop_token& stop) {
+  std::atomic<bool> stopped = false;
+  const std::stop_callback on_stop(stop, [&] {
+    stopped.store(true);
+    on_finished_.NotifyAll();
+  });
+  on_finished_.Wait([&] { return finished() || stopped.load(); }, timeout);
+  return finished();
+}
+
+absl::Status Launch::status() const {
+  if (!failed()) return absl::OkStatus();
+  const std::scoped_lock lock(mutex_);
+  return error_;
+}
+
+void Launch::Attach(Team* team) {
+  team_.store(team);
+  for (int rank = 0; rank < launcher_.size(); ++rank) {
+    if (stages_[rank].load() == Stage::kReturned) {
+      team->group->Leave(rank, number_);
+    }
+  }
+}
+
+absl::StatusOr<Communicator*> Launch::CommunicatorOf(int rank) {
+  PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
+  if (!attached()) launcher_.AwaitTurn(*this);
+  if (!uses_collectives_.load()) uses_collectives_.store(true);
+  // Either Fail has seen both the team and that flag, or it is seen here.
+  if (failed()) {
+    AbortCollectives();
+    return status();
+  }
+  Team& team = *team_.load();
+  team.endpoints[rank]->BeginRound(number_, timeout_, launcher_.tracer());
+  return team.communicators[rank].get();
+}
+
+}  // namespace pardev::internal

@@ -1,0 +1,255 @@
+#include "pardev/parallel_device/launcher.h"
+
+#include <algorithm>
+#include <memory>
+#include <mutex>
+#include <stop_token>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "pardev/collectives/team.h"
+#include "pardev/device_thread/device_thread.h"
+#include "pardev/device_thread/errors.h"
+#include "pardev/device_thread/notifier.h"
+#include "pardev/device_thread/status_macros.h"
+#include "pardev/device_thread/worker.h"
+#include "pardev/parallel_device/launch.h"
+#include "pardev/parallel_device/task.h"
+#include "pardev/parallel_device/tracer.h"
+#include "pardev/parallel_device/watchdog.h"
+
+namespace pardev::internal {
+namespace {
+
+// Whether work that asks for `options` may run on any other thread instead.
+bool AnyThreadWillDo(const ThreadOptions& options) {
+  return !options.stack_size && !options.guard_size && options.cpus.empty() &&
+         !options.numa_node;
+}
+
+// How often the watchdog looks at a launch with `timeout`.
+absl::Duration PatrolInterval(absl::Duration timeout) {
+  return std::max(timeout / 16, absl::Milliseconds(1));
+}
+
+}  // namespace
+
+Launcher::Launcher(const ParallelDeviceOptions& options)
+    : timeout_(options.timeout),
+      patrol_interval_(PatrolInterval(timeout_)),
+      max_pending_(options.max_pending) {}
+
+absl::StatusOr<std::unique_ptr<Launcher>> Launcher::Create(
+    absl::Span<const std::shared_ptr<Device>> devices,
+    const ParallelDeviceOptions& options) {
+  std::unique_ptr<Launcher> launcher(new Launcher(options));
+  for (const std::shared_ptr<Device>& device : devices) {
+    const int rank = launcher->size();
+    launcher->names_.push_back(device->name());
+    ThreadOptions thread =
+        options.threads.empty() ? ThreadOptions() : options.threads[rank];
+    if (thread.name.empty()) thread.name = absl::StrCat("pardev:", rank);
+    if (rank == 0) {
+      launcher->caller_may_help_ =
+          device->traits().runs_on_any_thread && AnyThreadWillDo(thread);
+    }
+    // A full queue then starts with a finished launch, so Push hardly waits.
+    absl::StatusOr<std::unique_ptr<Worker>> worker =
+        Worker::Create(thread, options.max_pending + 1, rank);
+    if (!worker.ok())
+      return WithContext(worker.status(), launcher->Label(rank));
+    launcher->workers_.push_back(*std::move(worker));
+  }
+  if (!options.trace_file.empty()) {
+    PARDEV_ASSIGN_OR_RETURN(
+        launcher->tracer_,
+        Tracer::Create(options.trace_file, launcher->names_));
+  }
+  PARDEV_ASSIGN_OR_RETURN(launcher->watchdog_,
+                          Watchdog::Create([self = launcher.get()] {
+                            return self->ExpireStalled();
+                          }));
+  return launcher;
+}
+
+absl::StatusOr<std::shared_ptr<Launch>> Launcher::Start(
+    Task& task, const CallOptions& options) {
+  return Enqueue(task, options, nullptr);
+}
+
+absl::Status Launcher::Run(Task& task, const CallOptions& options) {
+  bool borrowed = false;
+  PARDEV_ASSIGN_OR_RETURN(const std::shared_ptr<Launch> launch,
+                          Enqueue(task, options, &borrowed));
+  if (borrowed) {
+    launch->RunReplica(0);
+    PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
+    workers_[0]->EndBorrow();
+  }
+  launch->Wait();
+  return launch->status();
+}
+
+absl::StatusOr<std::shared_ptr<Launch>> Launcher::Enqueue(
+    Task& task, const CallOptions& options, bool* borrowed) {
+  PARDEV_RETURN_IF_ERROR(CheckCaller());
+  const absl::Duration timeout = options.timeout.value_or(timeout_);
+  if (options.timeout) PARDEV_RETURN_IF_ERROR(CheckTimeout(timeout));
+  const Launch* const parent =
+      borrowed != nullptr ? Launch::Current() : nullptr;
+  auto launch = std::make_shared<Launch>(*this, task, timeout, parent);
+  if (parent != nullptr || options.stop_token.stop_possible()) {
+    task.CancelOn(options.stop_token,
+                  parent != nullptr ? parent->stop_token() : std::stop_token(),
+                  launch);
+  }
+
+  std::unique_lock lock(mutex_);
+  DropFinished();
+  if (pending_.size() >= max_pending_) {
+    if (absl::Status refusal = AwaitRoom(lock, *launch); !refusal.ok()) {
+      // Finishes the launch, so that no late canceller reaches the task.
+      launch->Fail(refusal);
+      launch->Wait();
+      return refusal;
+    }
+  }
+  launch->set_number(++launches_);
+  if (pending_.empty() && TeamIsHealthy()) launch->Attach(&team_);
+  pending_.push_back({launch});
+  for (int rank = size() - 1; rank >= 0; --rank) {
+    if (rank == 0 && borrowed != nullptr && caller_may_help_ &&
+        workers_[0]->TryBorrow()) {
+      *borrowed = true;
+    } else {
+      workers_[rank]->Push([launch](int index) { launch->RunReplica(index); });
+    }
+  }
+  lock.unlock();
+  watchdog_->PatrolWithin(timeout == timeout_ ? patrol_interval_
+                                              : PatrolInterval(timeout));
+  return launch;
+}
+
+absl::Status Launcher::AwaitRoom(std::unique_lock<std::mutex>& lock,
+                                 const Launch& launch) {
+  while (pending_.size() >= max_pending_) {
+    const std::shared_ptr<Launch> oldest = pending_.front().launch;
+    lock.unlock();
+    if (!oldest->Wait(launch.timeout(), launch.stop_token())) {
+      PARDEV_RETURN_IF_ERROR(launch.status());
+      return absl::DeadlineExceededError(absl::StrCat(
+          launch.task().name(), " could not start within ",
+          absl::FormatDuration(launch.timeout()), ": ", max_pending_,
+          " executions are pending, and the oldest is ", oldest->Whereabouts(),
+          "; cancel some, or raise max_pending"));
+    }
+    lock.lock();
+    DropFinished();
+  }
+  return absl::OkStatus();
+}
+
+void Launcher::AwaitTurn(Launch& launch) {
+  std::unique_lock lock(mutex_);
+  while (!launch.attached()) {
+    DropFinished();
+    const std::shared_ptr<Launch> oldest = pending_.front().launch;
+    if (oldest.get() == &launch) {
+      if (!TeamIsHealthy()) team_ = CreateSharedMemoryTeam(names_, timeout_);
+      launch.Attach(&team_);
+      return;
+    }
+    lock.unlock();
+    // The watchdog is this wait's deadline.
+    if (!oldest->Wait(absl::InfiniteDuration(), launch.stop_token())) return;
+    lock.lock();
+  }
+}
+
+void Launcher::CancelAll() {
+  if (fork_guard_.forked()) return;
+  const std::vector<std::shared_ptr<Launch>> launches = PendingLaunches();
+  // Newest first, so that none starts when the one before it gives way.
+  std::for_each(launches.rbegin(), launches.rend(),
+                [](const auto& launch) { launch->Cancel(); });
+}
+
+absl::Status Launcher::Drain() {
+  PARDEV_RETURN_IF_ERROR(CheckCaller());
+  for (const std::shared_ptr<Launch>& launch : PendingLaunches()) {
+    // The watchdog stops a stalled launch, but its work may ignore that.
+    for (bool stopped = launch->failed(); !launch->Wait(launch->timeout());
+         stopped = launch->failed()) {
+      if (!stopped) continue;
+      return absl::DeadlineExceededError(
+          absl::StrCat("an execution that was asked to stop is still ",
+                       launch->Whereabouts(), " after ",
+                       absl::FormatDuration(launch->timeout()),
+                       "; make long work poll its stop token"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Launcher::CheckCaller() const {
+  PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
+  return Launch::CheckCallerIsOutside(this);
+}
+
+void Launcher::DropFinished() {
+  while (!pending_.empty() && pending_.front().launch->finished()) {
+    pending_.pop_front();
+  }
+}
+
+bool Launcher::TeamIsHealthy() const {
+  return team_.group != nullptr && !team_.group->aborted();
+}
+
+std::vector<std::shared_ptr<Launch>> Launcher::PendingLaunches() {
+  const std::scoped_lock lock(mutex_);
+  DropFinished();
+  std::vector<std::shared_ptr<Launch>> launches;
+  launches.reserve(pending_.size());
+  for (const Pending& pending : pending_) launches.push_back(pending.launch);
+  return launches;
+}
+
+// Fails the oldest launch whose timeout has passed without progress. Only one
+// per patrol: once it gives way, those behind it may well succeed.
+absl::Duration Launcher::ExpireStalled() {
+  std::shared_ptr<Launch> stalled;
+  absl::Duration next_patrol = absl::InfiniteDuration();
+  {
+    const std::scoped_lock lock(mutex_);
+    DropFinished();
+    if (pending_.empty()) return next_patrol;
+    const Launch& oldest = *pending_.front().launch;
+    const Progress progress = {
+        oldest.number(), oldest.unfinished(),
+        team_.group == nullptr ? 0 : team_.group->roster().CallsEntered()};
+    const bool progressed = std::exchange(last_progress_, progress) != progress;
+    const Clock::time_point now = Clock::now();
+    for (auto& [launch, quiet_since] : pending_) {
+      if (launch->failed() || launch->finished()) continue;
+      if (progressed || quiet_since == Clock::time_point()) quiet_since = now;
+      const absl::Duration interval = PatrolInterval(launch->timeout());
+      next_patrol = std::min(next_patrol, interval);
+      // The extra interval lets a collective's own deadline speak first.
+      if (stalled == nullptr &&
+          absl::FromChrono(now - quiet_since) > launch->timeout() + interval) {
+        stalled = launch;
+      }
+    }
+  }
+  if (stalled != nullptr) stalled->Expire();
+  return next_patrol;
+}
+
+}  // namespace pardev::internal

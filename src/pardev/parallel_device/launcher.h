@@ -1,0 +1,114 @@
+#ifndef PARDEV_PARALLEL_DEVICE_LAUNCHER_H_
+#define PARDEV_PARALLEL_DEVICE_LAUNCHER_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "pardev/collectives/roster.h"
+#include "pardev/collectives/team.h"
+#include "pardev/device_thread/fork_guard.h"
+#include "pardev/device_thread/notifier.h"
+#include "pardev/device_thread/worker.h"
+#include "pardev/parallel_device/launch.h"
+#include "pardev/parallel_device/parallel_device.h"
+#include "pardev/parallel_device/task.h"
+#include "pardev/parallel_device/tracer.h"
+#include "pardev/parallel_device/watchdog.h"
+
+namespace pardev::internal {
+
+// The one launch path of a parallel device: its threads, the order of its
+// executions, and its communicators. Thread-safe.
+//
+// Only the oldest unfinished launch may use the communicators. A later one
+// could not complete a collective sooner anyway, and this way its calls never
+// pair with those of another launch, nor does another's failure touch it.
+class Launcher {
+ public:
+  static absl::StatusOr<std::unique_ptr<Launcher>> Create(
+      absl::Span<const std::shared_ptr<Device>> devices,
+      const ParallelDeviceOptions& options);
+
+  int size() const { return static_cast<int>(names_.size()); }
+  std::string Label(int rank) const { return RankLabel(rank, names_[rank]); }
+  const ForkGuard& fork_guard() const { return fork_guard_; }
+
+  // Null unless tracing.
+  Tracer* tracer() const { return tracer_.get(); }
+
+  // Queues `task`, which must outlive the launch's end, on every replica.
+  absl::StatusOr<std::shared_ptr<Launch>> Start(Task& task,
+                                                const CallOptions& options);
+
+  // Start, and a wait in which the caller stands in for the first replica's
+  // thread if it can. Returns the launch's status.
+  absl::Status Run(Task& task, const CallOptions& options);
+
+  // Blocks until `launch` is attached or has been asked to stop.
+  void AwaitTurn(Launch& launch);
+
+  void CancelAll();
+
+  // Blocks until the launches so far have finished.
+  absl::Status Drain();
+
+ private:
+  struct Pending {
+    std::shared_ptr<Launch> launch;
+    // When the watchdog first saw it, or last saw the device make progress.
+    Clock::time_point quiet_since = {};
+  };
+
+  struct Progress {
+    bool operator==(const Progress&) const = default;
+
+    uint64_t oldest_launch = 0;
+    int unfinished_replicas = 0;
+    uint64_t calls_entered = 0;
+  };
+
+  explicit Launcher(const ParallelDeviceOptions& options);
+
+  // Sets `borrowed`, if it is not null, when rank 0 is left to the caller.
+  absl::StatusOr<std::shared_ptr<Launch>> Enqueue(Task& task,
+                                                  const CallOptions& options,
+                                                  bool* borrowed);
+  // Leaves `lock` unlocked if it fails.
+  absl::Status AwaitRoom(std::unique_lock<std::mutex>& lock,
+                         const Launch& launch);
+  absl::Status CheckCaller() const;
+  void DropFinished();
+  bool TeamIsHealthy() const;
+  std::vector<std::shared_ptr<Launch>> PendingLaunches();
+  absl::Duration ExpireStalled();
+
+  const ForkGuard fork_guard_;
+  const absl::Duration timeout_;
+  const absl::Duration patrol_interval_;
+  const size_t max_pending_;
+  std::vector<std::string> names_;
+  bool caller_may_help_ = false;
+  std::unique_ptr<Tracer> tracer_;
+
+  // Guards all below, and serializes the use of the workers.
+  alignas(kCacheAlignment) std::mutex mutex_;
+  uint64_t launches_ = 0;
+  std::deque<Pending> pending_;  // Oldest first; some may have finished.
+  Team team_;                    // Made on first use, and after an abort.
+  Progress last_progress_;
+  std::vector<std::unique_ptr<Worker>> workers_;
+  std::unique_ptr<Watchdog> watchdog_;
+};
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_PARALLEL_DEVICE_LAUNCHER_H_

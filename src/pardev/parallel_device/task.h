@@ -1,0 +1,94 @@
+// The work of one execution, and its results.
+
+#ifndef PARDEV_PARALLEL_DEVICE_TASK_H_
+#define PARDEV_PARALLEL_DEVICE_TASK_H_
+
+#include <memory>
+#include <optional>
+#include <stop_token>
+#include <utility>
+
+#include "absl/container/fixed_array.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "pardev/parallel_device/replica.h"
+#include "pardev/parallel_device/tensor.h"
+
+namespace pardev {
+
+class ParallelDevice;
+
+namespace internal {
+
+class Launch;
+
+// Holds all that belongs to the user. Whoever joins the launch destroys it, so
+// no device thread ever runs the destructor of a closure or of the device.
+class Task {
+ public:
+  Task(const Task&) = delete;
+  Task& operator=(const Task&) = delete;
+  virtual ~Task() = default;
+
+  // What errors and traces call it.
+  virtual absl::string_view name() const = 0;
+
+  ParallelDevice& device() const { return *device_; }
+
+  // Does one replica's part, on that replica's thread. May throw.
+  absl::Status RunReplica(Replica& replica);
+
+  // Cancels `launch` when the caller's token, or that of the execution in which
+  // the caller runs, asks to stop.
+  void CancelOn(const std::stop_token& caller, const std::stop_token& parent,
+                const std::shared_ptr<Launch>& launch);
+
+  // Packs the results, once every replica has succeeded.
+  absl::StatusOr<Tensors> TakeResults();
+
+ protected:
+  explicit Task(std::shared_ptr<ParallelDevice> device);
+
+ private:
+  struct Canceller {
+    void operator()() const;
+
+    std::shared_ptr<Launch> launch;
+  };
+
+  struct alignas(64) Results {
+    Tensors tensors;
+  };
+
+  virtual absl::StatusOr<Tensors> Run(Replica& replica) = 0;
+
+  std::shared_ptr<ParallelDevice> device_;
+  std::optional<std::stop_callback<Canceller>> on_caller_stop_;
+  std::optional<std::stop_callback<Canceller>> on_parent_stop_;
+  absl::FixedArray<Results, 8> results_;
+};
+
+// A task that calls `body`. `name` must outlive it.
+template <typename Body>
+class BodyTask final : public Task {
+ public:
+  BodyTask(std::shared_ptr<ParallelDevice> device, absl::string_view name,
+           Body body)
+      : Task(std::move(device)), name_(name), body_(std::move(body)) {}
+
+  absl::string_view name() const override { return name_; }
+
+ private:
+  absl::StatusOr<Tensors> Run(Replica& replica) override {
+    return body_(replica);
+  }
+
+  absl::string_view name_;
+  Body body_;
+};
+
+}  // namespace internal
+}  // namespace pardev
+
+#endif  // PARDEV_PARALLEL_DEVICE_TASK_H_

@@ -1,0 +1,53 @@
+#ifndef PARDEV_PARALLEL_DEVICE_WATCHDOG_H_
+#define PARDEV_PARALLEL_DEVICE_WATCHDOG_H_
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+namespace pardev::internal {
+
+// A thread that patrols while there is work to watch, and otherwise sleeps. It
+// enforces timeouts even when every other thread, the caller's too, is stuck in
+// a user's code, and spares the launch path a look at the clock.
+class Watchdog {
+ public:
+  // Returns the time until the next patrol, which may be infinite.
+  using Patrol = absl::AnyInvocable<absl::Duration()>;
+
+  static absl::StatusOr<std::unique_ptr<Watchdog>> Create(Patrol patrol);
+
+  // Blocks until the current patrol, if any, returns.
+  ~Watchdog();
+
+  // Ensures that a patrol starts within `interval`. Cheap if one will anyway.
+  void PatrolWithin(absl::Duration interval);
+
+ private:
+  static constexpr int64_t kNever = std::numeric_limits<int64_t>::max();
+
+  explicit Watchdog(Patrol patrol) : patrol_(std::move(patrol)) {}
+
+  void Serve();
+
+  Patrol patrol_;
+  // A bound, in nanoseconds, on the time until the next patrol starts.
+  std::atomic<int64_t> promised_ = kNever;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  bool stopping_ = false;  // Guarded by mutex_, as are writes to promised_.
+  std::thread thread_;
+};
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_PARALLEL_DEVICE_WATCHDOG_H_
