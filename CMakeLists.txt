@@ -30,6 +30,7 @@ add_subdirectory(src/pardev/training)
 
 if(PARDEV_BUILD_PROGRAMS)
   add_subdirectory(examples)
+  add_subdirectory(benchmarks)
 endif()
 
 if(PARDEV_BUILD_TESTS)
