@@ -53,8 +53,9 @@ BroadcastPlan PlanBroadcast(const Shape& dense, const Shape& a,
     a_count *= FromEnd(a, index);
     b_count *= FromEnd(b, index);
   }
-  for (const BroadcastPlan::Dimension& dimension : plan.outer)
+  for (const BroadcastPlan::Dimension& dimension : plan.outer) {
     plan.rows *= dimension.size;
+  }
   return plan;
 }
 

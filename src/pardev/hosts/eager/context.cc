@@ -56,8 +56,9 @@ absl::StatusOr<Device*> PlaceByInputs(const Op& op,
   Device* custom = nullptr;
   Device* of_variable = nullptr;
   for (const Tensor& input : inputs) {
-    if (input == nullptr)
+    if (input == nullptr) {
       return internal::WithContext(internal::CheckNotNull(input), op.name);
+    }
     if (internal::DenseTensor::From(input) != nullptr) continue;
     Device* device = input->device().get();
     if (internal::Variable::From(input) != nullptr) {
@@ -144,14 +145,17 @@ absl::StatusOr<std::shared_ptr<Device>> Context::FindDevice(
 absl::Status Context::RegisterDevice(absl::string_view name,
                                      std::shared_ptr<Device> device) {
   PARDEV_RETURN_IF_ERROR(state_->fork_guard.Check());
-  if (device == nullptr)
+  if (device == nullptr) {
     return absl::InvalidArgumentError("the device is null");
+  }
   PARDEV_ASSIGN_OR_RETURN(const std::string canonical, CustomName(name));
   const std::scoped_lock lock(state_->mutex);
-  if (!state_->devices.try_emplace(canonical, std::move(device)).second) {
+  std::shared_ptr<Device>& slot = state_->devices[canonical];
+  if (slot != nullptr) {
     return absl::AlreadyExistsError(
         absl::StrCat("a device is already registered as ", canonical));
   }
+  slot = std::move(device);
   return absl::OkStatus();
 }
 
@@ -179,8 +183,9 @@ absl::StatusOr<std::shared_ptr<ParallelDevice>> Context::CreateParallelDevice(
 absl::Status Context::RegisterOp(absl::string_view name,
                                  ShapeFunction shape_function) {
   PARDEV_RETURN_IF_ERROR(state_->fork_guard.Check());
-  if (!shape_function)
+  if (!shape_function) {
     return absl::InvalidArgumentError("the shape function is empty");
+  }
   return state_->registry->Add(name,
                                {.shape_function = std::move(shape_function)});
 }
@@ -196,8 +201,9 @@ absl::Status Context::RegisterKernel(absl::string_view name, DeviceType type,
                                      Kernel kernel) {
   PARDEV_RETURN_IF_ERROR(state_->fork_guard.Check());
   if (!kernel) return absl::InvalidArgumentError("the kernel is empty");
-  if (type > DeviceType::kGpu)
+  if (type > DeviceType::kGpu) {
     return absl::InvalidArgumentError("the device type is unknown");
+  }
   return state_->registry->AddKernel(name, type, std::move(kernel));
 }
 
@@ -215,8 +221,9 @@ absl::StatusOr<Tensors> Context::Execute(const Op& op,
   PARDEV_ASSIGN_OR_RETURN(const std::shared_ptr<Device> found,
                           FindDevice(device));
   for (const Tensor& input : inputs) {
-    if (input == nullptr)
+    if (input == nullptr) {
       return internal::WithContext(internal::CheckNotNull(input), op.name);
+    }
   }
   return internal::CatchExceptions([&] { return found->Execute(op, inputs); });
 }

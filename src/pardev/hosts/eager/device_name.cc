@@ -46,8 +46,9 @@ bool ParsePart(absl::string_view part, DeviceName& name) {
   }
   if (fields[0] == "device") fields.remove_prefix(1);
   if (fields.empty() || fields.size() > 2 || !IsWord(fields[0]) ||
-      !name.type.empty())
+      !name.type.empty()) {
     return false;
+  }
   name.type = absl::AsciiStrToUpper(fields[0]);
   return fields.size() == 1 || fields[1] == "*" ||
          ParseNumber(fields[1], name.index.emplace());

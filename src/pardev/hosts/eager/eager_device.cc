@@ -266,8 +266,9 @@ absl::StatusOr<Tensor> EagerDevice::CopyFromHost(
     return CopyFromHost(spec, flags.bytes());
   }
   PARDEV_ASSIGN_OR_RETURN(Allocation result, Allocate(spec));
-  if (size > 0)
+  if (size > 0) {
     PARDEV_RETURN_IF_ERROR(CopyMemory(result.data, bytes.data(), size));
+  }
   return std::move(result.tensor);
 }
 

@@ -87,8 +87,9 @@ absl::StatusOr<TensorSpec> ParseSpec(const Attributes& attributes) {
 absl::StatusOr<ElementBytes> ParseFillValue(const Attributes& attributes,
                                             DType dtype) {
   if (const Attribute* value = attributes.Find("value")) {
-    if (const auto* integer = value->As<int64_t>())
+    if (const auto* integer = value->As<int64_t>()) {
       return ToElement(*integer, dtype);
+    }
     if (const auto* flag = value->As<bool>()) return ToElement(*flag, dtype);
   }
   PARDEV_ASSIGN_OR_RETURN(const double number, attributes.Get<double>("value"));

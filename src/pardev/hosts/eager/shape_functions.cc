@@ -25,8 +25,9 @@ absl::Status CheckArithmetic(DType dtype) {
 }
 
 absl::Status CheckFloat(DType dtype) {
-  if (dtype == DType::kFloat32 || dtype == DType::kFloat64)
+  if (dtype == DType::kFloat32 || dtype == DType::kFloat64) {
     return absl::OkStatus();
+  }
   return absl::InvalidArgumentError(
       absl::StrCat("the dtype must be float32 or float64, but is ",
                    DTypeName(dtype), "; use Cast"));
@@ -52,8 +53,9 @@ absl::Status CheckSameDType(Inputs inputs) {
 }
 
 absl::Status CheckInteger(const TensorSpec& spec, absl::string_view what) {
-  if (spec.dtype != DType::kBool && !IsFloat(spec.dtype))
+  if (spec.dtype != DType::kBool && !IsFloat(spec.dtype)) {
     return absl::OkStatus();
+  }
   return absl::InvalidArgumentError(
       absl::StrCat(what, " must be integers, but are ", spec.ToString()));
 }
@@ -191,8 +193,9 @@ Result RandomUniform(const Attributes& attributes, Inputs /*inputs*/) {
 
 Result Gather(const Attributes& /*attributes*/, Inputs inputs) {
   const TensorSpec& x = inputs[0];
-  if (x.shape.empty())
+  if (x.shape.empty()) {
     return absl::InvalidArgumentError("a scalar has no rows");
+  }
   PARDEV_RETURN_IF_ERROR(CheckInteger(inputs[1], "the indices"));
   Shape shape = inputs[1].shape;
   shape.insert(shape.end(), x.shape.begin() + 1, x.shape.end());

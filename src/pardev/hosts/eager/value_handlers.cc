@@ -26,7 +26,7 @@
 namespace pardev::internal::handlers {
 namespace {
 
-absl::StatusOr<Tensors> Reshaped(const OpCall& call, Shape shape) {
+absl::StatusOr<Tensors> Reshaped(const OpCall& call, const Shape& shape) {
   PARDEV_RETURN_IF_ERROR(CheckIsValue(call.inputs[0]));
   const KernelInput x = DenseTensor::Of(call.inputs[0]).AsInput();
   Shape resolved = shape;
@@ -69,8 +69,9 @@ absl::StatusOr<Tensors> Alias(const OpCall& call) {
 }
 
 absl::StatusOr<Tensors> Reshape(const OpCall& call) {
-  PARDEV_ASSIGN_OR_RETURN(Shape shape, call.attributes.Get<Shape>("shape"));
-  return Reshaped(call, std::move(shape));
+  PARDEV_ASSIGN_OR_RETURN(const Shape shape,
+                          call.attributes.Get<Shape>("shape"));
+  return Reshaped(call, shape);
 }
 
 absl::StatusOr<Tensors> ReshapeLike(const OpCall& call) {
@@ -123,8 +124,9 @@ absl::StatusOr<Tensors> CollectiveReduce(const OpCall& call) {
         absl::StrCat("final_op must be Id or Div, but is \"", final_op, "\""));
   }
   // A mean divides before it rounds, where a sum could have overflowed.
-  if (final_op == "Div" && reduction == Reduction::kSum)
+  if (final_op == "Div" && reduction == Reduction::kSum) {
     reduction = Reduction::kMean;
+  }
   const bool divide = final_op == "Div" && reduction != Reduction::kMean;
   if (divide) PARDEV_RETURN_IF_ERROR(CheckArithmetic(x->dtype()));
   PARDEV_RETURN_IF_ERROR(CheckReduction(reduction, x->dtype()));

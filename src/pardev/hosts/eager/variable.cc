@@ -127,8 +127,9 @@ absl::StatusOr<Variable::Claim> Variable::ClaimFor(
 Variable::Claim::~Claim() {
   if (variable_ == nullptr) return;
   const std::scoped_lock lock(variable_->mutex_);
-  if (--variable_->claims_ == 0 && variable_->destroyed_)
+  if (--variable_->claims_ == 0 && variable_->destroyed_) {
     variable_->value_.reset();
+  }
 }
 
 KernelOutput Variable::Claim::memory() const {

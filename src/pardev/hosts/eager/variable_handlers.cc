@@ -30,8 +30,9 @@ namespace {
 
 absl::StatusOr<const Variable*> VariableInput(const OpCall& call,
                                               size_t index) {
-  if (const Variable* variable = Variable::From(call.inputs[index]))
+  if (const Variable* variable = Variable::From(call.inputs[index])) {
     return variable;
+  }
   return absl::InvalidArgumentError(absl::StrCat(
       "input ", index, " must be a variable, but is ",
       DenseTensor::Of(call.inputs[index]).dense_spec().ToString()));

@@ -139,8 +139,9 @@ bool CachingAllocator::Keep(void* block, size_t size_class) {
   for (std::atomic<void*>& slot : cache_[size_class]) {
     void* empty = nullptr;
     if (slot.load(std::memory_order_relaxed) == nullptr &&
-        slot.compare_exchange_strong(empty, block))
+        slot.compare_exchange_strong(empty, block)) {
       return true;
+    }
   }
   cached_ -= capacity;
   return false;

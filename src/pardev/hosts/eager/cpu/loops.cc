@@ -41,8 +41,9 @@ void Binary(const T* HWY_RESTRICT a, const T* HWY_RESTRICT b, Repeat repeat,
 
 template <typename T, typename Total>
 void AddTo(const T* HWY_RESTRICT x, Total* HWY_RESTRICT total, size_t size) {
-  for (size_t i = 0; i < size; ++i)
+  for (size_t i = 0; i < size; ++i) {
     total[i] = elements::Add()(total[i], Total{x[i]});
+  }
 }
 
 // Keeps a fixed number of partial sums, whatever the width of a vector.

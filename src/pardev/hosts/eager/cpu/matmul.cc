@@ -33,8 +33,9 @@ absl::Status MultiplyFloats(const MatMulSizes& sizes, const float* a,
                  a, transpose_a ? m : k, b, transpose_b ? k : n, 0, out, n);
   omp_set_num_threads(threads);
   if (status == dnnl_success) return absl::OkStatus();
-  if (status == dnnl_out_of_memory)
+  if (status == dnnl_out_of_memory) {
     return absl::ResourceExhaustedError("oneDNN is out of memory");
+  }
   return absl::InternalError(
       absl::StrCat("oneDNN failed with status ", static_cast<int>(status)));
 }

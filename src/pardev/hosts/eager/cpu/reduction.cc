@@ -32,8 +32,9 @@ void Accumulate(const BroadcastPlan& plan, const T* x, Total<T>* totals) {
   const TypedLoops<T>& loops = LoopsOf<T>();
   plan.ForEachRow([&](size_t at, size_t total_at, size_t /*unused*/) {
     if constexpr (std::is_integral_v<T>) {
-      for (size_t i = 0; i < row.size; ++i)
+      for (size_t i = 0; i < row.size; ++i) {
         totals[total_at + (i * row.a_stride)] += x[at + i];
+      }
     } else if (row.a_stride == 0) {
       totals[total_at] += loops.sum(x + at, row.size);
     } else {
@@ -104,16 +105,18 @@ absl::Status ArgMax(const KernelCall& call) {
   PARDEV_ASSIGN_OR_RETURN(const size_t axis, ParseAxis(call.attributes, shape));
   const auto length = static_cast<size_t>(shape[axis]);
   size_t stride = 1;
-  for (size_t inner = axis + 1; inner < shape.size(); ++inner)
+  for (size_t inner = axis + 1; inner < shape.size(); ++inner) {
     stride *= shape[inner];
+  }
   VisitArithmetic(x.spec().dtype, [&]<typename T>(T) {
     for (size_t index = 0; index < out.size(); ++index) {
       const T* first =
           x.data<T>() + (index / stride * stride * length) + (index % stride);
       size_t best = 0;
       for (size_t i = 1; i < length; ++i) {
-        if (elements::Exceeds(first[i * stride], first[best * stride]))
+        if (elements::Exceeds(first[i * stride], first[best * stride])) {
           best = i;
+        }
       }
       out.data<int64_t>()[index] = static_cast<int64_t>(best);
     }
