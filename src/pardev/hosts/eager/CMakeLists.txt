@@ -23,7 +23,3 @@ if(NOT PARDEV_SANITIZER)
 endif()
 set_source_files_properties(${kernel_sources} PROPERTIES
   COMPILE_OPTIONS "${kernel_options}")
-
-# An absl::InlinedVector copies its unused storage too, which GCC reports.
-target_compile_options(pardev_eager PRIVATE
-  $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized>)
