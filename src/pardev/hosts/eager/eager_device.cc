@@ -197,7 +197,7 @@ absl::StatusOr<Tensors> EagerDevice::RunRegistered(
   if (replica != nullptr && &replica->device() == this) {
     // A captured parallel tensor stands for this replica's component.
     for (Tensor& output : outputs) {
-      if (Holds(output)) continue;
+      if (ParallelTensor::From(output) == nullptr) continue;
       PARDEV_ASSIGN_OR_RETURN(output, replica->Local(output));
     }
   }
