@@ -1,1 +1,3 @@
 # Programs that use only the public API.
+
+pardev_program(custom_device SOURCES custom_device.cc LIBRARIES pardev::pardev)

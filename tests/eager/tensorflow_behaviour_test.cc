@@ -162,7 +162,8 @@ TEST_F(TensorFlowBehaviourTest, ComponentsMustAgree) {
   const auto device = Register();
   EXPECT_ERROR(device->Pack({Scalar(1), Scalar<int32_t>(1)}), kInternal,
                "the same dtype");
-  EXPECT_ERROR(ParallelTensor::Create(device, {}), kInternal);
+  EXPECT_ERROR(context_->CreateParallelDevice("custom:1", {}), kInternal,
+               "at least one component");
   ASSERT_OK(context_->RegisterFunction(
       "RankOutputs", [&](FunctionScope& scope, auto&&...) {
         return Tensors(scope.replica()->rank(), Scalar(1));
