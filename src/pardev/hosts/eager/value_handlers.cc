@@ -20,7 +20,6 @@
 #include "pardev/hosts/eager/ops.h"
 #include "pardev/hosts/eager/shape_functions.h"
 #include "pardev/parallel_device/host_bytes.h"
-#include "pardev/parallel_device/host_values.h"
 #include "pardev/parallel_device/tensor.h"
 
 namespace pardev::internal::handlers {
@@ -81,9 +80,13 @@ absl::StatusOr<Tensors> ReshapeLike(const OpCall& call) {
 
 absl::StatusOr<Tensors> Size(const OpCall& call) {
   PARDEV_RETURN_IF_ERROR(CheckIsValue(call.inputs[0]));
-  const size_t size = DenseTensor::Of(call.inputs[0]).AsInput().size();
-  PARDEV_ASSIGN_OR_RETURN(Tensor result,
-                          MakeScalar(call.device, static_cast<int64_t>(size)));
+  const auto size =
+      static_cast<int64_t>(DenseTensor::Of(call.inputs[0]).AsInput().size());
+  PARDEV_ASSIGN_OR_RETURN(
+      Tensor result,
+      call.device.CopyFromHost(
+          {DType::kInt64, {}},
+          {reinterpret_cast<const std::byte*>(&size), sizeof(size)}));
   return Tensors{std::move(result)};
 }
 
