@@ -1,0 +1,3 @@
+pardev_test(device_thread_test
+  SOURCES device_thread_test.cc
+  LIBRARIES pardev::device_thread)

@@ -1,0 +1,276 @@
+// Mismatches and errors: each is reported with its cause, and the device works
+// afterwards. The default timeout outlasts the test's, so none of these can
+// pass by timing out.
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <new>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/cord.h"
+#include "absl/strings/str_cat.h"
+#include "tests/parallel_device/fixture.h"
+
+namespace pardev::testing {
+namespace {
+
+class ErrorsTest : public ParallelDeviceTest {
+ protected:
+  using Part = std::function<absl::Status(Replica&)>;
+
+  // Runs one part on each replica, then checks that the device has recovered.
+  absl::Status RunParts(const std::vector<Part>& parts) {
+    const auto device = MakeDevice(static_cast<int>(parts.size()));
+    absl::Status status = device->Run(
+        [&](Replica& replica) { return parts[replica.rank()](replica); });
+    ExpectWorks(*device);
+    return status;
+  }
+
+  static Part AllReduce(const TensorSpec& spec,
+                        Reduction reduction = Reduction::kSum) {
+    return [=](Replica& r) {
+      return r.AllReduce(Zeros(r.device(), spec), reduction).status();
+    };
+  }
+  static Part AllGather(const TensorSpec& spec) {
+    return [=](Replica& r) {
+      return r.AllGather(Zeros(r.device(), spec)).status();
+    };
+  }
+  static Part Broadcast(int root) {
+    return [=](Replica& r) {
+      return r.Broadcast(Zeros(r.device(), Floats({2})), root).status();
+    };
+  }
+  static Part Send(int to) {
+    return
+        [=](Replica& r) { return r.Send(Zeros(r.device(), Floats({2})), to); };
+  }
+  static Part Receive(int from, const TensorSpec& spec = Floats({2})) {
+    return [=](Replica& r) { return r.Receive(spec, from).status(); };
+  }
+  static TensorSpec Floats(const Shape& shape) {
+    return {DType::kFloat32, shape};
+  }
+};
+
+TEST_F(ErrorsTest, ShapesThatDiffer) {
+  for (const auto& [a, b] : {std::pair<Shape, Shape>{{409600}, {409598}},
+                             {{2, 3}, {3, 2}},
+                             {{0}, {1}},
+                             {{}, {1}},
+                             {{1}, {409600}}}) {
+    EXPECT_ERROR(RunParts({AllReduce(Floats(a)), AllReduce(Floats(b))}),
+                 kInvalidArgument, "shape", ShapeString(a), ShapeString(b),
+                 "CPU:0", "CPU:1");
+  }
+  EXPECT_ERROR(RunParts({AllGather(Floats({2, 3})), AllGather(Floats({2, 4}))}),
+               kInvalidArgument, "[2, 3]", "[2, 4]");
+  EXPECT_ERROR(RunParts({Send(1), Receive(0, Floats({3}))}), kInvalidArgument,
+               "(CPU:0) called send(float32[2]",
+               "(CPU:1) called receive(float32[3]");
+}
+
+TEST_F(ErrorsTest, TypesThatDiffer) {
+  EXPECT_ERROR(
+      RunParts({AllReduce({DType::kFloat32}), AllReduce({DType::kInt32})}),
+      kInvalidArgument, "dtype", "(float32", "(int32");
+  EXPECT_ERROR(
+      RunParts({AllReduce({DType::kFloat16}), AllReduce({DType::kBFloat16})}),
+      kInvalidArgument, "dtype", "(float16", "(bfloat16");
+}
+
+TEST_F(ErrorsTest, CallsThatDiffer) {
+  const Part sum = AllReduce(Floats({2}));
+  EXPECT_ERROR(RunParts({sum, AllReduce(Floats({2}), Reduction::kMax)}),
+               kInvalidArgument, "sum", "max");
+  EXPECT_ERROR(RunParts({Broadcast(0), Broadcast(1)}), kInvalidArgument,
+               "root 0", "root 1");
+  EXPECT_ERROR(RunParts({sum, sum, Broadcast(0), sum}), kInvalidArgument,
+               "all_reduce", "rank 2 (CPU:2) called broadcast");
+  EXPECT_ERROR(RunParts({sum, Send(0)}), kInvalidArgument, "all_reduce",
+               "send");
+  EXPECT_ERROR(RunParts({Receive(1), sum}), kInvalidArgument, "all_reduce",
+               "receive");
+}
+
+TEST_F(ErrorsTest, TransfersThatWaitForEachOther) {
+  EXPECT_ERROR(RunParts({Send(1), Send(2), Send(0)}), kInvalidArgument,
+               "deadlock", "SendReceive");
+  EXPECT_ERROR(RunParts({Receive(1), Receive(0)}), kInvalidArgument,
+               "deadlock");
+  EXPECT_ERROR(RunParts({Send(0)}), kInvalidArgument, "deadlock");
+}
+
+TEST_F(ErrorsTest, ABadArgumentOnOneReplica) {
+  const Part sum = AllReduce(Floats({2}));
+  EXPECT_ERROR(RunParts({sum, AllReduce(Floats({2}), Reduction::kXor)}),
+               kInvalidArgument, "xor", "float32", "CPU:1");
+  EXPECT_ERROR(RunParts({Broadcast(2), Broadcast(0)}), kInvalidArgument,
+               "no rank 2", "CPU:0");
+  float data[4] = {};
+  const auto raw = [](const void* input, void* output) -> Part {
+    return [=](Replica& r) {
+      return r.communicator().value()->AllReduce(input, output, Floats({2}));
+    };
+  };
+  EXPECT_ERROR(RunParts({sum, raw(nullptr, data)}), kInvalidArgument, "null");
+  EXPECT_ERROR(RunParts({sum, raw(data, data + 1)}), kInvalidArgument,
+               "overlap");
+  EXPECT_ERROR(RunParts({sum, raw(reinterpret_cast<char*>(data) + 1, data)}),
+               kInvalidArgument, "aligned");
+}
+
+TEST_F(ErrorsTest, AnAllGatherWithTheWrongRowsWritesNothing) {
+  std::vector<int32_t> outputs[2] = {std::vector(4, -1), std::vector(4, -1)};
+  const Part gather = [&](Replica& r) {
+    const int32_t input[2] = {7, 7};
+    return r.communicator().value()->AllGather(input, outputs[r.rank()].data(),
+                                               {DType::kInt32, {r.rank() + 1}});
+  };
+  EXPECT_ERROR(RunParts({gather, gather}), kInvalidArgument, "int32[1]",
+               "int32[2]", "AllGatherRows");
+  for (const auto& output : outputs) EXPECT_EQ(output, std::vector(4, -1));
+}
+
+TEST_F(ErrorsTest, AFailedInPlaceCallLeavesItsInput) {
+  std::vector<float> data(100000, 1);
+  const Part in_place = [&](Replica& r) {
+    return r.communicator().value()->AllReduce(data.data(), data.data(),
+                                               Floats({100000}));
+  };
+  EXPECT_ERROR(
+      RunParts({in_place, AllReduce(Floats({100000}), Reduction::kMin)}),
+      kInvalidArgument, "reduction");
+  EXPECT_EQ(data, std::vector<float>(100000, 1));
+}
+
+TEST_F(ErrorsTest, EachDeviceInTurnFailsAnAssertion) {
+  for (int culprit = 0; culprit < 4; ++culprit) {
+    std::atomic<int> waiting = 0;
+    std::vector<Part> parts(4, [&](Replica& r) {
+      ++waiting;
+      return r.Barrier();
+    });
+    parts[culprit] = [&](Replica& r) {
+      WaitUntil([&] { return waiting == 3; });
+      return r.Execute({"Assert"}, {MakeScalar(r.device(), false).value()})
+          .status();
+    };
+    const absl::Status status = RunParts(parts);
+    EXPECT_ERROR(status, kInvalidArgument, "assertion failed");
+    EXPECT_THAT(std::string(status.message()),
+                ::testing::StartsWith(absl::StrCat("Run on rank ", culprit,
+                                                   " (CPU:", culprit, ")")));
+  }
+}
+
+TEST_F(ErrorsTest, ClosuresThatThrow) {
+  const Part thrower = [](Replica&) -> absl::Status {
+    throw std::runtime_error("out of cheese");
+  };
+  EXPECT_ERROR(RunParts({AllReduce(Floats({2})), thrower}), kUnknown,
+               "out of cheese", "CPU:1");
+  EXPECT_ERROR(RunParts({thrower, thrower, thrower}), kUnknown,
+               "out of cheese");
+  EXPECT_ERROR(RunParts({[](Replica&) -> absl::Status { throw 7; }}), kUnknown,
+               "exception");
+  EXPECT_ERROR(
+      RunParts({[](Replica&) -> absl::Status { throw std::bad_alloc(); }}),
+      kResourceExhausted, "memory");
+}
+
+TEST_F(ErrorsTest, AReplicaThatReturnsWithoutTheCall) {
+  const Part sum = AllReduce(Floats({2}));
+  EXPECT_ERROR(RunParts({sum, DoNothing}), kFailedPrecondition,
+               "rank 1 (CPU:1) returned without");
+  // A slow replica of lower rank does not delay the verdict.
+  EXPECT_ERROR(RunParts({sum, AwaitStop, DoNothing}), kFailedPrecondition,
+               "rank 2 (CPU:2) returned without");
+  EXPECT_ERROR(RunParts({DoNothing, Send(0)}), kFailedPrecondition,
+               "rank 0 (CPU:0) returned without");
+  EXPECT_ERROR(RunParts({Receive(1), DoNothing}), kFailedPrecondition,
+               "rank 1 (CPU:1) returned without");
+}
+
+TEST_F(ErrorsTest, ASkippedCallIsNotPairedWithTheNextExecutions) {
+  const auto device = MakeDevice(2);
+  const Tensor x = PackValues(*device, {{1}, {2}});
+  std::atomic<bool> rank_0_moved_on = false;
+  Execution first = device->StartRun([&](Replica& r) {
+    if (r.rank() == 0) return absl::OkStatus();
+    WaitUntil([&] { return rank_0_moved_on.load(); });
+    return r.AllReduce(x).status();
+  });
+  Execution second =
+      device->StartRunAndPack([&](Replica& r) -> absl::StatusOr<Tensors> {
+        rank_0_moved_on = true;
+        return Tensors{r.AllReduce(x).value()};
+      });
+  EXPECT_ERROR(first.Join(), kFailedPrecondition, "(CPU:0) returned without");
+  EXPECT_EQ(ValuesOf(second.Join().value()[0]), Values(2, {3}));
+}
+
+TEST_F(ErrorsTest, IgnoringAFailedCallDoesNotHideIt) {
+  const auto careless = [](const Part& first) -> Part {
+    return [=](Replica& r) {
+      EXPECT_FALSE(first(r).ok());
+      EXPECT_FALSE(r.Barrier().ok());
+      return absl::OkStatus();
+    };
+  };
+  EXPECT_ERROR(RunParts({careless(Broadcast(0)), careless(Broadcast(1))}),
+               kInvalidArgument, "root");
+  // This one fails before it reaches the communicator.
+  const Part too_large = Receive(0, {DType::kFloat64, {kMaxElements}});
+  EXPECT_ERROR(RunParts({careless(Broadcast(0)), careless(too_large)}),
+               kResourceExhausted, "CPU:1");
+}
+
+TEST_F(ErrorsTest, ARealErrorOutranksAnEarlierCancellation) {
+  std::atomic<bool> started = false;
+  const Part cancelled = [&](Replica&) {
+    WaitUntil([&] { return started.load(); });
+    return absl::CancelledError("gave up");
+  };
+  const Part broken = [&](Replica& r) {
+    started = true;
+    EXPECT_OK(AwaitStop(r));
+    absl::Status error = absl::DataLossError("the real cause");
+    error.SetPayload("detail", absl::Cord("kept"));
+    return error;
+  };
+  const absl::Status status = RunParts({cancelled, broken});
+  EXPECT_ERROR(status, kDataLoss, "the real cause", "CPU:1");
+  EXPECT_EQ(status.GetPayload("detail"), "kept");
+}
+
+TEST_F(ErrorsTest, TheFirstRealErrorStays) {
+  const Part second = [](Replica& r) {
+    EXPECT_OK(AwaitStop(r));
+    return absl::InternalError("a consequence");
+  };
+  const Part first = [](Replica&) { return absl::DataLossError("the cause"); };
+  EXPECT_ERROR(RunParts({second, first}), kDataLoss, "the cause");
+}
+
+TEST(CommunicatorTest, AbortIsFinalAndADestroyedRankFailsItsPeers) {
+  ASSERT_OK_AND_ASSIGN(auto aborted, CreateSharedMemoryCommunicators(2));
+  aborted[0]->Abort(absl::DataLossError("enough"));
+  EXPECT_ERROR(aborted[1]->Barrier(), kDataLoss, "enough");
+  EXPECT_ERROR(aborted[0]->status(), kDataLoss, "enough");
+
+  ASSERT_OK_AND_ASSIGN(
+      auto pair, CreateSharedMemoryCommunicators(2, {.names = {"a", "b"}}));
+  pair[1].reset();
+  EXPECT_ERROR(pair[0]->Barrier(), kFailedPrecondition, "rank 1 (b)");
+  EXPECT_ERROR(CreateSharedMemoryCommunicators(0), kInvalidArgument, "limit");
+}
+
+}  // namespace
+}  // namespace pardev::testing

@@ -1,0 +1,286 @@
+// Timeouts, cancellation, pending executions and shared devices.
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <stop_token>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
+#include "tests/parallel_device/fixture.h"
+
+namespace pardev::testing {
+namespace {
+
+using WaitingTest = ParallelDeviceTest;
+
+constexpr absl::Duration kShort = absl::Milliseconds(100);
+
+TEST_F(WaitingTest, PeersLeaveWhileALateRankStillSleeps) {
+  for (const int calls_before : {0, 2}) {
+    const auto device = MakeDevice(3, {.timeout = absl::Seconds(1)});
+    std::atomic<int> left = 0;
+    const absl::Status status = device->Run([&](Replica& replica) {
+      for (int i = 0; i < calls_before; ++i) EXPECT_OK(replica.Barrier());
+      if (replica.rank() == 1) WaitUntil([&] { return left == 2; });
+      const Tensor x = Zeros(replica.device(), {});
+      const absl::Time start = absl::Now();
+      absl::Status result = replica.AllReduce(x).status();
+      EXPECT_ERROR(result, kDeadlineExceeded);
+      if (replica.rank() != 1) {
+        EXPECT_GT(absl::Now() - start, absl::Milliseconds(500));
+        EXPECT_LT(absl::Now() - start, absl::Seconds(2));
+      }
+      ++left;
+      return result;
+    });
+    EXPECT_ERROR(status, kDeadlineExceeded, "rank 1 (CPU:1)",
+                 "rank 0 last entered all_reduce",
+                 calls_before == 0 ? "rank 1 has entered no call"
+                                   : "rank 1 last entered barrier (its call 2)",
+                 "rank 2 last entered all_reduce");
+    ExpectWorks(*device);
+  }
+}
+
+TEST_F(WaitingTest, ATransferTimesOut) {
+  const auto device = MakeDevice(2);
+  EXPECT_ERROR(device->Run(
+                   [](Replica& replica) {
+                     return replica.rank() == 0
+                                ? replica.Receive({}, 1).status()
+                                : AwaitStop(replica);
+                   },
+                   {.timeout = kShort}),
+               kDeadlineExceeded, "rank 1 (CPU:1)");
+  ExpectWorks(*device);
+}
+
+TEST_F(WaitingTest, WorkWithoutCollectivesTimesOutEvenOnTheCallersThread) {
+  const auto device = MakeDevice(2, {.timeout = absl::InfiniteDuration()});
+  EXPECT_ERROR(device->Run(AwaitStop, {.timeout = kShort}), kDeadlineExceeded,
+               "waiting for rank 0 (CPU:0), rank 1 (CPU:1)");
+  EXPECT_ERROR(device->StartRun(AwaitStop, {.timeout = kShort}).Join(),
+               kDeadlineExceeded, "100ms");
+  EXPECT_ERROR(device->Run(DoNothing, {.timeout = -kShort}), kInvalidArgument,
+               "positive");
+  ExpectWorks(*device);
+}
+
+TEST_F(WaitingTest, WorkThatMakesProgressMayOutlastTheTimeout) {
+  const auto device = MakeDevice(2, {.timeout = absl::Seconds(1)});
+  Execution long_loop = device->StartRun([](Replica& replica) {
+    for (int step = 0; step < 100; ++step) {
+      absl::SleepFor(absl::Milliseconds(20));
+      PARDEV_RETURN_IF_ERROR(replica.Barrier());
+    }
+    return absl::OkStatus();
+  });
+  EXPECT_OK(device->Barrier());
+  EXPECT_OK(long_loop.Join());
+}
+
+TEST_F(WaitingTest, ACallBehindAStuckOneKeepsItsOwnTimeout) {
+  const auto device = MakeDevice(2);
+  Execution stuck = device->StartRun([](Replica& replica) {
+    return replica.rank() == 1 ? AwaitStop(replica) : absl::OkStatus();
+  });
+  EXPECT_ERROR(device->Barrier({.timeout = kShort}), kDeadlineExceeded,
+               "rank 1 (CPU:1) to finish earlier work");
+  EXPECT_FALSE(stuck.WaitFor(absl::ZeroDuration()));
+}
+
+TEST_F(WaitingTest, AnotherThreadCancelsTwoStuckDevices) {
+  const std::shared_ptr<ParallelDevice> devices[] = {MakeDevice(2),
+                                                     MakeDevice(2)};
+  std::atomic<int> started = 0;
+  std::vector<std::jthread> callers;
+  for (const auto& device : devices) {
+    callers.emplace_back([&] {
+      EXPECT_ERROR(device->Run(StuckInCollective(started)), kCancelled);
+      ExpectWorks(*device);
+    });
+  }
+  WaitUntil([&] { return started == 4; });
+  for (const auto& device : devices) device->CancelAll();
+}
+
+TEST_F(WaitingTest, AStopTokenOrACancellerEndsAWait) {
+  const auto device = MakeDevice(2);
+  std::atomic<int> started = 0;
+  const std::stop_source source;
+  std::jthread stopper([&] {
+    WaitUntil([&] { return started == 2; });
+    source.request_stop();
+  });
+  const CallOptions options = {.stop_token = source.get_token()};
+  EXPECT_ERROR(device->Run(StuckInCollective(started), options), kCancelled);
+  EXPECT_ERROR(device->Run(StuckInCollective(started), options), kCancelled);
+  EXPECT_EQ(started, 2) << "a call that was cancelled beforehand ran";
+
+  Execution execution = device->StartRun(StuckInCollective(started));
+  const std::function<void()> cancel = execution.Canceller();
+  stopper = std::jthread([&] {
+    WaitUntil([&] { return started == 4; });
+    cancel();
+  });
+  EXPECT_ERROR(execution.Join(), kCancelled);
+  cancel();
+  stopper.join();
+  ExpectWorks(*device);
+}
+
+TEST_F(WaitingTest, CancellingOneExecutionSparesTheOthers) {
+  const auto device = MakeDevice(2);
+  const Tensor x = PackValues(*device, {{1}, {2}});
+  std::atomic<int> started = 0;
+  Execution running = device->StartRun(StuckInCollective(started));
+  Execution before = device->StartExecute({"CollectiveReduce"}, {x});
+  Execution queued = device->StartRun(StuckInCollective(started));
+  Execution after = device->StartExecute({"CollectiveReduce"}, {x});
+  WaitUntil([&] { return started == 2; });
+  queued.Cancel();
+  EXPECT_ERROR(queued.Join(), kCancelled);
+  running.Cancel();
+  EXPECT_ERROR(running.Join(), kCancelled);
+  EXPECT_EQ(ValuesOf(after.Join().value()[0]), Values(2, {3}));
+  before.Cancel();  // Too late to matter.
+  EXPECT_EQ(ValuesOf(before.Join().value()[0]), Values(2, {3}));
+  EXPECT_ERROR(before.Join(), kFailedPrecondition, "joined already");
+  EXPECT_EQ(started, 2);
+}
+
+TEST_F(WaitingTest, AForgottenJoinCancels) {
+  const auto device = MakeDevice(2);
+  std::atomic<int> started = 0;
+  {
+    Execution execution = device->StartRun(StuckInCollective(started));
+    WaitUntil([&] { return started == 2; });
+    execution = device->StartRun(StuckInCollective(started));
+    const Execution queued = device->StartRun(StuckInCollective(started));
+  }
+  ExpectWorks(*device);
+}
+
+TEST_F(WaitingTest, EveryReplicaSeesOneOrderAndSynchronizeWaitsForIt) {
+  const auto device = MakeDevice(3, {.max_pending = 4});
+  std::vector<int> seen[3];
+  std::vector<int> expected;
+  std::vector<Execution> executions;
+  for (int i = 0; i < 300; ++i) {
+    const auto note = [&, i](Replica& replica) {
+      seen[replica.rank()].push_back(i);
+      return absl::OkStatus();
+    };
+    if (i % 7 == 0) {
+      ASSERT_OK(device->Run(note));
+    } else {
+      executions.push_back(device->StartRun(note));
+    }
+    expected.push_back(i);
+  }
+  ASSERT_OK(device->Synchronize());
+  for (const auto& order : seen) EXPECT_EQ(order, expected);
+}
+
+TEST_F(WaitingTest, ALaunchWaitsForRoom) {
+  const auto device = MakeDevice(2, {.max_pending = 1});
+  Execution stuck = device->StartRun(AwaitStop);
+  EXPECT_ERROR(device->StartRun(DoNothing, {.timeout = kShort}).Join(),
+               kDeadlineExceeded, "could not start", "max_pending");
+  std::jthread impatient([&](const std::stop_token& stop) {
+    EXPECT_ERROR(device->Run(DoNothing, {.stop_token = stop}), kCancelled);
+  });
+  const std::jthread patient([&] { ExpectWorks(*device); });
+  absl::SleepFor(kShort);
+  impatient = {};
+  stuck.Cancel();
+}
+
+TEST_F(WaitingTest, SynchronizeGivesUpOnWorkThatIgnoresItsToken) {
+  const auto device = MakeDevice(1, {.timeout = kShort});
+  std::atomic<bool> started = false;
+  std::atomic<bool> released = false;
+  Execution deaf = device->StartRun([&](Replica&) {
+    started = true;
+    WaitUntil([&] { return released.load(); });
+    return absl::OkStatus();
+  });
+  WaitUntil([&] { return started.load(); });
+  EXPECT_ERROR(device->Synchronize(), kDeadlineExceeded, "CPU:0", "stop token");
+  released = true;
+  EXPECT_ERROR(deaf.Join(), kDeadlineExceeded);
+}
+
+TEST_F(WaitingTest, ThreadsShareDevicesThatShareComponents) {
+  const std::shared_ptr<ParallelDevice> devices[] = {
+      MakeDevice(2), ParallelDevice::Create({Cpu(1), Cpu(0)}).value()};
+  std::vector<std::jthread> callers(8);
+  for (int32_t caller = 0; caller < 8; ++caller) {
+    callers[caller] = std::jthread([&, caller] {
+      for (int32_t i = 0; i < 100; ++i) {
+        ParallelDevice& device = *devices[(caller + i) % 2];
+        if (i % 5 == caller) {
+          EXPECT_ERROR(device.AllReduce(PackValues(device, {{1}, {1, 2}})),
+                       kInvalidArgument, "shape");
+        }
+        EXPECT_EQ(
+            ValuesOf(device.AllReduce(PackValues(device, {{caller}, {i}}))),
+            Values(2, {caller + i}));
+      }
+    });
+  }
+}
+
+TEST_F(WaitingTest, ADeviceRefusesALaunchFromItsOwnWork) {
+  const auto device = MakeDevice(2);
+  const auto other = MakeDevice(2);
+  Execution earlier = device->StartRun(DoNothing);
+  const auto expect_refusals = [&](Replica&) {
+    EXPECT_ERROR(device->Run(DoNothing), kFailedPrecondition, "its own work");
+    EXPECT_ERROR(device->StartRun(DoNothing).Join(), kFailedPrecondition);
+    EXPECT_ERROR(device->Synchronize(), kFailedPrecondition);
+    EXPECT_ERROR(earlier.Join(), kFailedPrecondition, "its own work");
+    return absl::OkStatus();
+  };
+  EXPECT_OK(device->Run(expect_refusals));
+  EXPECT_OK(device->Run([&](Replica&) { return other->Run(expect_refusals); }));
+  EXPECT_OK(earlier.Join());
+}
+
+TEST_F(WaitingTest, CancellationReachesWorkOnAnotherDevice) {
+  const auto outer = MakeDevice(1);
+  const auto inner = MakeDevice(2);
+  std::atomic<int> started = 0;
+  Execution execution = outer->StartRun(
+      [&](Replica&) { return inner->Run(StuckInCollective(started)); });
+  WaitUntil([&] { return started == 2; });
+  execution.Cancel();
+  EXPECT_ERROR(execution.Join(), kCancelled);
+}
+
+TEST_F(WaitingTest, DevicesThatLaunchOnEachOtherTimeOut) {
+  const auto a = MakeDevice(1, {.timeout = absl::Seconds(1)});
+  const auto b = MakeDevice(1);
+  std::atomic<int> started = 0;
+  const auto launch_on = [&](ParallelDevice& other) {
+    return [&](Replica&) {
+      ++started;
+      WaitUntil([&] { return started == 2; });
+      return other.Run(DoNothing);
+    };
+  };
+  Execution on_a = a->StartRun(launch_on(*b));
+  Execution on_b = b->StartRun(launch_on(*a));
+  EXPECT_TRUE(on_b.WaitFor(absl::Minutes(1)));
+  absl::Status status = on_a.Join().status();
+  status.Update(on_b.Join().status());
+  EXPECT_ERROR(status, kDeadlineExceeded);
+}
+
+}  // namespace
+}  // namespace pardev::testing
