@@ -1,0 +1,19 @@
+#ifndef PARDEV_COLLECTIVES_CUDA_REDUCE_H_
+#define PARDEV_COLLECTIVES_CUDA_REDUCE_H_
+
+#include "absl/status/status.h"
+#include "pardev/collectives/shared_memory/reduce_kernel.h"
+
+namespace pardev::internal::cuda {
+
+class Stream;
+
+// Enqueues ReduceElements, with the very same bits, on `stream`, whose GPU must
+// be able to reach all the memory. The lists of pointers are on the host, and
+// are not needed after the call. Takes up to kMaxDevices inputs and outputs.
+// With one input it is a copy. Neither allocates nor waits.
+absl::Status EnqueueReduce(Stream& stream, const ReduceArguments& arguments);
+
+}  // namespace pardev::internal::cuda
+
+#endif  // PARDEV_COLLECTIVES_CUDA_REDUCE_H_
