@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -27,6 +28,10 @@ struct DeviceTraits {
   bool runs_on_any_thread = false;
   // A host must not send an op here just because an input lives here.
   bool needs_explicit_placement = false;
+  // Its tensors expose data() in the memory of this CUDA device, and it
+  // implements Allocate. Both order that memory on the calling thread's stream,
+  // where collectives then enqueue their work.
+  std::optional<int> cuda_device = std::nullopt;
 };
 
 // A new tensor, and its memory, which the caller fills before sharing it.
