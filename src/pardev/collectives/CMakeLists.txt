@@ -7,3 +7,4 @@ pardev_library(collectives
   PRIVATE absl::fixed_array hwy::hwy)
 
 include(shared_memory/Kernels.cmake)
+include(nccl/Nccl.cmake)

@@ -1,0 +1,1 @@
+target_sources(pardev_collectives PRIVATE nccl/no_nccl.cc)

@@ -1,0 +1,24 @@
+// Stands in for the NCCL back end in a build without CUDA or without nccl.h.
+
+#include <memory>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "pardev/collectives/nccl/nccl_team.h"
+
+namespace pardev::internal {
+
+absl::Status CheckNcclLoads() {
+  return absl::UnimplementedError(
+      "this pardev was built without NCCL; build it again with the CUDA "
+      "toolkit and nccl.h installed");
+}
+
+absl::StatusOr<std::unique_ptr<NcclTeamMaker>> CreateNcclTeamMaker(
+    std::vector<int> /*gpus*/,  // NOLINT(performance-unnecessary-value-param)
+    NcclArithmetic /*arithmetic*/) {
+  return CheckNcclLoads();
+}
+
+}  // namespace pardev::internal
