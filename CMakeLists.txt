@@ -18,11 +18,13 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
+include(cmake/Cuda.cmake)
 
 add_library(pardev INTERFACE)
 add_library(pardev::pardev ALIAS pardev)
 
 add_subdirectory(src/pardev/device_thread)
+add_subdirectory(src/pardev/cuda)
 add_subdirectory(src/pardev/collectives)
 add_subdirectory(src/pardev/parallel_device)
 add_subdirectory(src/pardev/hosts/eager)

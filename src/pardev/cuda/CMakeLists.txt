@@ -1,0 +1,11 @@
+if(PARDEV_HAS_CUDA)
+  pardev_library(cuda
+    SOURCES absent.cc
+    PUBLIC pardev::device_thread
+    PRIVATE absl::cleanup absl::inlined_vector CUDA::cudart_static ${CMAKE_DL_LIBS})
+  # For the other folders. No installed header needs CUDA's.
+  target_include_directories(pardev_cuda SYSTEM PUBLIC
+    "$<BUILD_INTERFACE:${CUDAToolkit_INCLUDE_DIRS}>")
+else()
+  pardev_library(cuda SOURCES absent.cc PUBLIC pardev::device_thread)
+endif()

@@ -1,0 +1,72 @@
+// GPU memory: cached, and ordered between the streams that use it.
+
+#ifndef PARDEV_CUDA_BUFFER_H_
+#define PARDEV_CUDA_BUFFER_H_
+
+#include <cstddef>
+#include <memory>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "pardev/cuda/stream.h"
+
+namespace pardev::internal::cuda {
+
+struct Block;
+
+// Owns memory on one GPU, aligned to 256 bytes. Move-only and thread-safe. Call
+// Read or Write before enqueuing work that uses it. It may then be destroyed at
+// once, on any thread: that never blocks, and the memory is reused only after
+// the work.
+class Buffer {
+ public:
+  // The memory is uninitialized, and counts as written by `stream`. Blocks only
+  // if the cache has no block of this size. RESOURCE_EXHAUSTED if the GPU is
+  // full. For zero bytes, get() is null.
+  static absl::StatusOr<Buffer> Allocate(Stream& stream, size_t bytes);
+
+  Buffer() = default;
+
+  void* get() const { return data_; }
+  size_t size() const { return size_; }
+
+  // Orders later work on `stream`, of any GPU, after the last write. Fails if
+  // that write is known to have failed. Does not block.
+  absl::Status Read(Stream& stream) const;
+
+  // Orders later work on `stream` after every earlier use, and makes it the
+  // writer. Does not block. To update in place, call Read first.
+  absl::Status Write(Stream& stream) const;
+
+  // The error of the last write, if it is known to have failed.
+  absl::Status status() const;
+
+ private:
+  struct Recycle {
+    void operator()(Block* block) const;
+  };
+
+  std::unique_ptr<Block, Recycle> block_;
+  void* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+// Calls Write on the Buffer that holds `address`, if one does.
+absl::Status NoteWrite(Stream& stream, const void* address);
+
+struct MemoryUse {
+  size_t in_use = 0;
+  // Taken from CUDA: what is in use, and the cache.
+  size_t reserved = 0;
+};
+MemoryUse GetMemoryUse(int ordinal);
+
+// Bounds what is reserved on a GPU. By default only its size does.
+void SetMemoryLimit(int ordinal, size_t bytes);
+
+// Gives a GPU's cache back to CUDA, once no stream has work left on any GPU.
+absl::Status ReleaseCachedMemory(int ordinal, absl::Duration timeout);
+
+}  // namespace pardev::internal::cuda
+
+#endif  // PARDEV_CUDA_BUFFER_H_

@@ -1,0 +1,163 @@
+// Streams and events. The host waits for them only by polling, with a deadline.
+
+#ifndef PARDEV_CUDA_STREAM_H_
+#define PARDEV_CUDA_STREAM_H_
+
+#include <cuda_runtime_api.h>
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+namespace pardev::internal::cuda {
+
+inline constexpr absl::Duration kDefaultTimeout = absl::Minutes(10);
+
+class Stream;
+
+// A point in a stream's work. Move-only. Destroying it never blocks.
+class Event {
+ public:
+  static absl::StatusOr<Event> Create(int ordinal);
+
+  Event() = default;
+  Event(Event&& other) noexcept;
+  Event& operator=(Event&& other) noexcept;
+  ~Event();
+
+  // `stream` must be on this event's GPU. Replaces the earlier record.
+  absl::Status Record(Stream& stream);
+
+  // Whether the work before the last record has ended. True if there is none.
+  absl::StatusOr<bool> IsDone() const;
+
+  cudaEvent_t get() const { return event_; }
+
+ private:
+  cudaEvent_t event_ = nullptr;
+};
+
+// Watches work that can hang or fail unknown to CUDA. Called by any thread
+// that waits for the stream, or for one that waits for it; under no lock, and
+// possibly by several threads at once.
+class StreamMonitor {
+ public:
+  virtual ~StreamMonitor() = default;
+
+  // Called throughout a wait, and once after the work has ended. An error ends
+  // the wait. Call Stream::Fail before aborting anything.
+  virtual absl::Status Poll() = 0;
+
+  // The wait is about to return `error`, because its deadline has passed.
+  virtual void OnTimeout(const absl::Status& error) = 0;
+};
+
+// A non-blocking stream. Thread-safe. Destroying it never blocks.
+//
+// Aborted work ends as if it had succeeded, so the stream keeps track of what
+// is garbage. Its work is divided by positions, which only grow, and a Buffer
+// remembers the position at which it was written.
+class Stream : public std::enable_shared_from_this<Stream> {
+ public:
+  using Position = uint64_t;
+
+  static absl::StatusOr<std::shared_ptr<Stream>> Create(int ordinal);
+
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream();
+
+  int ordinal() const { return ordinal_; }
+  cudaStream_t get() const { return stream_; }
+
+  // Makes later work wait for `event`, of any GPU. Does not block.
+  absl::Status WaitFor(const Event& event);
+
+  // Makes later work wait for all that `other` holds now, and inherit a failure
+  // of its work up to `needed`, or of any by default. Does not block.
+  absl::Status WaitFor(Stream& other, Position needed = ~Position{0});
+
+  // Blocks until the work enqueued so far has ended. Returns status(), a
+  // monitor's or CUDA's error, or DEADLINE_EXCEEDED; the work may then go on.
+  absl::Status Synchronize(absl::Duration timeout = kDefaultTimeout);
+
+  // The same, but an error from `interrupt`, which is polled, ends the wait.
+  absl::Status Synchronize(absl::Duration timeout,
+                           absl::FunctionRef<absl::Status()> interrupt);
+
+  // Blocks until `event`, recorded on this stream, is done. Ignores status().
+  absl::Status Await(const Event& event, absl::Duration timeout);
+
+  // Blocks until the work has ended, even if it failed. Calls no monitor.
+  absl::Status Drain(absl::Duration timeout);
+
+  // The monitor is dropped when its owner releases it.
+  void AddMonitor(std::weak_ptr<StreamMonitor> monitor);
+
+  Position position() const { return position_.load(); }
+
+  // Starts a new position and returns it. Call before enqueuing work that may
+  // be aborted, then pass that work's output to NoteWrite.
+  Position Advance() { return ++position_; }
+
+  // Declares as garbage what is written from `since` until Recover, here and on
+  // streams that waited for it. Reading such a Buffer gives `error` for ever.
+  void Fail(const absl::Status& error, Position since);
+
+  // The first error given to Fail since Recover.
+  absl::Status status() const;
+
+  // Clears status(), so that later work counts again.
+  void Recover();
+
+  // Whether what was written at `position` is good, as far as is known.
+  absl::Status StatusAt(Position position) const;
+
+ private:
+  struct Failure {
+    Position begin;
+    Position end;
+    absl::Status error;
+  };
+  // From its position `since` on, `stream` relies on our work up to `needed`.
+  struct Dependent {
+    std::weak_ptr<Stream> stream;
+    Position needed;
+    Position since;
+  };
+
+  explicit Stream(int ordinal) : ordinal_(ordinal) {}
+
+  void Spoil(const absl::Status& error, Position since, bool lasting);
+  void AddDependent(Stream& stream, Position needed);
+  std::vector<std::shared_ptr<StreamMonitor>> Monitors();
+  absl::Status Wait(const Event& event, absl::Duration timeout,
+                    absl::FunctionRef<absl::Status()> interrupt);
+
+  const int ordinal_;
+  cudaStream_t stream_ = nullptr;
+  std::atomic<Position> position_ = 1;
+  std::atomic<bool> ever_failed_ = false;
+
+  mutable std::mutex mutex_;
+  Event handover_;
+  absl::Status status_;
+  std::vector<Failure> failures_;
+  std::vector<Dependent> dependents_;
+  std::vector<std::weak_ptr<StreamMonitor>> monitors_;
+};
+
+// The calling thread's stream on a GPU, made on first use. It lives until the
+// thread ends; shared_from_this() keeps it longer. Fails as CheckDevice does.
+absl::StatusOr<Stream*> CurrentStream(int ordinal);
+
+}  // namespace pardev::internal::cuda
+
+#endif  // PARDEV_CUDA_STREAM_H_

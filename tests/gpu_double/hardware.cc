@@ -1,0 +1,27 @@
+// control.h, for the programs that link the real CUDA runtime.
+
+#include <chrono>
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "pardev/cuda/device.h"
+#include "tests/gpu_double/control.h"
+
+namespace pardev::gpu_double {
+
+bool IsActive() { return false; }
+int GpuCount() { return internal::cuda::DeviceCount(); }
+void SetGpuCount(int /*count*/) {}
+void SetMemorySize(size_t /*bytes_per_gpu*/) {}
+void SetPeerAccess(bool /*possible*/) {}
+void Delay(int /*gpu*/, std::chrono::microseconds /*delay*/) {}
+void Hang(int /*gpu*/) {}
+void Resume(int /*gpu*/) {}
+void FailCall(const std::string& /*function*/, int /*error*/, int /*skip*/) {}
+void FailNextKernel(int /*gpu*/) {}
+int CallCount(const std::string& /*function*/) { return 0; }
+std::vector<std::string> TakeViolations() { return {}; }
+void Reset() {}
+
+}  // namespace pardev::gpu_double
