@@ -60,10 +60,13 @@ absl::StatusOr<Bytes> ReadUpTo(gzFile stream, size_t limit) {
     const size_t offset = bytes.size();
     const size_t wanted = std::min(kReadSize, limit - offset);
     bytes.resize(offset + wanted);
+    // Having seen the end of the file, zlib would stop without noticing that
+    // the gzip trailer is cut off.
+    gzclearerr(stream);
     const size_t got = gzfread(bytes.data() + offset, 1, wanted, stream);
     PARDEV_RETURN_IF_ERROR(StreamStatus(stream));
     bytes.resize(offset + got);
-    if (got < wanted) break;
+    if (got == 0) break;
   }
   return bytes;
 }
