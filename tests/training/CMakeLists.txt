@@ -1,0 +1,13 @@
+pardev_test(training_test
+  SOURCES gradient_check_test.cc gradient_tape_test.cc idx_test.cc
+          sync_and_sgd_test.cc
+  LIBRARIES pardev::pardev ZLIB::ZLIB)
+
+if(PARDEV_BUILD_PROGRAMS)
+  find_package(nlohmann_json CONFIG REQUIRED)
+  pardev_test(train_program_test SOURCES train_program_test.cc
+    LIBRARIES absl::strings nlohmann_json::nlohmann_json ZLIB::ZLIB)
+  target_compile_definitions(train_program_test PRIVATE
+    PARDEV_TRAIN="$<TARGET_FILE:pardev_train>")
+  add_dependencies(train_program_test pardev_train)
+endif()
