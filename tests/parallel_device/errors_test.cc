@@ -232,6 +232,32 @@ TEST_F(ErrorsTest, IgnoringAFailedCallDoesNotHideIt) {
                kResourceExhausted, "CPU:1");
 }
 
+TEST_F(ErrorsTest, AnOpThatFailsBeforeItsCollectiveIsNotPairedWithTheNext) {
+  const Op sum = {"CollectiveReduce"};
+  const Op bad_sum = {"CollectiveReduce", {{"group_size", 9}}};
+  const Op bad_step = {"ApplyMomentum", {{"synchronized", true}}};
+  const auto runs = [](const std::vector<Op>& ops) -> Part {
+    return [=](Replica& r) {
+      for (const Op& op : ops) {
+        EXPECT_FALSE(r.Execute(op, {Zeros(r.device(), {})}).ok());
+      }
+      return absl::OkStatus();
+    };
+  };
+  EXPECT_ERROR(RunParts({runs({sum}), runs({bad_sum, sum})}), kInvalidArgument,
+               "CPU:1", "group_size");
+  EXPECT_ERROR(RunParts({runs({sum}), runs({bad_step, sum})}), kInvalidArgument,
+               "CPU:1", "ApplyMomentum");
+}
+
+TEST_F(ErrorsTest, AnOpsErrorNamesItOnce) {
+  const auto device = MakeDevice(1);
+  EXPECT_EQ(device->Execute({"Assert"}, {Zeros(*device, {DType::kBool})})
+                .status()
+                .message(),
+            "rank 0 (CPU:0): Assert: assertion failed");
+}
+
 TEST_F(ErrorsTest, ARealErrorOutranksAnEarlierCancellation) {
   std::atomic<bool> started = false;
   const Part cancelled = [&](Replica&) {

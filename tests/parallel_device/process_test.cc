@@ -164,6 +164,20 @@ TEST_F(ProcessTest, AForkedChildGetsErrorsAndCanTearDown) {
   ExpectWorks(*device);
 }
 
+TEST_F(ProcessTest, AChildForkedAtOnceCanCreateItsOwnDevice) {
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
+  GTEST_SKIP() << "sanitizers cannot start threads after a threaded fork";
+#endif
+  const auto device = MakeDevice(2);
+  ExpectInChild([] {
+    const auto context = Context::Create().value();
+    return context->CreateParallelDevice("custom:0", {"cpu:0", "cpu:1"})
+        .value()
+        ->Barrier()
+        .ok();
+  });
+}
+
 TEST_F(ProcessTest, AChildForkedByAReplicaGetsAnError) {
   EXPECT_OK(MakeDevice(2)->Run([](Replica& replica) {
     ExpectInChild(

@@ -72,7 +72,8 @@ TEST_F(WaitingTest, WorkWithoutCollectivesTimesOutEvenOnTheCallersThread) {
 }
 
 TEST_F(WaitingTest, WorkThatMakesProgressMayOutlastTheTimeout) {
-  const auto device = MakeDevice(2, {.timeout = absl::Seconds(1)});
+  const auto device =
+      MakeDevice(2, {.timeout = absl::Seconds(1), .max_pending = 2});
   Execution long_loop = device->StartRun([](Replica& replica) {
     for (int step = 0; step < 100; ++step) {
       absl::SleepFor(absl::Milliseconds(20));
@@ -80,7 +81,9 @@ TEST_F(WaitingTest, WorkThatMakesProgressMayOutlastTheTimeout) {
     }
     return absl::OkStatus();
   });
-  EXPECT_OK(device->Barrier());
+  Execution queued = device->StartRun(DoNothing);
+  EXPECT_OK(device->Barrier());  // Waits for room first.
+  EXPECT_OK(queued.Join());
   EXPECT_OK(long_loop.Join());
 }
 
@@ -92,6 +95,50 @@ TEST_F(WaitingTest, ACallBehindAStuckOneKeepsItsOwnTimeout) {
   EXPECT_ERROR(device->Barrier({.timeout = kShort}), kDeadlineExceeded,
                "rank 1 (CPU:1) to finish earlier work");
   EXPECT_FALSE(stuck.WaitFor(absl::ZeroDuration()));
+}
+
+TEST_F(WaitingTest, ALongQueueBehindAStuckExecutionTimesOutTogether) {
+  const auto device = MakeDevice(1, {.max_pending = 1024});
+  Execution stuck = device->StartRun(AwaitStop);
+  std::vector<Execution> queued;
+  for (int i = 0; i < 1000; ++i) {
+    queued.push_back(
+        device->StartRun(DoNothing, {.timeout = absl::Seconds(1)}));
+  }
+  // One by one, they would take a minute.
+  ASSERT_TRUE(queued.back().WaitFor(absl::Seconds(20)));
+  for (Execution& execution : queued) {
+    EXPECT_ERROR(execution.Join(), kDeadlineExceeded);
+  }
+}
+
+TEST_F(WaitingTest, AStopCallbackCannotLaunchOnItsDevice) {
+  const auto device = MakeDevice(1);
+  std::atomic<bool> registered = false;
+  std::atomic<bool> called = false;
+  Execution execution = device->StartRun([&](Replica& replica) {
+    const std::stop_callback on_stop(replica.stop_token(), [&] {
+      EXPECT_ERROR(device->Barrier(), kFailedPrecondition, "its own work");
+      called = true;
+    });
+    registered = true;
+    WaitUntil([&] { return called.load(); });
+    return absl::OkStatus();
+  });
+  WaitUntil([&] { return registered.load(); });
+  execution.Cancel();
+  EXPECT_ERROR(execution.Join(), kCancelled);
+}
+
+TEST_F(WaitingTest, SynchronizeWaitsForNestedDevices) {
+  const auto inner = MakeDevice(1);
+  const auto outer = ParallelDevice::Create({inner, Cpu(1)}).value();
+  Execution slow = inner->StartRun([](Replica&) {
+    absl::SleepFor(kShort);
+    return absl::OkStatus();
+  });
+  ASSERT_OK(outer->Synchronize());
+  EXPECT_TRUE(slow.WaitFor(absl::ZeroDuration()));
 }
 
 TEST_F(WaitingTest, AnotherThreadCancelsTwoStuckDevices) {
@@ -256,11 +303,21 @@ TEST_F(WaitingTest, CancellationReachesWorkOnAnotherDevice) {
   const auto outer = MakeDevice(1);
   const auto inner = MakeDevice(2);
   std::atomic<int> started = 0;
-  Execution execution = outer->StartRun(
-      [&](Replica&) { return inner->Run(StuckInCollective(started)); });
-  WaitUntil([&] { return started == 2; });
-  execution.Cancel();
-  EXPECT_ERROR(execution.Join(), kCancelled);
+  const auto stuck = StuckInCollective(started);
+  const std::function<absl::Status(Replica&)> ways_to_wait[] = {
+      [&](Replica&) { return inner->Run(stuck); },
+      [&](Replica&) { return inner->StartRun(stuck).Join().status(); },
+      [&](Replica&) {
+        const Execution pending = inner->StartRun(stuck);
+        return inner->Synchronize();
+      }};
+  for (const auto& wait : ways_to_wait) {
+    started = 0;
+    Execution execution = outer->StartRun(wait);
+    WaitUntil([&] { return started == 2; });
+    execution.Cancel();
+    EXPECT_ERROR(execution.Join(), kCancelled);
+  }
 }
 
 TEST_F(WaitingTest, DevicesThatLaunchOnEachOtherTimeOut) {

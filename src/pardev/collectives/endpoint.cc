@@ -61,9 +61,10 @@ absl::Status Endpoint::Transfer(Call* send, Call* receive) {
 
 absl::Status Endpoint::Refuse(const Signature& call,
                               const absl::Status& error) {
-  return group_->Abort(WithContext(
-      error,
-      absl::StrCat(call.ToString(), " on ", group_->roster().Label(rank_))));
+  return group_->Abort(CatchExceptions([&] {
+    return WithContext(error, absl::StrCat(call.ToString(), " on ",
+                                           group_->roster().Label(rank_)));
+  }));
 }
 
 absl::Status Endpoint::Admit(Call& call) {
@@ -105,19 +106,23 @@ absl::Status Endpoint::AwaitPeers(const Call& call) {
   if (attendance == Attendance::kComplete) return absl::OkStatus();
 
   if (attendance == Attendance::kOpen) {
-    const std::string missing = group_->roster().Labels([&](int rank) {
-      return group_->rendezvous().PresenceOf(rank, number_) !=
-             Presence::kArrived;
+    const absl::Status timeout = CatchExceptions([&] {
+      const std::string missing = group_->roster().Labels([&](int rank) {
+        return group_->rendezvous().PresenceOf(rank, number_) !=
+               Presence::kArrived;
+      });
+      return missing.empty() ? absl::OkStatus() : TimeoutError(call, missing);
     });
-    if (missing.empty()) return absl::OkStatus();
-    group_->Abort(TimeoutError(call, missing)).IgnoreError();
+    if (timeout.ok()) return timeout;
+    group_->Abort(timeout).IgnoreError();
     // The last rank may have arrived first, and be using this one's buffers.
     if (TakeAttendance(first_missing) == Attendance::kComplete) {
       return absl::OkStatus();
     }
   } else if (attendance == Attendance::kDeserted && !group_->aborted()) {
     while (!HasDeserted(first_missing)) ++first_missing;
-    return group_->Abort(DesertionError(call, first_missing));
+    return group_->Abort(
+        CatchExceptions([&] { return DesertionError(call, first_missing); }));
   }
   return group_->status();
 }
@@ -151,8 +156,10 @@ absl::Status Endpoint::CheckPeersAgree(const Call& call) const {
     identical = rendezvous.SameSignature(0, rank, number_);
   }
   if (identical) return absl::OkStatus();
-  const absl::Status status = CheckAgreement(group_->roster(), [&](int rank) {
-    return rendezvous.SignatureOf(rank, number_);
+  const absl::Status status = CatchExceptions([&] {
+    return CheckAgreement(group_->roster(), [&](int rank) {
+      return rendezvous.SignatureOf(rank, number_);
+    });
   });
   return status.ok() ? status : group_->Abort(status);
 }
@@ -166,7 +173,8 @@ absl::Status Endpoint::RunTransfer(Call* send, Call* receive) {
                                 "the output overlaps the data being sent"));
   }
   Mailboxes& mailboxes = group_->mailboxes();
-  absl::Status status = mailboxes.Post(rank_, send, receive);
+  absl::Status status =
+      CatchExceptions([&] { return mailboxes.Post(rank_, send, receive); });
   if (!status.ok()) status = group_->Abort(status);
 
   // The receive comes first: the sender has nothing to do but wait.
@@ -206,10 +214,11 @@ bool Endpoint::AwaitMatch(const Call& call, const Call* other) {
   const bool in_time = group_->mailboxes().NotifierOf(rank_).Wait(
       decided, timeout_, group_->may_spin());
   if (!group_->aborted() && (hopeless != nullptr || !in_time)) {
-    group_
-        ->Abort(in_time ? DesertionError(*hopeless, hopeless->peer)
-                        : TimeoutError(call, group_->roster().Label(call.peer)))
-        .IgnoreError();
+    const absl::Status cause = CatchExceptions([&] {
+      return in_time ? DesertionError(*hopeless, hopeless->peer)
+                     : TimeoutError(call, group_->roster().Label(call.peer));
+    });
+    group_->Abort(cause).IgnoreError();
   }
   return !IsUnmatched(call) || !group_->mailboxes().Withdraw(rank_, call.kind);
 }

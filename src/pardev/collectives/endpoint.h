@@ -28,6 +28,9 @@ class CallObserver {
 // One rank's side of the failure rules, for every back end: it checks a call,
 // waits for the peers under a deadline, compares their calls, and only then
 // hands over to the back end. Any failure aborts the group.
+//
+// Once a call is posted, peers may take its pointers, so nothing may throw:
+// even the building of an error's message is guarded.
 class alignas(kCacheAlignment) Endpoint {
  public:
   Endpoint(std::shared_ptr<Group> group, int rank,

@@ -13,8 +13,9 @@ namespace pardev {
 //
 // 16-bit floats accumulate in float32 and round once. A float mean is the sum
 // divided by the number of ranks. Integer sums and products wrap; an integer
-// mean is exact and truncates toward zero. Min and max propagate NaN. On bool,
-// sum and max mean "or", and product and min mean "and".
+// mean is exact and truncates toward zero. Min and max propagate NaN, and put
+// -0 below +0. A NaN that comes of combining values is the positive quiet one.
+// On bool, sum and max mean "or", and product and min mean "and".
 enum class Reduction : uint8_t {
   kSum,
   kProd,

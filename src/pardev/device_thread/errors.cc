@@ -12,7 +12,9 @@
 
 namespace pardev::internal {
 
-absl::Status CurrentExceptionAsStatus() {
+namespace {
+
+absl::Status DescribeCurrentException() {
   try {
     throw;
   } catch (const abi::__forced_unwind&) {
@@ -26,6 +28,16 @@ absl::Status CurrentExceptionAsStatus() {
     return absl::UnknownError(absl::StrCat("exception: ", text));
   } catch (...) {
     return absl::UnknownError("an exception that is not a std::exception");
+  }
+}
+
+}  // namespace
+
+absl::Status CurrentExceptionAsStatus() {
+  try {
+    return DescribeCurrentException();
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError("");  // Needs no memory.
   }
 }
 

@@ -9,9 +9,9 @@
 namespace pardev::internal {
 
 ForkGuard::ForkGuard()
-    : generation_(current_generation_.load(std::memory_order_relaxed)) {
+    : generation_(fork_generation.load(std::memory_order_relaxed)) {
   [[maybe_unused]] static const int registered =
-      pthread_atfork(nullptr, nullptr, [] { ++current_generation_; });
+      pthread_atfork(nullptr, nullptr, [] { ++fork_generation; });
 }
 
 absl::Status ForkGuard::Error() {

@@ -8,6 +8,9 @@
 
 namespace pardev::internal {
 
+// How many fork() calls lie between the first process and this one.
+inline std::atomic<int> fork_generation = 0;
+
 // Tells an object that it has been copied into a child of fork(), where its
 // threads are gone and its locks may be held forever.
 class ForkGuard {
@@ -15,7 +18,7 @@ class ForkGuard {
   ForkGuard();
 
   bool forked() const {
-    return generation_ != current_generation_.load(std::memory_order_relaxed);
+    return generation_ != fork_generation.load(std::memory_order_relaxed);
   }
 
   // FAILED_PRECONDITION if forked().
@@ -24,7 +27,6 @@ class ForkGuard {
  private:
   static absl::Status Error();
 
-  static inline std::atomic<int> current_generation_ = 0;
   int generation_;
 };
 

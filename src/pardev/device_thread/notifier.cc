@@ -73,12 +73,16 @@ void PauseCpu() {
 
 }  // namespace
 
-WorkerScope::WorkerScope() {
+void WorkerScope::Prepare() {
+  UsableCpuCount();
   [[maybe_unused]] static const int registered =
       pthread_atfork(nullptr, nullptr, [] {
         census.awake_workers = is_worker ? 1 : 0;
         census.sleeping_callers = 0;
       });
+}
+
+WorkerScope::WorkerScope() {
   is_worker = true;
   ++census.awake_workers;
 }

@@ -22,6 +22,10 @@ using Clock = std::chrono::steady_clock;
 // the CPUs. All other threads together count as one.
 class WorkerScope {
  public:
+  // Does the one-time set-up, before the thread is started. If that thread did
+  // it during a fork(), the child would inherit a lock that nobody releases.
+  static void Prepare();
+
   WorkerScope();
   WorkerScope(const WorkerScope&) = delete;
   WorkerScope& operator=(const WorkerScope&) = delete;

@@ -111,6 +111,7 @@ struct Worker::Queue {
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(
     const ThreadOptions& options, int capacity, int index) {
+  WorkerScope::Prepare();
   auto queue = std::make_shared<Queue>(capacity);
   std::promise<absl::Status> promise;
   std::future<absl::Status> placed = promise.get_future();

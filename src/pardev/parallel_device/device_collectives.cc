@@ -107,7 +107,12 @@ absl::StatusOr<Tensor> ParallelDevice::SendReceive(const Tensor& input,
 }
 
 absl::Status ParallelDevice::Barrier(const CallOptions& options) {
-  return Run([](Replica& replica) { return replica.Barrier(); }, options);
+  internal::BodyTask task(Shared(), "Barrier",
+                          [](Replica& replica) -> absl::StatusOr<Tensors> {
+                            PARDEV_RETURN_IF_ERROR(replica.Barrier());
+                            return Tensors();
+                          });
+  return RunTask(task, options).status();
 }
 
 }  // namespace pardev

@@ -51,17 +51,22 @@ absl::StatusOr<Tensors> Execution::Join() {
         "this execution has been joined already, or moved from");
   }
   PARDEV_RETURN_IF_ERROR(launch_->fork_guard().Check());
-  PARDEV_RETURN_IF_ERROR(
-      internal::Launch::CheckCallerIsOutside(&launch_->launcher()));
-  launch_->Wait();
+  PARDEV_RETURN_IF_ERROR(launch_->CheckCallerIsOutside());
+  // A replica of another device that is asked to stop takes this work with it.
+  if (!launch_->Wait(absl::InfiniteDuration(),
+                     internal::Launch::CurrentStopToken())) {
+    launch_->Cancel();
+    launch_->Wait();
+  }
   const std::unique_ptr<internal::Task> task = std::move(task_);
   PARDEV_RETURN_IF_ERROR(launch_->status());
   return task->TakeResults();
 }
 
 bool Execution::WaitFor(absl::Duration duration) const {
-  return launch_ == nullptr || launch_->fork_guard().forked() ||
-         launch_->Wait(duration);
+  if (task_ == nullptr || launch_->fork_guard().forked()) return true;
+  // From inside the device's own work, Join fails at once.
+  return !launch_->CheckCallerIsOutside().ok() || launch_->Wait(duration);
 }
 
 void Execution::Cancel() const {

@@ -46,7 +46,8 @@ absl::StatusOr<Tensor> MakeTensor(Device& device, absl::Span<const T> values) {
 
 template <typename T>
 absl::StatusOr<Tensor> MakeScalar(Device& device, T value) {
-  return MakeTensor<T>(device, absl::MakeConstSpan(&value, 1), Shape());
+  return device.CopyFromHost(
+      {DTypeOf<T>()}, {reinterpret_cast<const std::byte*>(&value), sizeof(T)});
 }
 
 // The elements in row-major order. INVALID_ARGUMENT unless they are of type T.

@@ -8,6 +8,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "pardev/collectives/communicator.h"
@@ -39,6 +40,11 @@ Launch::Launch(Launcher& launcher, Task& task, absl::Duration timeout,
 }
 
 const Launch* Launch::Current() { return current_launch; }
+
+std::stop_token Launch::CurrentStopToken() {
+  return current_launch != nullptr ? current_launch->stop_token_
+                                   : std::stop_token();
+}
 
 bool Launch::EnclosesCaller() const {
   const Launch* launch = current_launch;
@@ -89,7 +95,7 @@ void Launch::FailWith(MakeError make_error) {
     if (unfinished == 0) return;
   } while (!unfinished_.compare_exchange_weak(unfinished, unfinished + 1));
 
-  absl::Status error = make_error();
+  absl::Status error = CatchExceptions(make_error);
   {
     const std::scoped_lock lock(mutex_);
     if (Outranks(error, error_)) error_ = std::move(error);
@@ -101,7 +107,10 @@ void Launch::FailWith(MakeError make_error) {
     Stage queued = Stage::kQueued;
     if (stage.compare_exchange_strong(queued, Stage::kSkipped)) ++skipped;
   }
+  // Stop callbacks count as this launch's work, since it waits for them.
+  const Launch* const outer = std::exchange(current_launch, this);
   stop_source_.request_stop();
+  current_launch = outer;
   Release(skipped + 1);
 }
 
@@ -117,11 +126,9 @@ void Launch::Cancel() {
 
 void Launch::Expire() {
   FailWith([&] {
-    const Team* const team = TeamInUse();
     return absl::DeadlineExceededError(absl::StrCat(
         task_.name(), " timed out: no replica has returned or entered a ",
         "collective for ", absl::FormatDuration(timeout_), "; ", Whereabouts(),
-        team != nullptr ? "; " + team->group->roster().LastCalls() : "",
         "; find what holds them up, or raise the timeout"));
   });
 }
@@ -130,11 +137,17 @@ void Launch::FailReplica(int rank, const absl::Status& error) {
   // A failed collective is the cause even if the replica ignored it, and its
   // message names the ranks at fault, which this one need not be.
   if (const Team* const team = TeamInUse(); team && team->group->aborted()) {
-    Fail(WithContext(team->group->status(), task_.name()));
+    FailWith([&] { return WithContext(team->group->status(), task_.name()); });
   }
   if (error.ok()) return;
-  Fail(WithContext(error,
-                   absl::StrCat(task_.name(), " on ", launcher_.Label(rank))));
+  FailWith([&] {
+    const bool names_the_op =
+        absl::StartsWith(error.message(), absl::StrCat(task_.name(), ": "));
+    const std::string label = launcher_.Label(rank);
+    return WithContext(error, names_the_op
+                                  ? label
+                                  : absl::StrCat(task_.name(), " on ", label));
+  });
 }
 
 std::string Launch::Whereabouts() const {
@@ -147,7 +160,7 @@ std::string Launch::Whereabouts() const {
                     launcher_.Label(rank),
                     stage == Stage::kQueued ? " to finish earlier work" : "");
   }
-  return text;
+  return text + launcher_.LastCalls();
 }
 
 const Team* Launch::TeamInUse() const {
@@ -155,8 +168,9 @@ const Team* Launch::TeamInUse() const {
 }
 
 void Launch::AbortCollectives() {
-  if (const Team* const team = TeamInUse())
+  if (const Team* const team = TeamInUse()) {
     team->group->Abort(status()).IgnoreError();
+  }
 }
 
 void Launch::Release(int counts) {
@@ -194,7 +208,11 @@ void Launch::Attach(Team* team) {
 
 absl::StatusOr<Communicator*> Launch::CommunicatorOf(int rank) {
   PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
-  if (!attached()) launcher_.AwaitTurn(*this);
+  if (!attached()) {
+    stages_[rank].store(Stage::kAwaitingTurn);
+    launcher_.AwaitTurn(*this);
+    stages_[rank].store(Stage::kRunning);
+  }
   if (!uses_collectives_.load()) uses_collectives_.store(true);
   // Either Fail has seen both the team and that flag, or it is seen here.
   if (failed()) {

@@ -35,6 +35,7 @@ class Launch {
 
   // The launch whose replica the calling thread is running, or null.
   static const Launch* Current();
+  static std::stop_token CurrentStopToken();
 
   // Whether the calling thread works for this launch, directly or through other
   // devices.
@@ -42,6 +43,9 @@ class Launch {
 
   // FAILED_PRECONDITION if it does so for any launch of `launcher`.
   static absl::Status CheckCallerIsOutside(const Launcher* launcher);
+  absl::Status CheckCallerIsOutside() const {
+    return CheckCallerIsOutside(&launcher_);
+  }
 
   Launcher& launcher() const { return launcher_; }
   Task& task() const { return task_; }
@@ -80,7 +84,8 @@ class Launch {
   // The first error so far.
   absl::Status status() const;
 
-  // "waiting for rank 1 (CPU:1)". The launcher must be alive.
+  // "waiting for rank 1 (CPU:1)", and each rank's last collective. The launcher
+  // must be alive, and not locked.
   std::string Whereabouts() const;
 
   // Gives this launch the launcher's communicators. Every earlier launch must
@@ -92,7 +97,13 @@ class Launch {
   absl::StatusOr<Communicator*> CommunicatorOf(int rank);
 
  private:
-  enum class Stage : uint8_t { kQueued, kRunning, kReturned, kSkipped };
+  enum class Stage : uint8_t {
+    kQueued,
+    kRunning,
+    kAwaitingTurn,
+    kReturned,
+    kSkipped
+  };
 
   template <typename MakeError>
   void FailWith(MakeError make_error);

@@ -4,9 +4,11 @@
 #include <memory>
 #include <mutex>
 #include <stop_token>
+#include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
@@ -140,17 +142,20 @@ absl::Status Launcher::AwaitRoom(std::unique_lock<std::mutex>& lock,
                                  const Launch& launch) {
   while (pending_.size() >= max_pending_) {
     const std::shared_ptr<Launch> oldest = pending_.front().launch;
+    const Progress before = CurrentProgress();
     lock.unlock();
-    if (!oldest->Wait(launch.timeout(), launch.stop_token())) {
-      PARDEV_RETURN_IF_ERROR(launch.status());
-      return absl::DeadlineExceededError(absl::StrCat(
-          launch.task().name(), " could not start within ",
-          absl::FormatDuration(launch.timeout()), ": ", max_pending_,
-          " executions are pending, and the oldest is ", oldest->Whereabouts(),
-          "; cancel some, or raise max_pending"));
-    }
+    const bool finished = oldest->Wait(launch.timeout(), launch.stop_token());
+    PARDEV_RETURN_IF_ERROR(launch.status());
     lock.lock();
     DropFinished();
+    if (!finished && CurrentProgress() == before) {
+      lock.unlock();
+      return absl::DeadlineExceededError(absl::StrCat(
+          launch.task().name(), " could not start within ",
+          absl::FormatDuration(launch.timeout()), ": max_pending is ",
+          max_pending_, ", and the oldest execution is ", oldest->Whereabouts(),
+          "; cancel that one, or raise max_pending"));
+    }
   }
   return absl::OkStatus();
 }
@@ -182,10 +187,15 @@ void Launcher::CancelAll() {
 
 absl::Status Launcher::Drain() {
   PARDEV_RETURN_IF_ERROR(CheckCaller());
+  const std::stop_token stop = Launch::CurrentStopToken();
   for (const std::shared_ptr<Launch>& launch : PendingLaunches()) {
     // The watchdog stops a stalled launch, but its work may ignore that.
-    for (bool stopped = launch->failed(); !launch->Wait(launch->timeout());
-         stopped = launch->failed()) {
+    for (bool stopped = launch->failed();
+         !launch->Wait(launch->timeout(), stop); stopped = launch->failed()) {
+      if (stop.stop_requested()) {
+        return absl::CancelledError(
+            "the execution that waits was asked to stop");
+      }
       if (!stopped) continue;
       return absl::DeadlineExceededError(
           absl::StrCat("an execution that was asked to stop is still ",
@@ -221,19 +231,28 @@ std::vector<std::shared_ptr<Launch>> Launcher::PendingLaunches() {
   return launches;
 }
 
-// Fails the oldest launch whose timeout has passed without progress. Only one
-// per patrol: once it gives way, those behind it may well succeed.
+Launcher::Progress Launcher::CurrentProgress() const {
+  if (pending_.empty()) return {};
+  const Launch& oldest = *pending_.front().launch;
+  return {oldest.number(), oldest.unfinished(),
+          team_.group == nullptr ? 0 : team_.group->roster().CallsEntered()};
+}
+
+std::string Launcher::LastCalls() {
+  const std::scoped_lock lock(mutex_);
+  if (team_.group == nullptr) return "";
+  return absl::StrCat("; ", team_.group->roster().LastCalls());
+}
+
+// Fails the launches whose timeout has passed without progress. The oldest goes
+// alone, since those behind it may well succeed once it gives way.
 absl::Duration Launcher::ExpireStalled() {
-  std::shared_ptr<Launch> stalled;
+  absl::InlinedVector<std::shared_ptr<Launch>, 1> stalled;
   absl::Duration next_patrol = absl::InfiniteDuration();
   {
     const std::scoped_lock lock(mutex_);
     DropFinished();
-    if (pending_.empty()) return next_patrol;
-    const Launch& oldest = *pending_.front().launch;
-    const Progress progress = {
-        oldest.number(), oldest.unfinished(),
-        team_.group == nullptr ? 0 : team_.group->roster().CallsEntered()};
+    const Progress progress = CurrentProgress();
     const bool progressed = std::exchange(last_progress_, progress) != progress;
     const Clock::time_point now = Clock::now();
     for (auto& [launch, quiet_since] : pending_) {
@@ -242,13 +261,13 @@ absl::Duration Launcher::ExpireStalled() {
       const absl::Duration interval = PatrolInterval(launch->timeout());
       next_patrol = std::min(next_patrol, interval);
       // The extra interval lets a collective's own deadline speak first.
-      if (stalled == nullptr &&
-          absl::FromChrono(now - quiet_since) > launch->timeout() + interval) {
-        stalled = launch;
+      if (absl::FromChrono(now - quiet_since) > launch->timeout() + interval &&
+          (stalled.empty() || stalled[0] != pending_.front().launch)) {
+        stalled.push_back(launch);
       }
     }
   }
-  if (stalled != nullptr) stalled->Expire();
+  for (const std::shared_ptr<Launch>& launch : stalled) launch->Expire();
   return next_patrol;
 }
 

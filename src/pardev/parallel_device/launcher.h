@@ -56,6 +56,9 @@ class Launcher {
   // Blocks until `launch` is attached or has been asked to stop.
   void AwaitTurn(Launch& launch);
 
+  // "; " and each rank's last collective, or "" if none has ever been used.
+  std::string LastCalls();
+
   void CancelAll();
 
   // Blocks until the launches so far have finished.
@@ -88,6 +91,7 @@ class Launcher {
   absl::Status CheckCaller() const;
   void DropFinished();
   bool TeamIsHealthy() const;
+  Progress CurrentProgress() const;
   std::vector<std::shared_ptr<Launch>> PendingLaunches();
   absl::Duration ExpireStalled();
 

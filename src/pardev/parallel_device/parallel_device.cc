@@ -161,7 +161,9 @@ absl::StatusOr<std::shared_ptr<ParallelDevice>> ParallelDevice::Create(
   PARDEV_ASSIGN_OR_RETURN(Devices devices, ReplicaDevicesOf(components));
   PARDEV_RETURN_IF_ERROR(CheckOptions(options, devices.size()));
   PARDEV_ASSIGN_OR_RETURN(std::unique_ptr<internal::Launcher> launcher,
-                          internal::Launcher::Create(devices, options));
+                          internal::CatchExceptions([&] {
+                            return internal::Launcher::Create(devices, options);
+                          }));
   // Tensors and executions share `owner`. Users share a second count, whose end
   // cancels the work that nobody could otherwise reach.
   std::shared_ptr<ParallelDevice> owner(new ParallelDevice(
@@ -270,12 +272,11 @@ void ParallelDevice::CancelAll() { launcher_->CancelAll(); }
 absl::Status ParallelDevice::Synchronize() {
   PARDEV_RETURN_IF_ERROR(launcher_->Drain());
   absl::Status status;
-  for (int rank = 0; rank < size(); ++rank) {
-    const absl::Status late = internal::CatchExceptions(
-        [&] { return replica_devices_[rank]->Synchronize(); });
-    if (!late.ok()) {
-      status.Update(internal::WithContext(late, launcher_->Label(rank)));
-    }
+  for (const std::shared_ptr<Device>& component : components_) {
+    const absl::Status late =
+        internal::CatchExceptions([&] { return component->Synchronize(); });
+    if (!late.ok())
+      status.Update(internal::WithContext(late, component->name()));
   }
   if (launcher_->tracer() != nullptr)
     status.Update(launcher_->tracer()->Flush());

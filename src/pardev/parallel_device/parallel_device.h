@@ -41,7 +41,8 @@ struct ParallelDeviceOptions {
   // How long a collective waits for its peers, and how long an execution may go
   // on while no replica enters a collective or returns.
   absl::Duration timeout = kDefaultTimeout;
-  // A launch blocks while this many executions are unfinished.
+  // A launch blocks while this many executions are pending, counted from the
+  // oldest that is unfinished.
   int max_pending = 64;
   // Empty, or the options of each replica's thread, in rank order.
   std::vector<ThreadOptions> threads;
@@ -69,7 +70,8 @@ struct CallOptions {
 // fork(), is FAILED_PRECONDITION.
 class ParallelDevice final : public Device {
  public:
-  // Work for one replica. It is called on all of them at once, and may throw.
+  // Work for one replica. It is called on all of them at once. It may throw,
+  // but must not end its thread.
   using Closure = absl::FunctionRef<absl::Status(Replica&)>;
   using TensorClosure = absl::FunctionRef<absl::StatusOr<Tensors>(Replica&)>;
 
@@ -111,7 +113,7 @@ class ParallelDevice final : public Device {
 
   // Starts `op` on every replica. An input of another device is mirrored, a
   // variable as a read-only snapshot. Blocks only while max_pending executions
-  // are unfinished. Every error, a refusal to start too, comes from Join.
+  // are pending. Every error, a refusal to start too, comes from Join.
   Execution StartExecute(Op op, absl::Span<const Tensor> inputs,
                          const CallOptions& options = {});
 

@@ -33,6 +33,10 @@ const std::stop_token& Replica::stop_token() const {
   return launch_.stop_token();
 }
 
+void Replica::Fail(const absl::Status& error) {
+  launch_.FailReplica(rank_, error);
+}
+
 absl::StatusOr<Communicator*> Replica::communicator() {
   return launch_.CommunicatorOf(rank_);
 }

@@ -35,8 +35,14 @@ class Replica final : public Executor {
   Device& device() const;
 
   // Asks to stop once the execution has failed, timed out or been cancelled.
-  // Long work should poll it; collectives notice by themselves.
+  // Long work should poll it; collectives notice by themselves. Callbacks on it
+  // run on the cancelling thread, and must not block.
   const std::stop_token& stop_token() const;
+
+  // Fails the execution with `error` now, whatever the closure returns. For
+  // code that has to skip a collective, and whose caller might carry on
+  // regardless.
+  void Fail(const absl::Status& error);
 
   // This replica's component of a tensor of the running parallel device. Any
   // other tensor is mirrored, as an op's input would be.

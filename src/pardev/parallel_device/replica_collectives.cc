@@ -15,7 +15,6 @@
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/host_bytes.h"
-#include "pardev/parallel_device/launch.h"
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
 
@@ -75,21 +74,21 @@ class Operands {
   std::optional<HostBytes> output_copy_;
 };
 
-// Calls `body(communicator, operands)`. Any failure fails the launch, so that a
-// replica which carries on cannot pair its next call with this one.
+// Calls `body(communicator, operands)`. Any failure fails the execution, so
+// that a replica which carries on cannot pair its next call with this one.
 template <typename Body>
-absl::StatusOr<Tensor> Collect(internal::Launch& launch, Replica& replica,
-                               const Tensor* input, Body body) {
-  PARDEV_ASSIGN_OR_RETURN(Communicator* const communicator,
-                          replica.communicator());
+absl::StatusOr<Tensor> Collect(Replica& replica, const Tensor* input,
+                               Body body) {
   absl::StatusOr<Tensor> result =
       internal::CatchExceptions([&]() -> absl::StatusOr<Tensor> {
+        PARDEV_ASSIGN_OR_RETURN(Communicator* const communicator,
+                                replica.communicator());
         Operands operands(replica);
         if (input != nullptr) PARDEV_RETURN_IF_ERROR(operands.SetInput(*input));
         PARDEV_RETURN_IF_ERROR(body(*communicator, operands));
         return operands.TakeResult();
       });
-  if (!result.ok()) launch.FailReplica(replica.rank(), result.status());
+  if (!result.ok()) replica.Fail(result.status());
   return result;
 }
 
@@ -104,7 +103,7 @@ TensorSpec WithRows(TensorSpec spec, int64_t rows) {
 
 absl::StatusOr<Tensor> Replica::AllReduce(const Tensor& input,
                                           Reduction reduction) {
-  return Collect(launch_, *this, &input, [&](Communicator& peers, Operands& x) {
+  return Collect(*this, &input, [&](Communicator& peers, Operands& x) {
     PARDEV_ASSIGN_OR_RETURN(void* const output, x.AllocateOutput(x.spec()));
     return peers.AllReduce(x.input(), output, x.spec(), reduction);
   });
@@ -112,7 +111,7 @@ absl::StatusOr<Tensor> Replica::AllReduce(const Tensor& input,
 
 absl::StatusOr<Tensor> Replica::Reduce(const Tensor& input, Reduction reduction,
                                        int root) {
-  return Collect(launch_, *this, &input, [&](Communicator& peers, Operands& x) {
+  return Collect(*this, &input, [&](Communicator& peers, Operands& x) {
     void* output = nullptr;
     if (rank_ == root) {
       PARDEV_ASSIGN_OR_RETURN(output, x.AllocateOutput(x.spec()));
@@ -122,7 +121,7 @@ absl::StatusOr<Tensor> Replica::Reduce(const Tensor& input, Reduction reduction,
 }
 
 absl::StatusOr<Tensor> Replica::Broadcast(const Tensor& input, int root) {
-  return Collect(launch_, *this, &input, [&](Communicator& peers, Operands& x) {
+  return Collect(*this, &input, [&](Communicator& peers, Operands& x) {
     // The root works in place, which writes nothing, and keeps its tensor.
     void* output = const_cast<void*>(x.input());
     if (rank_ != root) {
@@ -133,7 +132,7 @@ absl::StatusOr<Tensor> Replica::Broadcast(const Tensor& input, int root) {
 }
 
 absl::StatusOr<Tensor> Replica::AllGather(const Tensor& input) {
-  return Collect(launch_, *this, &input, [&](Communicator& peers, Operands& x) {
+  return Collect(*this, &input, [&](Communicator& peers, Operands& x) {
     PARDEV_ASSIGN_OR_RETURN(const std::vector<int64_t> rows,
                             peers.AllGatherRows(x.spec()));
     const int64_t total = std::reduce(rows.begin(), rows.end());
@@ -145,7 +144,7 @@ absl::StatusOr<Tensor> Replica::AllGather(const Tensor& input) {
 
 absl::StatusOr<Tensor> Replica::ReduceScatter(const Tensor& input,
                                               Reduction reduction) {
-  return Collect(launch_, *this, &input, [&](Communicator& peers, Operands& x) {
+  return Collect(*this, &input, [&](Communicator& peers, Operands& x) {
     const int64_t rows = x.spec().shape.empty() ? 0 : x.spec().shape[0];
     const TensorSpec shard =
         WithRows(x.spec(), ShardOf(rows, rank_, size()).size);
@@ -155,20 +154,20 @@ absl::StatusOr<Tensor> Replica::ReduceScatter(const Tensor& input,
 }
 
 absl::StatusOr<Tensor> Replica::AllToAll(const Tensor& input) {
-  return Collect(launch_, *this, &input, [&](Communicator& peers, Operands& x) {
+  return Collect(*this, &input, [&](Communicator& peers, Operands& x) {
     PARDEV_ASSIGN_OR_RETURN(void* const output, x.AllocateOutput(x.spec()));
     return peers.AllToAll(x.input(), output, x.spec());
   });
 }
 
 absl::Status Replica::Barrier() {
-  return Collect(launch_, *this, nullptr,
+  return Collect(*this, nullptr,
                  [](Communicator& peers, Operands&) { return peers.Barrier(); })
       .status();
 }
 
 absl::Status Replica::Send(const Tensor& input, int to) {
-  return Collect(launch_, *this, &input,
+  return Collect(*this, &input,
                  [&](Communicator& peers, Operands& x) {
                    return peers.Send(x.input(), x.spec(), to);
                  })
@@ -176,16 +175,15 @@ absl::Status Replica::Send(const Tensor& input, int to) {
 }
 
 absl::StatusOr<Tensor> Replica::Receive(const TensorSpec& spec, int from) {
-  return Collect(launch_, *this, nullptr,
-                 [&](Communicator& peers, Operands& x) {
+  return Collect(*this, nullptr, [&](Communicator& peers, Operands& x) {
     PARDEV_ASSIGN_OR_RETURN(void* const output, x.AllocateOutput(spec));
-                   return peers.Receive(output, spec, from);
-                 });
+    return peers.Receive(output, spec, from);
+  });
 }
 
 absl::StatusOr<Tensor> Replica::SendReceive(const Tensor& input, int to,
                                             int from) {
-  return Collect(launch_, *this, &input, [&](Communicator& peers, Operands& x) {
+  return Collect(*this, &input, [&](Communicator& peers, Operands& x) {
     PARDEV_ASSIGN_OR_RETURN(void* const output, x.AllocateOutput(x.spec()));
     return peers.SendReceive(x.input(), x.spec(), to, output, x.spec(), from);
   });

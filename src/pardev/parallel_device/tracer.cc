@@ -16,6 +16,7 @@
 #include "nlohmann/json.hpp"
 #include "pardev/collectives/call.h"
 #include "pardev/collectives/roster.h"
+#include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/notifier.h"
 #include "pardev/device_thread/status_macros.h"
 
@@ -71,19 +72,35 @@ absl::StatusOr<std::unique_ptr<Tracer>> Tracer::Create(
 
 Tracer::~Tracer() { Flush().IgnoreError(); }
 
+// A replica's peers depend on it to return, so recording must not throw.
+template <typename Record>
+void Tracer::Guard(Record record) {
+  const absl::Status status = CatchExceptions([&] {
+    record();
+    return absl::OkStatus();
+  });
+  if (status.ok()) return;
+  const std::scoped_lock lock(file_mutex_);
+  error_.Update(status);
+}
+
 void Tracer::OnOp(int rank, absl::string_view name, Clock::time_point launched,
                   Clock::time_point start, const absl::Status& status) {
-  Add(rank,
-      {"op", name, start, Clock::now(), Outcome(start - launched, status)});
+  Guard([&] {
+    Add(rank,
+        {"op", name, start, Clock::now(), Outcome(start - launched, status)});
+  });
 }
 
 void Tracer::OnCall(int rank, const Signature& signature,
                     Clock::time_point start, Clock::time_point met,
                     const absl::Status& status) {
-  Add(rank, {"collective", CallKindName(signature.kind), start, Clock::now(),
-             absl::StrCat(Outcome(met - start, status), R"(,"call":)",
-                          Quoted(signature.ToString()))});
-  Add(rank, {"wait", "wait", start, met, ""});
+  Guard([&] {
+    Add(rank, {"collective", CallKindName(signature.kind), start, Clock::now(),
+               absl::StrCat(Outcome(met - start, status), R"(,"call":)",
+                            Quoted(signature.ToString()))});
+    Add(rank, {"wait", "wait", start, met, ""});
+  });
 }
 
 void Tracer::Add(int rank, const Span& span) {

@@ -55,6 +55,8 @@ class Tracer final : public CallObserver {
 
   Tracer(const std::string& path, size_t ranks);
 
+  template <typename Record>
+  void Guard(Record record);
   void Add(int rank, const Span& span);
   void Write(std::string& events);
 

@@ -104,6 +104,12 @@ OpTable MakeTable() {
   table["ApplyMomentum"] =
       Handled(kAny, handlers::ApplyMomentum,
               {"learning_rate", "momentum", "synchronized"});
+  table["ApplyMomentum"].is_collective = [](const Attributes& attributes) {
+    return attributes.GetOr("synchronized", false).value_or(true);
+  };
+  table.at("CollectiveReduce").is_collective = [](const Attributes&) {
+    return true;
+  };
 
   for (auto& [name, kernel] : cpu::Kernels()) {
     table.at(name).kernels[static_cast<size_t>(DeviceType::kCpu)] = kernel;

@@ -17,6 +17,7 @@
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/fork_guard.h"
 #include "pardev/device_thread/status_macros.h"
+#include "pardev/hosts/eager/builtin_ops.h"
 #include "pardev/hosts/eager/cpu/cpu_device.h"
 #include "pardev/hosts/eager/dense_tensor.h"
 #include "pardev/hosts/eager/device_name.h"
@@ -105,6 +106,8 @@ Context::~Context() {
 
 absl::StatusOr<std::unique_ptr<Context>> Context::Create(
     const ContextOptions& options) {
+  // Builds the table now, rather than on a replica's thread during a fork().
+  internal::FindBuiltinOp("");
   auto state = std::make_unique<State>();
   state->options = options;
   std::unique_ptr<Context> context(new Context(std::move(state)));

@@ -143,13 +143,19 @@ absl::StatusOr<Tensors> EagerDevice::Dispatch(const Op& op,
         return builtin != nullptr ? RunBuiltin(*builtin, op, inputs, replica)
                                   : RunRegistered(op, inputs, replica);
       });
-  if (!outputs.ok() &&
-      (call_depth < kNamedCalls || FindBuiltinOp(op.name) != nullptr)) {
+  if (outputs.ok()) return outputs;
+  const OpDefinition* builtin = FindBuiltinOp(op.name);
+  if (call_depth < kNamedCalls || builtin != nullptr) {
     // A parallel device and an enclosing function name the device themselves.
     const bool named = replica != nullptr || call_depth > 0;
     outputs =
         WithContext(outputs.status(),
                     named ? op.name : absl::StrCat(op.name, " on ", name()));
+  }
+  if (replica != nullptr && builtin != nullptr &&
+      builtin->is_collective != nullptr &&
+      builtin->is_collective(op.attributes)) {
+    replica->Fail(outputs.status());
   }
   return outputs;
 }

@@ -45,6 +45,9 @@ struct OpDefinition {
   // A shortcut past the shape function: it gives the output the spec of the one
   // or two inputs, whenever they share a spec whose dtype is arithmetic.
   bool elementwise = false;
+  // Whether the replicas meet in this op. If so, its failure on one fails the
+  // execution, or that replica's next call could pair with its peers' last.
+  bool (*is_collective)(const Attributes& attributes) = nullptr;
   absl::StatusOr<Tensors> (*handler)(const OpCall& call) = nullptr;
   Function function;
   std::array<Kernel, 2> kernels;  // By DeviceType.
