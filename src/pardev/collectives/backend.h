@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
+#include "absl/time/time.h"
 #include "pardev/collectives/call.h"
 #include "pardev/collectives/group.h"
 
@@ -55,8 +56,30 @@ class Backend {
   // Moves the data of a collective.
   virtual absl::Status Move(const Call& call, Meeting& meeting) = 0;
 
+  // Before a transfer is offered to the peers. Either call may be null.
+  virtual absl::Status PrepareTransfer(const Call* /*send*/,
+                                       const Call* /*receive*/) {
+    return absl::OkStatus();
+  }
+
   // Moves the data of a matched transfer, on the receiver's thread.
   virtual absl::Status Receive(const Call& send, const Call& receive) = 0;
+
+  // On the sender's thread, once the receiver's Receive has returned.
+  virtual absl::Status FinishSend(const Call& /*send*/) {
+    return absl::OkStatus();
+  }
+
+  // Whether the peers are in other processes. Prepare then also posts their
+  // calls in the group, and PrepareTransfer does all of a transfer.
+  virtual bool spans_processes() const { return false; }
+
+  // How long the current call may wait.
+  absl::Duration timeout() const { return timeout_; }
+  void set_timeout(absl::Duration timeout) { timeout_ = timeout; }
+
+ private:
+  absl::Duration timeout_;
 };
 
 }  // namespace pardev::internal

@@ -30,7 +30,9 @@ Endpoint::Endpoint(std::shared_ptr<Group> group, int rank,
     : group_(std::move(group)),
       rank_(rank),
       backend_(std::move(backend)),
-      timeout_(timeout) {}
+      timeout_(timeout) {
+  backend_->set_timeout(timeout);
+}
 
 Endpoint::~Endpoint() {
   group_->Leave(rank_, std::numeric_limits<uint64_t>::max());
@@ -172,6 +174,11 @@ absl::Status Endpoint::RunTransfer(Call* send, Call* receive) {
     return Refuse(*receive, absl::InvalidArgumentError(
                                 "the output overlaps the data being sent"));
   }
+  if (absl::Status prepared = backend_->PrepareTransfer(send, receive);
+      !prepared.ok()) {
+    return Refuse(receive != nullptr ? *receive : *send, prepared);
+  }
+  if (backend_->spans_processes()) return absl::OkStatus();
   Mailboxes& mailboxes = group_->mailboxes();
   absl::Status status =
       CatchExceptions([&] { return mailboxes.Post(rank_, send, receive); });
@@ -197,6 +204,8 @@ absl::Status Endpoint::RunTransfer(Call* send, Call* receive) {
     };
     mailboxes.NotifierOf(rank_).Wait(received, absl::InfiniteDuration(),
                                      group_->may_spin());
+    const absl::Status finished = backend_->FinishSend(*send);
+    if (!finished.ok()) status = Refuse(*send, finished);
   }
   return status;
 }

@@ -51,6 +51,7 @@ class alignas(kCacheAlignment) Endpoint {
                   CallObserver* observer) {
     round_ = round;
     timeout_ = timeout;
+    backend_->set_timeout(timeout);
     observer_ = observer;
   }
 
