@@ -15,9 +15,10 @@
   if (::pardev::gpu_double::GpuCount() < (count)) \
   GTEST_SKIP() << "needs " << (count) << " GPUs"
 
-#define PARDEV_REQUIRE_DOUBLE()                                            \
-  if (!::pardev::gpu_double::IsActive()) GTEST_SKIP() << "needs the test " \
-                                                         "double"
+#define PARDEV_REQUIRE_DOUBLE()          \
+  if (!::pardev::gpu_double::IsActive()) \
+  GTEST_SKIP() << "needs the test "      \
+                  "double"
 
 namespace pardev::gpu_double {
 

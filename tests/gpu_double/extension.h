@@ -46,6 +46,10 @@ void CheckMaySynchronize(const std::string& function);
 // enqueue work on `stream` or to query it, other than through Enqueue.
 void ForbidStream(cudaStream_t stream, const std::string& reason);
 
+// Whether touching device memory outside a stream's work is a crash here. That
+// takes a processor with protection keys.
+bool GuardsDeviceMemory();
+
 // Adds to what Reset does, before it waits for the streams.
 void OnReset(std::function<void()> reset);
 

@@ -51,7 +51,7 @@ class Buffer {
   size_t size_ = 0;
 };
 
-// Calls Write on the Buffer that holds `address`, if one does.
+// Calls Write on the Buffer of this GPU that holds `address`, if one does.
 absl::Status NoteWrite(Stream& stream, const void* address);
 
 struct MemoryUse {

@@ -19,6 +19,10 @@ inline absl::Status Check(cudaError_t error, absl::string_view action) {
   return error == cudaSuccess ? absl::OkStatus() : ErrorAsStatus(error, action);
 }
 
+// Fails in a child of fork() whose parent has used CUDA. There, neither CUDA
+// nor a lock of this folder may be touched.
+absl::Status CheckNotForked();
+
 // Makes a GPU the calling thread's current one while this lives.
 class DeviceScope {
  public:

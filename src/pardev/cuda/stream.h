@@ -14,6 +14,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 
 namespace pardev::internal::cuda {
@@ -62,7 +63,7 @@ class StreamMonitor {
 // A non-blocking stream. Thread-safe. Destroying it never blocks.
 //
 // Aborted work ends as if it had succeeded, so the stream keeps track of what
-// is garbage. Its work is divided by positions, which only grow, and a Buffer
+// is garbage. Each piece of work has a position, which only grows, and a Buffer
 // remembers the position at which it was written.
 class Stream : public std::enable_shared_from_this<Stream> {
  public:
@@ -81,7 +82,8 @@ class Stream : public std::enable_shared_from_this<Stream> {
   absl::Status WaitFor(const Event& event);
 
   // Makes later work wait for all that `other` holds now, and inherit a failure
-  // of its work up to `needed`, or of any by default. Does not block.
+  // of its work up to `needed`, by default of any and with 0 of none. Does not
+  // block.
   absl::Status WaitFor(Stream& other, Position needed = ~Position{0});
 
   // Blocks until the work enqueued so far has ended. Returns status(), a
@@ -97,6 +99,20 @@ class Stream : public std::enable_shared_from_this<Stream> {
 
   // Blocks until the work has ended, even if it failed. Calls no monitor.
   absl::Status Drain(absl::Duration timeout);
+
+  // Whether all work has ended, or has been dropped after a fault.
+  bool IsIdle() const;
+
+  // Calls `enqueue`, with this GPU current, to add one piece of work. Blocks
+  // first if the GPU is hundreds of pieces behind, since CUDA would otherwise
+  // block with no deadline once its queue is full.
+  absl::Status Enqueue(absl::string_view action,
+                       absl::FunctionRef<cudaError_t()> enqueue);
+
+  // Names the work enqueued so far, for HasPassed. Makes no call to CUDA.
+  uint64_t Fence() const { return fences_recorded_.load() + 1; }
+  // Whether that work has ended. The answer may lag by a call or two.
+  bool HasPassed(uint64_t fence);
 
   // The monitor is dropped when its owner releases it.
   void AddMonitor(std::weak_ptr<StreamMonitor> monitor);
@@ -133,11 +149,21 @@ class Stream : public std::enable_shared_from_this<Stream> {
     Position since;
   };
 
+  struct Watcher {
+    std::weak_ptr<StreamMonitor> monitor;
+    // Of a stream that this one has waited for. Its errors arrive by Spoil.
+    bool inherited;
+  };
+
   explicit Stream(int ordinal) : ordinal_(ordinal) {}
 
   void Spoil(const absl::Status& error, Position since, bool lasting);
   void AddDependent(Stream& stream, Position needed);
-  std::vector<std::shared_ptr<StreamMonitor>> Monitors();
+  void AddWatcher(Watcher watcher);
+  std::vector<Watcher> Watchers() const;
+  absl::Status PollMonitors() const;
+  absl::Status Pace();
+  absl::StatusOr<Event> RecordNewEvent();
   absl::Status Wait(const Event& event, absl::Duration timeout,
                     absl::FunctionRef<absl::Status()> interrupt);
 
@@ -145,18 +171,30 @@ class Stream : public std::enable_shared_from_this<Stream> {
   cudaStream_t stream_ = nullptr;
   std::atomic<Position> position_ = 1;
   std::atomic<bool> ever_failed_ = false;
+  std::atomic<uint64_t> enqueued_ = 0;
+  std::atomic<uint64_t> fences_recorded_ = 0;
 
-  mutable std::mutex mutex_;
+  // Held while an event below is recorded, and taken before `mutex_`.
+  std::mutex event_mutex_;
   Event handover_;
+  Event fence_;
+  uint64_t fences_passed_ = 0;
+  Event pace_;
+
+  // Never held during a call to CUDA.
+  mutable std::mutex mutex_;
   absl::Status status_;
   std::vector<Failure> failures_;
   std::vector<Dependent> dependents_;
-  std::vector<std::weak_ptr<StreamMonitor>> monitors_;
+  std::vector<Watcher> watchers_;
 };
 
 // The calling thread's stream on a GPU, made on first use. It lives until the
 // thread ends; shared_from_this() keeps it longer. Fails as CheckDevice does.
 absl::StatusOr<Stream*> CurrentStream(int ordinal);
+
+// Blocks until no stream of any GPU has work left. False after `timeout`.
+bool AwaitAllStreamsIdle(absl::Duration timeout);
 
 }  // namespace pardev::internal::cuda
 

@@ -1,5 +1,6 @@
 // Copies in stream order. Host memory may be pageable: it goes through pinned
-// staging memory, so no copy can block inside CUDA. Any count may be zero.
+// staging memory, so no copy can block inside CUDA. Any count may be zero. A
+// timeout bounds each wait, of which a long copy has several.
 
 #ifndef PARDEV_CUDA_TRANSFER_H_
 #define PARDEV_CUDA_TRANSFER_H_
@@ -26,10 +27,10 @@ absl::Status Download(Stream& stream, void* host, const void* device,
 absl::Status Download(Stream& stream, void* host, const Buffer& buffer,
                       absl::Duration timeout = kDefaultTimeout);
 
-// Copies between any two GPUs, or within one. Does not block.
+// Copies between any two GPUs, or within one. Blocks as Stream::Enqueue.
 absl::Status Copy(Stream& stream, void* to, const void* from, size_t bytes);
 
-// Sets each byte to `value`. Does not block.
+// Sets each byte to `value`. Blocks as Stream::Enqueue.
 absl::Status Fill(Stream& stream, void* device, int value, size_t bytes);
 
 }  // namespace pardev::internal::cuda
