@@ -31,8 +31,9 @@ inline constexpr int kMaxDevices = 1024;
 // the timeout gives DEADLINE_EXCEEDED.
 //
 // A collective succeeds on every rank or on none, and one that fails has
-// written nothing. Any failure, a bad argument too, aborts the group for good:
-// all pending and later calls, on every rank, return the cause.
+// written nothing, unless a GPU failed with it under way. Any failure, a bad
+// argument too, aborts the group for good: all pending and later calls, on
+// every rank, return the cause.
 //
 // `spec` describes this rank's input. Buffers are aligned to their element
 // size, and overlap only as each call's "in place" says. One thread at a time
@@ -125,6 +126,16 @@ struct CommunicatorOptions {
 absl::StatusOr<std::vector<std::unique_ptr<Communicator>>>
 CreateSharedMemoryCommunicators(int size,
                                 const CommunicatorOptions& options = {});
+
+// The same over GPU memory, with rank i on the CUDA device gpus[i]. A GPU may
+// repeat; distinct ones must be able to reach each other's memory.
+//
+// Calls take pointers to the rank's GPU's memory, whose contents must be ready,
+// and return once the result is there. If a GPU outlasts the timeout, its work
+// may still use the buffers after the call has failed.
+absl::StatusOr<std::vector<std::unique_ptr<Communicator>>>
+CreateCudaCommunicators(absl::Span<const int> gpus,
+                        const CommunicatorOptions& options = {});
 
 }  // namespace pardev
 

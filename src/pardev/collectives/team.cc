@@ -1,16 +1,21 @@
 #include "pardev/collectives/team.h"
 
 #include <cstdint>
+#include <iterator>
 #include <memory>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "pardev/collectives/backend.h"
 #include "pardev/collectives/communicator.h"
+#include "pardev/collectives/cuda/cuda_team.h"
 #include "pardev/collectives/endpoint.h"
 #include "pardev/collectives/group.h"
 #include "pardev/collectives/shared_memory/shared_memory_backend.h"
@@ -19,18 +24,25 @@
 namespace pardev {
 namespace internal {
 
-Team CreateSharedMemoryTeam(std::vector<std::string> names,
-                            absl::Duration timeout) {
-  Team team = {.group = std::make_shared<Group>(std::move(names))};
-  const int size = team.group->size();
-  for (int rank = 0; rank < size; ++rank) {
-    auto endpoint = std::make_unique<Endpoint>(
-        team.group, rank, CreateSharedMemoryBackend(size), timeout);
+Team AssembleTeam(
+    std::shared_ptr<Group> group, absl::Duration timeout,
+    absl::FunctionRef<std::unique_ptr<Backend>(int rank)> make_backend) {
+  Team team = {.group = std::move(group)};
+  for (int rank = 0; rank < team.group->size(); ++rank) {
+    auto endpoint = std::make_unique<Endpoint>(team.group, rank,
+                                               make_backend(rank), timeout);
     team.endpoints.push_back(endpoint.get());
     team.communicators.push_back(
         std::make_unique<Communicator>(std::move(endpoint)));
   }
   return team;
+}
+
+Team CreateSharedMemoryTeam(std::vector<std::string> names,
+                            absl::Duration timeout) {
+  const auto size = static_cast<int>(names.size());
+  return AssembleTeam(std::make_shared<Group>(std::move(names)), timeout,
+                      [size](int) { return CreateSharedMemoryBackend(size); });
 }
 
 absl::Status CheckGroupSize(int64_t size) {
@@ -48,8 +60,11 @@ absl::Status CheckTimeout(absl::Duration timeout) {
 
 }  // namespace internal
 
-absl::StatusOr<std::vector<std::unique_ptr<Communicator>>>
-CreateSharedMemoryCommunicators(int size, const CommunicatorOptions& options) {
+namespace {
+
+// Checks the options, and returns one name per rank.
+absl::StatusOr<std::vector<std::string>> NamesOf(
+    int64_t size, const CommunicatorOptions& options) {
   PARDEV_RETURN_IF_ERROR(internal::CheckGroupSize(size));
   PARDEV_RETURN_IF_ERROR(internal::CheckTimeout(options.timeout));
   std::vector<std::string> names = options.names;
@@ -58,7 +73,27 @@ CreateSharedMemoryCommunicators(int size, const CommunicatorOptions& options) {
         absl::StrCat("got ", names.size(), " names for ", size, " ranks"));
   }
   names.resize(size);
+  return names;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<std::unique_ptr<Communicator>>>
+CreateSharedMemoryCommunicators(int size, const CommunicatorOptions& options) {
+  PARDEV_ASSIGN_OR_RETURN(std::vector<std::string> names,
+                          NamesOf(size, options));
   return internal::CreateSharedMemoryTeam(std::move(names), options.timeout)
+      .communicators;
+}
+
+absl::StatusOr<std::vector<std::unique_ptr<Communicator>>>
+CreateCudaCommunicators(absl::Span<const int> gpus,
+                        const CommunicatorOptions& options) {
+  PARDEV_ASSIGN_OR_RETURN(const std::vector<std::string> names,
+                          NamesOf(std::ssize(gpus), options));
+  PARDEV_RETURN_IF_ERROR(internal::ConnectGpus(gpus));
+  return internal::CreateCudaTeam(gpus, names, options.timeout,
+                                  internal::Completion::kFinished)
       .communicators;
 }
 

@@ -6,8 +6,10 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "pardev/collectives/backend.h"
 #include "pardev/collectives/communicator.h"
 #include "pardev/collectives/endpoint.h"
 #include "pardev/collectives/group.h"
@@ -20,6 +22,11 @@ struct Team {
   std::vector<std::unique_ptr<Communicator>> communicators;
   std::vector<Endpoint*> endpoints;  // Owned by the communicators.
 };
+
+// Gives each rank of `group` the back end that `make_backend` returns.
+Team AssembleTeam(
+    std::shared_ptr<Group> group, absl::Duration timeout,
+    absl::FunctionRef<std::unique_ptr<Backend>(int rank)> make_backend);
 
 // One rank per name.
 Team CreateSharedMemoryTeam(std::vector<std::string> names,

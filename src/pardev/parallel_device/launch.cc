@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "pardev/collectives/communicator.h"
+#include "pardev/collectives/cuda/replica_stream.h"
 #include "pardev/collectives/team.h"
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/notifier.h"
@@ -71,8 +72,11 @@ void Launch::RunReplica(int rank) {
 
   const Launch* const outer = std::exchange(current_launch, this);
   Replica replica(*this, rank);
-  const absl::Status status =
-      CatchExceptions([&] { return task_.RunReplica(replica); });
+  const absl::Status status = CatchExceptions([&] {
+    if (ReplicaStream* const stream = launcher_.stream(rank))
+      stream->BeginWork();
+    return task_.RunReplica(replica);
+  });
   current_launch = outer;
   if (fork_guard_.forked()) return;  // The work forked; this is the child.
 

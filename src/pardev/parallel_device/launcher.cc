@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <stop_token>
 #include <string>
 #include <utility>
@@ -14,7 +15,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
+#include "pardev/collectives/cuda/replica_stream.h"
 #include "pardev/collectives/team.h"
+#include "pardev/collectives/team_maker.h"
 #include "pardev/device_thread/device_thread.h"
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/notifier.h"
@@ -39,6 +42,18 @@ absl::Duration PatrolInterval(absl::Duration timeout) {
   return std::max(timeout / 16, absl::Milliseconds(1));
 }
 
+TeamRequest TeamRequestOf(absl::Span<const std::shared_ptr<Device>> devices,
+                          const ParallelDeviceOptions& options) {
+  TeamRequest request = {.backend = options.backend,
+                         .deterministic = options.deterministic,
+                         .native_reductions = options.native_reductions};
+  for (const std::shared_ptr<Device>& device : devices) {
+    request.names.push_back(device->name());
+    request.gpus.push_back(device->traits().cuda_device);
+  }
+  return request;
+}
+
 }  // namespace
 
 Launcher::Launcher(const ParallelDeviceOptions& options)
@@ -50,15 +65,20 @@ absl::StatusOr<std::unique_ptr<Launcher>> Launcher::Create(
     absl::Span<const std::shared_ptr<Device>> devices,
     const ParallelDeviceOptions& options) {
   std::unique_ptr<Launcher> launcher(new Launcher(options));
+  PARDEV_ASSIGN_OR_RETURN(launcher->team_maker_,
+                          TeamMaker::Create(TeamRequestOf(devices, options)));
   for (const std::shared_ptr<Device>& device : devices) {
     const int rank = launcher->size();
     launcher->names_.push_back(device->name());
+    const std::optional<int> gpu = device->traits().cuda_device;
+    launcher->streams_.push_back(gpu ? std::make_unique<ReplicaStream>(*gpu)
+                                     : nullptr);
     ThreadOptions thread =
         options.threads.empty() ? ThreadOptions() : options.threads[rank];
     if (thread.name.empty()) thread.name = absl::StrCat("pardev:", rank);
     if (rank == 0) {
-      launcher->caller_may_help_ =
-          device->traits().runs_on_any_thread && AnyThreadWillDo(thread);
+      launcher->caller_may_help_ = device->traits().runs_on_any_thread &&
+                                   !gpu && AnyThreadWillDo(thread);
     }
     // A full queue then starts with a finished launch, so Push hardly waits.
     absl::StatusOr<std::unique_ptr<Worker>> worker =
@@ -166,7 +186,7 @@ void Launcher::AwaitTurn(Launch& launch) {
     DropFinished();
     const std::shared_ptr<Launch> oldest = pending_.front().launch;
     if (oldest.get() == &launch) {
-      if (!TeamIsHealthy()) team_ = CreateSharedMemoryTeam(names_, timeout_);
+      if (!TeamIsHealthy()) team_ = team_maker_->MakeTeam(timeout_);
       launch.Attach(&team_);
       return;
     }

@@ -13,8 +13,11 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
+#include "pardev/collectives/backend_kind.h"
+#include "pardev/collectives/cuda/replica_stream.h"
 #include "pardev/collectives/roster.h"
 #include "pardev/collectives/team.h"
+#include "pardev/collectives/team_maker.h"
 #include "pardev/device_thread/fork_guard.h"
 #include "pardev/device_thread/notifier.h"
 #include "pardev/device_thread/worker.h"
@@ -40,7 +43,11 @@ class Launcher {
 
   int size() const { return static_cast<int>(names_.size()); }
   std::string Label(int rank) const { return RankLabel(rank, names_[rank]); }
+  BackendKind backend() const { return team_maker_->backend(); }
   const ForkGuard& fork_guard() const { return fork_guard_; }
+
+  // Null unless the replica is on a GPU. For that replica's thread only.
+  ReplicaStream* stream(int rank) const { return streams_[rank].get(); }
 
   // Null unless tracing.
   Tracer* tracer() const { return tracer_.get(); }
@@ -100,6 +107,7 @@ class Launcher {
   const absl::Duration patrol_interval_;
   const size_t max_pending_;
   std::vector<std::string> names_;
+  std::vector<std::unique_ptr<ReplicaStream>> streams_;
   bool caller_may_help_ = false;
   std::unique_ptr<Tracer> tracer_;
 
@@ -107,7 +115,8 @@ class Launcher {
   alignas(kCacheAlignment) std::mutex mutex_;
   uint64_t launches_ = 0;
   std::deque<Pending> pending_;  // Oldest first; some may have finished.
-  Team team_;                    // Made on first use, and after an abort.
+  std::unique_ptr<TeamMaker> team_maker_;
+  Team team_;  // Made on first use, and after an abort.
   Progress last_progress_;
   std::vector<std::unique_ptr<Worker>> workers_;
   std::unique_ptr<Watchdog> watchdog_;

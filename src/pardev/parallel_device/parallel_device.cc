@@ -18,6 +18,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/team.h"
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/fork_guard.h"
@@ -269,9 +270,38 @@ Execution ParallelDevice::StartRunAndPack(
 
 void ParallelDevice::CancelAll() { launcher_->CancelAll(); }
 
+BackendKind ParallelDevice::backend() const { return launcher_->backend(); }
+
+// A replica's GPU work is on a stream that belongs to its thread.
+absl::Status ParallelDevice::SynchronizeGpuReplicas() {
+  const auto is_gpu = [](const std::shared_ptr<Device>& device) {
+    return device->traits().cuda_device.has_value();
+  };
+  if (std::ranges::none_of(replica_devices_, is_gpu)) return absl::OkStatus();
+  // A replica that returned its error would keep the others from running.
+  std::vector<absl::Status> errors(size());
+  const auto synchronize = [&](const Replica& replica) {
+    if (auto* const stream = launcher_->stream(replica.rank())) {
+      errors[replica.rank()] =
+          stream->Synchronize(options_.timeout, replica.stop_token());
+    }
+    return absl::OkStatus();
+  };
+  internal::BodyTask task(Shared(), "Synchronize", WithoutResults(synchronize));
+  absl::Status status = launcher_->Run(task, {});
+  for (int rank = 0; rank < size(); ++rank) {
+    if (internal::Outranks(errors[rank], status)) {
+      status = internal::WithContext(errors[rank], launcher_->Label(rank));
+    }
+  }
+  return status;
+}
+
 absl::Status ParallelDevice::Synchronize() {
   PARDEV_RETURN_IF_ERROR(launcher_->Drain());
-  absl::Status status;
+  absl::Status status = SynchronizeGpuReplicas();
+  // Work that is stuck would hold up the components too, past our timeout.
+  if (absl::IsDeadlineExceeded(status)) return status;
   for (const std::shared_ptr<Device>& component : components_) {
     const absl::Status late =
         internal::CatchExceptions([&] { return component->Synchronize(); });

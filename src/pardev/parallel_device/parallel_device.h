@@ -14,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
+#include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/reduction.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/device_thread.h"
@@ -36,8 +37,14 @@ struct ParallelDeviceOptions {
   std::string name;
   // Refuses implicit copies on and off the device, and implicit placement.
   bool strict = false;
-  // Combines values in rank order. Back ends within one process always do.
+  // Combines values in rank order. Every back end but NCCL always does.
   bool deterministic = false;
+  // Forces a back end; Create fails if it cannot serve the components. Unset,
+  // the best that can is chosen.
+  std::optional<BackendKind> backend;
+  // Lets NCCL do every reduction that it has, even where its rounding, its
+  // means and its NaNs break the rules of Reduction. Not with `deterministic`.
+  bool native_reductions = false;
   // How long a collective waits for its peers, and how long an execution may go
   // on while no replica enters a collective or returns.
   absl::Duration timeout = kDefaultTimeout;
@@ -88,6 +95,9 @@ class ParallelDevice final : public Device {
   absl::Span<const std::shared_ptr<Device>> components() const {
     return components_;
   }
+
+  // What moves the data of its collectives. It never changes.
+  BackendKind backend() const;
 
   // The number of replicas, and the device of each.
   int size() const { return static_cast<int>(replica_devices_.size()); }
@@ -165,7 +175,7 @@ class ParallelDevice final : public Device {
 
   // Blocks until all executions started so far have finished, synchronizes the
   // components and writes out the trace. An execution's own error comes from
-  // its Join, not from here.
+  // its Join; that of work which it left enqueued on a GPU comes from here.
   absl::Status Synchronize() override;
 
   // Besides forwarding, runs two ops itself, for callers that know the device
@@ -190,6 +200,7 @@ class ParallelDevice final : public Device {
   absl::StatusOr<Tensor> Scalars(DType dtype, const void* values, size_t count);
   absl::StatusOr<Tensors> RunTask(internal::Task& task,
                                   const CallOptions& options);
+  absl::Status SynchronizeGpuReplicas();
   Execution StartTask(std::unique_ptr<internal::Task> task,
                       const CallOptions& options);
   absl::StatusOr<Tensor> RunCollective(

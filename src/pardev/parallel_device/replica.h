@@ -72,7 +72,9 @@ class Replica final : public Executor {
   absl::StatusOr<Tensor> SendReceive(const Tensor& input, int to, int from);
 
   // The same collectives on raw buffers, in place too. Not owned, and valid as
-  // long as this replica. Blocks until earlier executions have finished.
+  // long as this replica. Blocks until earlier executions have finished. The
+  // buffers are in host memory if its back end is "shared_memory", and
+  // otherwise in this replica's GPU's.
   absl::StatusOr<Communicator*> communicator();
 
  private:

@@ -8,6 +8,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/communicator.h"
 #include "pardev/collectives/reduction.h"
 #include "pardev/collectives/tensor_spec.h"
@@ -23,16 +24,19 @@ namespace {
 
 using internal::HostBytes;
 
-// The memory of one collective on one replica: the tensors' own if that is host
-// memory, and otherwise copies.
+// The memory of one collective on one replica: the tensors' own if the back end
+// can use it, and otherwise copies on the host.
 class Operands {
  public:
-  explicit Operands(Replica& replica) : replica_(replica) {}
+  Operands(Replica& replica, const Communicator& peers)
+      : replica_(replica),
+        on_gpu_(replica.device().traits().cuda_device &&
+                peers.backend() != BackendName(BackendKind::kSharedMemory)) {}
 
   absl::Status SetInput(const Tensor& tensor) {
     PARDEV_ASSIGN_OR_RETURN(input_, replica_.Local(tensor));
     PARDEV_ASSIGN_OR_RETURN(spec_, input_->spec());
-    if (input_->device()->traits().host_memory) {
+    if (on_gpu_ || input_->device()->traits().host_memory) {
       input_data_ = input_->data();
     } else {
       PARDEV_ASSIGN_OR_RETURN(input_copy_, HostBytes::CopyOf(*input_));
@@ -45,7 +49,7 @@ class Operands {
   const void* input() const { return input_data_; }
 
   absl::StatusOr<void*> AllocateOutput(const TensorSpec& spec) {
-    if (replica_.device().traits().host_memory) {
+    if (on_gpu_ || replica_.device().traits().host_memory) {
       PARDEV_ASSIGN_OR_RETURN(Allocation output,
                               replica_.device().Allocate(spec));
       output_ = std::move(output.tensor);
@@ -66,6 +70,7 @@ class Operands {
 
  private:
   Replica& replica_;
+  bool on_gpu_;
   Tensor input_;
   TensorSpec spec_;
   const void* input_data_ = nullptr;
@@ -83,7 +88,7 @@ absl::StatusOr<Tensor> Collect(Replica& replica, const Tensor* input,
       internal::CatchExceptions([&]() -> absl::StatusOr<Tensor> {
         PARDEV_ASSIGN_OR_RETURN(Communicator* const communicator,
                                 replica.communicator());
-        Operands operands(replica);
+        Operands operands(replica, *communicator);
         if (input != nullptr) PARDEV_RETURN_IF_ERROR(operands.SetInput(*input));
         PARDEV_RETURN_IF_ERROR(body(*communicator, operands));
         return operands.TakeResult();

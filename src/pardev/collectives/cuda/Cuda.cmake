@@ -1,0 +1,8 @@
+if(PARDEV_HAS_CUDA)
+  target_sources(pardev_collectives PRIVATE
+    cuda/cuda_team.cc cuda/replica_stream.cc cuda/verdict.cc cuda/work_share.cc)
+  pardev_cuda_kernels(pardev_collectives cuda/reduce.cu)
+else()
+  target_sources(pardev_collectives PRIVATE cuda/absent.cc)
+endif()
+target_link_libraries(pardev_collectives PRIVATE pardev::cuda)

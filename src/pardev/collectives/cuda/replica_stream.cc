@@ -1,0 +1,43 @@
+#include "pardev/collectives/cuda/replica_stream.h"
+
+#include <stop_token>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "pardev/cuda/device.h"
+#include "pardev/cuda/stream.h"
+#include "pardev/device_thread/status_macros.h"
+
+namespace pardev::internal {
+namespace {
+
+absl::Status Recover(cuda::Stream& stream) {
+  absl::Status status = stream.status();
+  if (!status.ok()) stream.Recover();
+  return status;
+}
+
+}  // namespace
+
+// If the GPU cannot be used, the work itself will say so.
+void ReplicaStream::BeginWork() {
+  if (!is_current_) is_current_ = cuda::MakeCurrent(gpu_).ok();
+  const absl::StatusOr<cuda::Stream*> stream = cuda::CurrentStream(gpu_);
+  if (stream.ok()) late_error_.Update(Recover(**stream));
+}
+
+absl::Status ReplicaStream::Synchronize(absl::Duration timeout,
+                                        const std::stop_token& stop) {
+  PARDEV_ASSIGN_OR_RETURN(cuda::Stream* const stream,
+                          cuda::CurrentStream(gpu_));
+  late_error_.Update(stream->Synchronize(timeout, [&] {
+    return stop.stop_requested() ? absl::CancelledError("the wait was stopped")
+                                 : absl::OkStatus();
+  }));
+  late_error_.Update(Recover(*stream));
+  return std::exchange(late_error_, absl::OkStatus());
+}
+
+}  // namespace pardev::internal

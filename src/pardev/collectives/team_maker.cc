@@ -1,0 +1,107 @@
+#include "pardev/collectives/team_maker.h"
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "pardev/collectives/backend_kind.h"
+#include "pardev/collectives/cuda/cuda_team.h"
+#include "pardev/collectives/nccl/nccl_team.h"
+#include "pardev/collectives/roster.h"
+#include "pardev/collectives/team.h"
+#include "pardev/device_thread/errors.h"
+#include "pardev/device_thread/status_macros.h"
+
+namespace pardev::internal {
+namespace {
+
+absl::Status CheckAllHaveGpus(const TeamRequest& request) {
+  const auto other = std::ranges::find_if(
+      request.gpus, [](std::optional<int> gpu) { return !gpu.has_value(); });
+  if (other == request.gpus.end()) return absl::OkStatus();
+  const auto rank = static_cast<int>(other - request.gpus.begin());
+  return absl::InvalidArgumentError(
+      absl::StrCat(RankLabel(rank, request.names[rank]),
+                   " is not a GPU; leave the back end unset"));
+}
+
+NcclArithmetic ArithmeticOf(const TeamRequest& request) {
+  if (request.deterministic) return NcclArithmetic::kRankOrder;
+  return request.native_reductions ? NcclArithmetic::kNative
+                                   : NcclArithmetic::kWithinRules;
+}
+
+}  // namespace
+
+TeamMaker::TeamMaker(TeamRequest request) : request_(std::move(request)) {
+  for (const std::optional<int> gpu : request_.gpus) {
+    if (gpu) gpus_.push_back(*gpu);
+  }
+}
+
+absl::StatusOr<std::unique_ptr<TeamMaker>> TeamMaker::Create(
+    TeamRequest request) {
+  if (request.deterministic && request.native_reductions) {
+    return absl::InvalidArgumentError(
+        "native_reductions does not combine values in rank order, as "
+        "deterministic asks; set only one of them");
+  }
+  const std::optional<BackendKind> forced = request.backend;
+  std::unique_ptr<TeamMaker> maker(new TeamMaker(std::move(request)));
+  if (!forced) {
+    maker->AdoptTheBest();
+  } else if (const absl::Status status = maker->Adopt(*forced); !status.ok()) {
+    return WithContext(status, absl::StrCat("cannot use the back end \"",
+                                            BackendName(*forced), "\""));
+  }
+  return maker;
+}
+
+absl::Status TeamMaker::Adopt(BackendKind backend) {
+  if (backend == BackendKind::kCuda) {
+    PARDEV_RETURN_IF_ERROR(CheckAllHaveGpus(request_));
+    PARDEV_RETURN_IF_ERROR(ConnectGpus(gpus_));
+  } else if (backend == BackendKind::kNccl) {
+    PARDEV_RETURN_IF_ERROR(CheckAllHaveGpus(request_));
+    PARDEV_ASSIGN_OR_RETURN(nccl_,
+                            CreateNcclTeamMaker(gpus_, ArithmeticOf(request_)));
+  } else if (backend != BackendKind::kSharedMemory) {
+    return absl::InvalidArgumentError("it is not a value of BackendKind");
+  }
+  backend_ = backend;
+  return absl::OkStatus();
+}
+
+// Shared memory, which serves any ranks, stays if neither of the others can.
+// NCCL refuses a repeated GPU, and one rank is not worth loading it for.
+void TeamMaker::AdoptTheBest() {
+  if (gpus_.size() < request_.gpus.size()) return;
+  BackendKind first = BackendKind::kNccl;
+  BackendKind second = BackendKind::kCuda;
+  const bool repeats =
+      std::set(gpus_.begin(), gpus_.end()).size() < gpus_.size();
+  if (request_.deterministic || repeats || gpus_.size() == 1) {
+    std::swap(first, second);
+  }
+  if (!Adopt(first).ok()) Adopt(second).IgnoreError();
+}
+
+Team TeamMaker::MakeTeam(absl::Duration timeout) {
+  switch (backend_) {
+    case BackendKind::kCuda:
+      return CreateCudaTeam(gpus_, request_.names, timeout,
+                            Completion::kEnqueued);
+    case BackendKind::kNccl:
+      return nccl_->MakeTeam(request_.names, timeout);
+    default:
+      return CreateSharedMemoryTeam(request_.names, timeout);
+  }
+}
+
+}  // namespace pardev::internal

@@ -1,0 +1,54 @@
+#ifndef PARDEV_COLLECTIVES_TEAM_MAKER_H_
+#define PARDEV_COLLECTIVES_TEAM_MAKER_H_
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "pardev/collectives/backend_kind.h"
+#include "pardev/collectives/nccl/nccl_team.h"
+#include "pardev/collectives/team.h"
+
+namespace pardev::internal {
+
+struct TeamRequest {
+  // For each rank: its name, and its CUDA device if it has one.
+  std::vector<std::string> names;
+  std::vector<std::optional<int>> gpus;
+  // As in ParallelDeviceOptions.
+  std::optional<BackendKind> backend;
+  bool deterministic = false;
+  bool native_reductions = false;
+};
+
+// Chooses a back end once, and makes one team after another on it.
+class TeamMaker {
+ public:
+  // Fails if the request forces a back end that cannot serve its ranks.
+  static absl::StatusOr<std::unique_ptr<TeamMaker>> Create(TeamRequest request);
+
+  BackendKind backend() const { return backend_; }
+
+  // The previous team must be out of use. One thread at a time.
+  Team MakeTeam(absl::Duration timeout);
+
+ private:
+  explicit TeamMaker(TeamRequest request);
+
+  // Makes `backend` ready and chooses it, or says why it cannot serve.
+  absl::Status Adopt(BackendKind backend);
+  void AdoptTheBest();
+
+  const TeamRequest request_;
+  std::vector<int> gpus_;  // Of the ranks that have one.
+  BackendKind backend_ = BackendKind::kSharedMemory;
+  std::unique_ptr<NcclTeamMaker> nccl_;
+};
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_COLLECTIVES_TEAM_MAKER_H_
