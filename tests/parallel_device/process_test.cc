@@ -165,9 +165,9 @@ TEST_F(ProcessTest, AForkedChildGetsErrorsAndCanTearDown) {
 }
 
 TEST_F(ProcessTest, AChildForkedAtOnceCanCreateItsOwnDevice) {
-#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
-  GTEST_SKIP() << "sanitizers cannot start threads after a threaded fork";
-#endif
+  if (PARDEV_TESTS_ARE_SANITIZED) {
+    GTEST_SKIP() << "sanitizers cannot start threads after a threaded fork";
+  }
   const auto device = MakeDevice(2);
   ExpectInChild([] {
     const auto context = Context::Create().value();
