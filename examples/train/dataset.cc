@@ -1,5 +1,6 @@
 #include "dataset.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -102,6 +103,22 @@ absl::StatusOr<Examples> LoadExamples(const std::filesystem::path& folder,
   return examples;
 }
 
+// The mean of evenly spaced images. Pixels that are all positive make SGD
+// swing; subtracting this steadies it.
+absl::StatusOr<Tensor> Center(pardev::ParallelDevice& device,
+                              const Examples& examples) {
+  constexpr int64_t kMaxSample = 1000;
+  const int64_t size = std::min(kMaxSample, examples.count);
+  std::vector<int64_t> rows(size);
+  for (int64_t i = 0; i < size; ++i) rows[i] = i * examples.count / size;
+  PARDEV_ASSIGN_OR_RETURN(const Tensor indices,
+                          pardev::MakeTensor<int64_t>(device, rows));
+  PARDEV_ASSIGN_OR_RETURN(Tensor sample,
+                          ops::Gather(device, examples.images, indices));
+  PARDEV_ASSIGN_OR_RETURN(sample, ops::Cast(device, sample, DType::kFloat32));
+  return ops::Mean(device, sample, {0});
+}
+
 }  // namespace
 
 absl::StatusOr<Dataset> LoadDataset(const std::filesystem::path& folder,
@@ -114,6 +131,8 @@ absl::StatusOr<Dataset> LoadDataset(const std::filesystem::path& folder,
         folder.string(), ": training images have ", data.train.features,
         " pixels, but test images have ", data.test.features));
   }
+  PARDEV_ASSIGN_OR_RETURN(data.train.center, Center(device, data.train));
+  data.test.center = data.train.center;
   return data;
 }
 
@@ -129,6 +148,8 @@ absl::StatusOr<Batch> GatherBatch(pardev::Replica& replica,
                           ops::Gather(replica, examples.images, indices));
   PARDEV_ASSIGN_OR_RETURN(batch.images,
                           ops::Cast(replica, pixels, DType::kFloat32));
+  PARDEV_ASSIGN_OR_RETURN(batch.images,
+                          ops::Sub(replica, batch.images, examples.center));
   if (pixels->dtype() == DType::kUint8) {
     PARDEV_ASSIGN_OR_RETURN(const Tensor scale,
                             ops::Fill(replica, {DType::kFloat32}, 1.0 / 255));

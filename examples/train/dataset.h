@@ -18,6 +18,7 @@ inline constexpr int64_t kClasses = 10;
 struct Examples {
   pardev::Tensor images;  // [count, features], of the file's element type.
   pardev::Tensor labels;  // int64[count], each below kClasses.
+  pardev::Tensor center;  // float32[features], near the mean training image.
   int64_t count = 0;
   int64_t features = 0;
 };
@@ -32,7 +33,7 @@ absl::StatusOr<Dataset> LoadDataset(const std::filesystem::path& folder,
                                     pardev::ParallelDevice& device);
 
 struct Batch {
-  pardev::Tensor images;  // float32; bytes are scaled to [0, 1].
+  pardev::Tensor images;  // float32, less the center; bytes over 255.
   pardev::Tensor labels;
 };
 
