@@ -40,7 +40,7 @@ DeviceThread::Work Returns(const absl::Status& status) {
 }
 
 template <typename Function>
-DeviceThread::Work Calls(Function function) {
+DeviceThread::Work Calls(const Function& function) {
   return [function](const std::stop_token&) {
     function();
     return absl::OkStatus();

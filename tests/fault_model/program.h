@@ -1,7 +1,7 @@
 // Random programs for a parallel device, and their sequential reference.
 
-#ifndef TESTS_FAULT_MODEL_PROGRAM_H_
-#define TESTS_FAULT_MODEL_PROGRAM_H_
+#ifndef PARDEV_TESTS_FAULT_MODEL_PROGRAM_H_
+#define PARDEV_TESTS_FAULT_MODEL_PROGRAM_H_
 
 #include <cstdint>
 #include <random>
@@ -93,4 +93,4 @@ Program DrawProgram(Random& random, int ranks);
 
 }  // namespace pardev::fault_model
 
-#endif  // TESTS_FAULT_MODEL_PROGRAM_H_
+#endif  // PARDEV_TESTS_FAULT_MODEL_PROGRAM_H_

@@ -205,7 +205,7 @@ absl::StatusOr<Tensors> Trial::RunReplica(Replica& replica) {
     if (fault() != FaultKind::kNone && i == program_.fault_step) {
       if (fault() == FaultKind::kDesertion && rank == program_.fault_rank)
         break;
-      const absl::Status struck = Note(Strike(replica));
+      absl::Status struck = Note(Strike(replica));
       // Only the library's own failures are sure to outlive being ignored.
       if (!struck.ok() &&
           (!program_.careless || fault() < FaultKind::kFailedAllocation)) {

@@ -1,5 +1,5 @@
-#ifndef TESTS_FAULT_MODEL_TRIAL_H_
-#define TESTS_FAULT_MODEL_TRIAL_H_
+#ifndef PARDEV_TESTS_FAULT_MODEL_TRIAL_H_
+#define PARDEV_TESTS_FAULT_MODEL_TRIAL_H_
 
 #include <atomic>
 #include <optional>
@@ -73,4 +73,4 @@ class Trial {
 
 }  // namespace pardev::fault_model
 
-#endif  // TESTS_FAULT_MODEL_TRIAL_H_
+#endif  // PARDEV_TESTS_FAULT_MODEL_TRIAL_H_

@@ -1,5 +1,5 @@
-#ifndef TESTS_PARALLEL_DEVICE_FIXTURE_H_
-#define TESTS_PARALLEL_DEVICE_FIXTURE_H_
+#ifndef PARDEV_TESTS_PARALLEL_DEVICE_FIXTURE_H_
+#define PARDEV_TESTS_PARALLEL_DEVICE_FIXTURE_H_
 
 #include <atomic>
 #include <cstdint>
@@ -53,4 +53,4 @@ absl::Status DoNothing(Replica& replica);
 
 }  // namespace pardev::testing
 
-#endif  // TESTS_PARALLEL_DEVICE_FIXTURE_H_
+#endif  // PARDEV_TESTS_PARALLEL_DEVICE_FIXTURE_H_

@@ -101,6 +101,7 @@ TEST_F(WaitingTest, ALongQueueBehindAStuckExecutionTimesOutTogether) {
   const auto device = MakeDevice(1, {.max_pending = 1024});
   Execution stuck = device->StartRun(AwaitStop);
   std::vector<Execution> queued;
+  queued.reserve(1000);
   for (int i = 0; i < 1000; ++i) {
     queued.push_back(
         device->StartRun(DoNothing, {.timeout = absl::Seconds(1)}));

@@ -1,5 +1,5 @@
-#ifndef TESTS_SUPPORT_OPAQUE_DEVICE_H_
-#define TESTS_SUPPORT_OPAQUE_DEVICE_H_
+#ifndef PARDEV_TESTS_SUPPORT_OPAQUE_DEVICE_H_
+#define PARDEV_TESTS_SUPPORT_OPAQUE_DEVICE_H_
 
 #include <cstddef>
 #include <memory>
@@ -61,4 +61,4 @@ class OpaqueDevice final : public Device {
 
 }  // namespace pardev::testing
 
-#endif  // TESTS_SUPPORT_OPAQUE_DEVICE_H_
+#endif  // PARDEV_TESTS_SUPPORT_OPAQUE_DEVICE_H_

@@ -1,7 +1,7 @@
 // GoogleTest assertions for absl::Status and absl::StatusOr.
 
-#ifndef TESTS_SUPPORT_STATUS_MATCHERS_H_
-#define TESTS_SUPPORT_STATUS_MATCHERS_H_
+#ifndef PARDEV_TESTS_SUPPORT_STATUS_MATCHERS_H_
+#define PARDEV_TESTS_SUPPORT_STATUS_MATCHERS_H_
 
 #include <ostream>
 #include <string>
@@ -63,9 +63,11 @@ inline ::testing::AssertionResult IsError(
   ASSERT_OK_AND_ASSIGN_NAMED(PARDEV_INTERNAL_JOIN(result_, __COUNTER__), \
                              target, expression)
 
+// NOLINTBEGIN(bugprone-macro-parentheses): two of these are declarations.
 #define ASSERT_OK_AND_ASSIGN_NAMED(result, target, expression) \
   auto result = (expression);                                  \
   ASSERT_OK(result);                                           \
   target = *std::move(result)
+// NOLINTEND(bugprone-macro-parentheses)
 
-#endif  // TESTS_SUPPORT_STATUS_MATCHERS_H_
+#endif  // PARDEV_TESTS_SUPPORT_STATUS_MATCHERS_H_

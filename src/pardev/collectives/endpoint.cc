@@ -113,7 +113,7 @@ absl::Status Endpoint::AwaitPeers(const Call& call) {
       });
       return missing.empty() ? absl::OkStatus() : TimeoutError(call, missing);
     });
-    if (timeout.ok()) return timeout;
+    if (timeout.ok()) return absl::OkStatus();
     group_->Abort(timeout).IgnoreError();
     // The last rank may have arrived first, and be using this one's buffers.
     if (TakeAttendance(first_missing) == Attendance::kComplete) {
