@@ -13,6 +13,21 @@ endif()
 if(PARDEV_CUDA AND CUDAToolkit_FOUND)
   set(PARDEV_HAS_CUDA ON)
 endif()
+
+# nvcc refuses host compilers newer than itself. AUTO then builds for CPUs.
+if(PARDEV_HAS_CUDA AND PARDEV_CUDA_DEVICE_CODE AND PARDEV_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  if(NOT DEFINED ENV{CUDACXX})
+    set(ENV{CUDACXX} ${CUDAToolkit_NVCC_EXECUTABLE})
+  endif()
+  check_language(CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    message(WARNING "nvcc does not work here, so pardev is built without GPU "
+                    "support. Configure with -DPARDEV_CUDA=ON to see why.")
+    unset(CMAKE_CUDA_COMPILER CACHE)
+    set(PARDEV_HAS_CUDA OFF)
+  endif()
+endif()
 message(STATUS "pardev: GPU support is ${PARDEV_HAS_CUDA}")
 
 if(PARDEV_HAS_CUDA AND PARDEV_CUDA_DEVICE_CODE)

@@ -11,6 +11,7 @@ install(EXPORT pardev NAMESPACE pardev:: FILE pardev-targets.cmake
 
 write_basic_package_version_file(${PROJECT_BINARY_DIR}/pardev-config-version.cmake
                                  COMPATIBILITY SameMajorVersion)
-install(FILES cmake/Dependencies.cmake cmake/pardev-config.cmake
+configure_file(cmake/pardev-config.cmake.in pardev-config.cmake @ONLY)
+install(FILES cmake/Dependencies.cmake ${PROJECT_BINARY_DIR}/pardev-config.cmake
               ${PROJECT_BINARY_DIR}/pardev-config-version.cmake
         DESTINATION ${package_dir})

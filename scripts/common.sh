@@ -30,6 +30,30 @@ install_build_packages() {
     dataset-fashion-mnist spin
 }
 
+# Puts nvcc on PATH. If the machine has none, installs a toolkit in build/cuda.
+install_cuda() {
+  command -v nvcc >/dev/null && return
+  local folder=$root/build/cuda requirements=$root/scripts/cuda-requirements.txt
+  local toolkit=$folder/wheels/nvidia/cu13
+  if [[ -x /usr/local/cuda/bin/nvcc ]]; then
+    toolkit=/usr/local/cuda
+  elif ! cmp -s "$requirements" "$folder/installed.txt"; then
+    echo "Installing the CUDA toolkit in $folder" >&2
+    install_packages python3-venv
+    rm -rf "$folder"
+    python3 -m venv "$folder/venv"
+    "$folder/venv/bin/pip" install --quiet --no-deps --target "$folder/wheels" \
+      -r "$requirements" >&2
+    # Give the wheels the layout that nvcc and CMake expect.
+    ln -s lib "$toolkit/lib64"
+    ln -s libcudart.so.13 "$toolkit/lib/libcudart.so"
+    ln -sr "$folder"/wheels/nvidia/nccl/include/* "$toolkit/include"
+    ln -sr "$folder"/wheels/nvidia/nccl/lib/lib* "$toolkit/lib"
+    cp "$requirements" "$folder/installed.txt"
+  fi
+  export PATH=$toolkit/bin:$PATH
+}
+
 # Usage: configure PRESET [CMAKE_ARGUMENT...]
 configure() {
   if command -v ccache >/dev/null; then

@@ -17,6 +17,7 @@ endfunction()
 
 if(PARDEV_HAS_CUDA)
   add_subdirectory(gpu_double)
+  add_subdirectory(cuda)
 endif()
 add_subdirectory(device_thread)
 add_subdirectory(collectives)
