@@ -11,12 +11,13 @@ pardev_test(reduce_kernel_test
   SOURCES float16_test.cc reduce_kernel_test.cc
   LIBRARIES pardev_test_reference hwy::hwy)
 
-# A back end's test program is these sources and a file that instantiates them.
-set(conformance_sources conformance.cc conformance_sweeps.cc conformance_values.cc)
-
-pardev_test(shared_memory_conformance_test
-  SOURCES ${conformance_sources} shared_memory_conformance_test.cc
+# A back end's test program links this, and has a file that instantiates it.
+pardev_test_suite(conformance_suite
+  SOURCES conformance.cc conformance_sweeps.cc conformance_values.cc
   LIBRARIES pardev_test_reference)
 string(COMPARE NOTEQUAL "${PARDEV_SANITIZER}" "" sanitized)
 set_source_files_properties(conformance_values.cc PROPERTIES
   COMPILE_DEFINITIONS PARDEV_TESTS_ARE_SANITIZED=${sanitized})
+
+pardev_test(shared_memory_conformance_test
+  SOURCES shared_memory_conformance_test.cc LIBRARIES conformance_suite)

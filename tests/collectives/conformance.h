@@ -102,7 +102,7 @@ class Rank {
   size_t calls_ = 0;
 };
 
-class ConformanceTest : public testing::Test {
+class ConformanceTest : public ::testing::Test {
  protected:
   explicit ConformanceTest(BackendFactory factory) : backend_(factory.make()) {}
 
@@ -119,7 +119,7 @@ class ConformanceTest : public testing::Test {
 // Crosses counts, types, reductions and placements for one number of ranks.
 class SweepTest
     : public ConformanceTest,
-      public testing::WithParamInterface<std::tuple<BackendFactory, int>> {
+      public ::testing::WithParamInterface<std::tuple<BackendFactory, int>> {
  protected:
   SweepTest() : ConformanceTest(std::get<0>(GetParam())) {}
   static int ranks() { return std::get<1>(GetParam()); }
@@ -127,7 +127,7 @@ class SweepTest
 
 // Particular inputs, with their results written out.
 class ValueTest : public ConformanceTest,
-                  public testing::WithParamInterface<BackendFactory> {
+                  public ::testing::WithParamInterface<BackendFactory> {
  protected:
   ValueTest() : ConformanceTest(GetParam()) {}
 };
@@ -138,13 +138,13 @@ BackendFactory FactoryOf() {
 }
 
 // Use in namespace pardev::test.
-#define PARDEV_CONFORMANCE_SUITE(BackendType)                     \
-  INSTANTIATE_TEST_SUITE_P(                                       \
-      BackendType, SweepTest,                                     \
-      testing::Combine(testing::Values(FactoryOf<BackendType>()), \
-                       testing::Values(1, 2, 3, 4, 7)));          \
-  INSTANTIATE_TEST_SUITE_P(BackendType, ValueTest,                \
-                           testing::Values(FactoryOf<BackendType>()))
+#define PARDEV_CONFORMANCE_SUITE(BackendType)                         \
+  INSTANTIATE_TEST_SUITE_P(                                           \
+      BackendType, SweepTest,                                         \
+      ::testing::Combine(::testing::Values(FactoryOf<BackendType>()), \
+                         ::testing::Values(1, 2, 3, 4, 7)));          \
+  INSTANTIATE_TEST_SUITE_P(BackendType, ValueTest,                    \
+                           ::testing::Values(FactoryOf<BackendType>()))
 
 }  // namespace pardev::test
 

@@ -8,6 +8,10 @@ target_include_directories(pardev_gpu_double PUBLIC
   ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(pardev_gpu_double SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(pardev_gpu_double PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+if(PARDEV_NCCL_INCLUDE_DIR)
+  target_sources(pardev_gpu_double PRIVATE nccl.cc nccl_fabric.cc)
+  target_include_directories(pardev_gpu_double SYSTEM PRIVATE ${PARDEV_NCCL_INCLUDE_DIR})
+endif()
 
 foreach(part main hardware)
   add_library(pardev_gpu_test_${part} OBJECT ${part}.cc)

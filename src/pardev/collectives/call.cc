@@ -111,6 +111,18 @@ std::string Signature::ToString() const {
   return text + ")";
 }
 
+bool MovesData(const Call& call) {
+  switch (call.kind) {
+    case CallKind::kBarrier:
+    case CallKind::kAllGatherRows:
+      return false;
+    case CallKind::kAllGather:
+      return call.total_rows != 0 && call.row_bytes != 0;
+    default:
+      return call.bytes != 0;
+  }
+}
+
 bool Overlap(const void* first, size_t first_bytes, const void* second,
              size_t second_bytes) {
   const auto a = reinterpret_cast<uintptr_t>(first);

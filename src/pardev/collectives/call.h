@@ -61,6 +61,9 @@ struct Call : Signature {
   size_t row_bytes = 0;  // Of one row.
 };
 
+// Whether a checked call has bytes to move. The same on ranks that agree on it.
+bool MovesData(const Call& call);
+
 bool Overlap(const void* first, size_t first_bytes, const void* second,
              size_t second_bytes);
 

@@ -58,15 +58,10 @@ absl::Status CheckTimeout(absl::Duration timeout) {
                    "; it must be positive, or infinite for none"));
 }
 
-}  // namespace internal
-
-namespace {
-
-// Checks the options, and returns one name per rank.
 absl::StatusOr<std::vector<std::string>> NamesOf(
     int64_t size, const CommunicatorOptions& options) {
-  PARDEV_RETURN_IF_ERROR(internal::CheckGroupSize(size));
-  PARDEV_RETURN_IF_ERROR(internal::CheckTimeout(options.timeout));
+  PARDEV_RETURN_IF_ERROR(CheckGroupSize(size));
+  PARDEV_RETURN_IF_ERROR(CheckTimeout(options.timeout));
   std::vector<std::string> names = options.names;
   if (!names.empty() && std::cmp_not_equal(names.size(), size)) {
     return absl::InvalidArgumentError(
@@ -76,12 +71,12 @@ absl::StatusOr<std::vector<std::string>> NamesOf(
   return names;
 }
 
-}  // namespace
+}  // namespace internal
 
 absl::StatusOr<std::vector<std::unique_ptr<Communicator>>>
 CreateSharedMemoryCommunicators(int size, const CommunicatorOptions& options) {
   PARDEV_ASSIGN_OR_RETURN(std::vector<std::string> names,
-                          NamesOf(size, options));
+                          internal::NamesOf(size, options));
   return internal::CreateSharedMemoryTeam(std::move(names), options.timeout)
       .communicators;
 }
@@ -90,7 +85,7 @@ absl::StatusOr<std::vector<std::unique_ptr<Communicator>>>
 CreateCudaCommunicators(absl::Span<const int> gpus,
                         const CommunicatorOptions& options) {
   PARDEV_ASSIGN_OR_RETURN(const std::vector<std::string> names,
-                          NamesOf(std::ssize(gpus), options));
+                          internal::NamesOf(std::ssize(gpus), options));
   PARDEV_RETURN_IF_ERROR(internal::ConnectGpus(gpus));
   return internal::CreateCudaTeam(gpus, names, options.timeout,
                                   internal::Completion::kFinished)

@@ -8,6 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "pardev/collectives/backend.h"
 #include "pardev/collectives/communicator.h"
@@ -37,6 +38,10 @@ absl::Status CheckGroupSize(int64_t size);
 
 // INVALID_ARGUMENT unless `timeout` is positive.
 absl::Status CheckTimeout(absl::Duration timeout);
+
+// Checks `size` and the options, and returns one name per rank.
+absl::StatusOr<std::vector<std::string>> NamesOf(
+    int64_t size, const CommunicatorOptions& options);
 
 }  // namespace pardev::internal
 

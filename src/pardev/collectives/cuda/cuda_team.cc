@@ -4,8 +4,6 @@
 
 #include "pardev/collectives/cuda/cuda_team.h"
 
-#include <cuda_runtime_api.h>
-
 #include <cstddef>
 #include <map>
 #include <memory>
@@ -22,13 +20,13 @@
 #include "pardev/collectives/backend.h"
 #include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/call.h"
+#include "pardev/collectives/cuda/pointers.h"
 #include "pardev/collectives/cuda/verdict.h"
 #include "pardev/collectives/cuda/work_share.h"
 #include "pardev/collectives/group.h"
 #include "pardev/collectives/team.h"
 #include "pardev/cuda/buffer.h"
 #include "pardev/cuda/device.h"
-#include "pardev/cuda/runtime.h"
 #include "pardev/cuda/stream.h"
 #include "pardev/cuda/transfer.h"
 #include "pardev/device_thread/errors.h"
@@ -60,34 +58,6 @@ struct Shared {
   Verdict verdict;
   Completion completion;
 };
-
-// The same on all ranks that agree on the call.
-bool MovesData(const Call& call) {
-  switch (call.kind) {
-    case CallKind::kBarrier:
-    case CallKind::kAllGatherRows:
-      return false;
-    case CallKind::kAllGather:
-      return call.total_rows != 0 && call.row_bytes != 0;
-    default:
-      return call.bytes != 0;
-  }
-}
-
-// A kernel that met a stray pointer would break the GPU for the whole process.
-absl::Status CheckIsOnGpu(absl::string_view role, const void* pointer,
-                          int gpu) {
-  if (pointer == nullptr) return absl::OkStatus();
-  cudaPointerAttributes memory = {};
-  PARDEV_RETURN_IF_ERROR(cuda::Check(cudaPointerGetAttributes(&memory, pointer),
-                                     "cudaPointerGetAttributes"));
-  if (memory.type == cudaMemoryTypeManaged ||
-      (memory.type == cudaMemoryTypeDevice && memory.device == gpu)) {
-    return absl::OkStatus();
-  }
-  return absl::InvalidArgumentError(absl::StrCat(
-      "the ", role, " is not in the memory of gpu:", gpu, "; copy it there"));
-}
 
 class CudaBackend final : public Backend {
  public:
@@ -156,13 +126,7 @@ class CudaBackend final : public Backend {
     PARDEV_ASSIGN_OR_RETURN(cuda::Stream* const current,
                             cuda::CurrentStream(gpu_));
     PARDEV_RETURN_IF_ERROR(current->status());
-    {
-      // Or else the checks would start a context on GPU 0.
-      const cuda::DeviceScope scope(gpu_);
-      PARDEV_RETURN_IF_ERROR(scope.status());
-      PARDEV_RETURN_IF_ERROR(CheckIsOnGpu("input", input, gpu_));
-      PARDEV_RETURN_IF_ERROR(CheckIsOnGpu("output", output, gpu_));
-    }
+    PARDEV_RETURN_IF_ERROR(cuda::CheckPointers(input, output, gpu_));
     if (seat_.stream.get() != current) {
       seat_.stream = current->shared_from_this();
     }

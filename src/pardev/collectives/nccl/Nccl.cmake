@@ -1,1 +1,16 @@
-target_sources(pardev_collectives PRIVATE nccl/no_nccl.cc)
+# Only NCCL's header is needed to build. The library is loaded at run time.
+if(PARDEV_HAS_CUDA)
+  find_path(PARDEV_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+endif()
+
+if(PARDEV_HAS_CUDA AND PARDEV_NCCL_INCLUDE_DIR)
+  target_sources(pardev_collectives PRIVATE
+    nccl/channel.cc nccl/deadline.cc nccl/ledger.cc nccl/library.cc nccl/link.cc
+    nccl/message.cc nccl/mover.cc nccl/nccl_team.cc nccl/operation.cc
+    nccl/process_backend.cc)
+  target_include_directories(pardev_collectives SYSTEM PRIVATE
+    ${PARDEV_NCCL_INCLUDE_DIR})
+  pardev_cuda_kernels(pardev_collectives nccl/divide.cu)
+else()
+  target_sources(pardev_collectives PRIVATE nccl/no_nccl.cc)
+endif()

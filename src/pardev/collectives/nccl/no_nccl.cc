@@ -5,9 +5,12 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "pardev/collectives/communicator.h"
 #include "pardev/collectives/nccl/nccl_team.h"
+#include "pardev/collectives/nccl_communicator.h"
 
-namespace pardev::internal {
+namespace pardev {
+namespace internal {
 
 absl::Status CheckNcclLoads() {
   return absl::UnimplementedError(
@@ -21,4 +24,14 @@ absl::StatusOr<std::unique_ptr<NcclTeamMaker>> CreateNcclTeamMaker(
   return CheckNcclLoads();
 }
 
-}  // namespace pardev::internal
+}  // namespace internal
+
+absl::StatusOr<NcclId> CreateNcclId() { return internal::CheckNcclLoads(); }
+
+absl::StatusOr<std::unique_ptr<Communicator>> CreateNcclCommunicator(
+    const NcclId& /*id*/, int /*rank*/, int /*size*/, int /*gpu*/,
+    const NcclOptions& /*options*/) {
+  return internal::CheckNcclLoads();
+}
+
+}  // namespace pardev

@@ -1,0 +1,95 @@
+#ifndef PARDEV_COLLECTIVES_NCCL_LEDGER_H_
+#define PARDEV_COLLECTIVES_NCCL_LEDGER_H_
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "pardev/collectives/group.h"
+#include "pardev/collectives/nccl/deadline.h"
+#include "pardev/cuda/stream.h"
+#include "pardev/device_thread/notifier.h"
+
+namespace pardev::internal::nccl {
+
+// The unfinished work of those ranks of one NCCL communicator that are in this
+// process, and whether it has failed. Thread-safe; never calls NCCL.
+//
+// An aborted NCCL kernel ends as if it had succeeded, and may feed garbage to
+// its peers. So every stream with unfinished work is told before failed()
+// turns true, and no rank aborts before that.
+class Ledger final : public cuda::StreamMonitor,
+                     public std::enable_shared_from_this<Ledger> {
+ public:
+  // One label per account, which is a rank of this process.
+  explicit Ledger(std::vector<std::string> labels);
+
+  const std::string& label(int account) const { return labels_[account]; }
+
+  // Where an account's thread sleeps. Fail notifies it.
+  Notifier& notifier(int account) { return accounts_[account].notifier; }
+
+  // Makes `group` the one that Fail aborts. False if it is too late.
+  bool Serve(std::shared_ptr<Group> group);
+
+  // All NCCL work is enqueued between these two, by one thread at a time for
+  // each account. `output` is what the work writes, or null. The deadline's
+  // time runs once the account's earlier work has ended.
+  absl::Status Open(int account, cuda::Stream& stream, const void* output,
+                    const Deadline& deadline);
+  absl::Status Close(int account);
+
+  // Forgets the work that has ended, and fails if the oldest left is overdue.
+  void Review(int account);
+
+  bool IsBusy(int account) const { return accounts_[account].busy.load(); }
+
+  // Returns the first error that it was given. Does not wait for NCCL.
+  absl::Status Fail(const absl::Status& error);
+  bool failed() const { return failed_.load(); }
+  absl::Status status() const;
+
+  // The accounts' threads watch the work, whether or not anyone waits for it.
+  absl::Status Poll() override { return absl::OkStatus(); }
+  void OnTimeout(const absl::Status& error) override;
+
+ private:
+  struct Work {
+    std::shared_ptr<cuda::Stream> stream;
+    cuda::Stream::Position since;
+    Deadline deadline;
+    std::optional<cuda::Event> end;  // Unset until Close.
+  };
+
+  struct alignas(kCacheAlignment) Account {
+    // Needs the mutex.
+    absl::Status DropEnded();
+
+    std::mutex mutex;
+    std::deque<Work> work;  // Oldest first.
+    std::vector<cuda::Event> spare_events;
+    std::weak_ptr<cuda::Stream> monitored;
+    std::atomic<bool> busy = false;
+    Notifier notifier;
+  };
+
+  absl::Status RecordEnd(Account& account);
+
+  const std::vector<std::string> labels_;
+  std::vector<Account> accounts_;
+  std::atomic<bool> failing_ = false;  // No more work is accepted.
+  std::atomic<bool> failed_ = false;
+
+  mutable std::mutex mutex_;  // Taken before an account's.
+  absl::Status cause_;
+  std::shared_ptr<Group> group_;
+};
+
+}  // namespace pardev::internal::nccl
+
+#endif  // PARDEV_COLLECTIVES_NCCL_LEDGER_H_

@@ -1,0 +1,271 @@
+// NCCL between the GPUs of one process, whose ranks meet in shared memory.
+
+#include "pardev/collectives/nccl/nccl_team.h"
+
+#include <nccl.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+#include "pardev/collectives/backend.h"
+#include "pardev/collectives/backend_kind.h"
+#include "pardev/collectives/call.h"
+#include "pardev/collectives/cuda/pointers.h"
+#include "pardev/collectives/group.h"
+#include "pardev/collectives/nccl/deadline.h"
+#include "pardev/collectives/nccl/ledger.h"
+#include "pardev/collectives/nccl/library.h"
+#include "pardev/collectives/nccl/link.h"
+#include "pardev/collectives/nccl/mover.h"
+#include "pardev/collectives/nccl/operation.h"
+#include "pardev/collectives/team.h"
+#include "pardev/cuda/buffer.h"
+#include "pardev/cuda/device.h"
+#include "pardev/cuda/stream.h"
+#include "pardev/cuda/transfer.h"
+#include "pardev/device_thread/errors.h"
+#include "pardev/device_thread/status_macros.h"
+
+namespace pardev::internal {
+namespace nccl {
+namespace {
+
+// Every rank of one NCCL communicator. It serves team after team, until its
+// ledger fails. Thread-safe.
+class Clique {
+ public:
+  Clique(std::vector<int> gpus, std::vector<std::string> labels)
+      : gpus_(std::move(gpus)),
+        ledger_(std::make_shared<Ledger>(std::move(labels))),
+        links_(gpus_.size()),
+        senders_(gpus_.size()) {}
+
+  ~Clique() {
+    for (const std::unique_ptr<Link>& link : links_) {
+      if (link != nullptr) link->ShutDown();
+    }
+  }
+
+  int gpu(int rank) const { return gpus_[rank]; }
+  Ledger& ledger() const { return *ledger_; }
+  Link& link(int rank) const { return *links_[rank]; }
+
+  // Makes all ranks connect, whether or not their replicas have come.
+  absl::Status Start(absl::Duration timeout) {
+    if (started_.load()) return absl::OkStatus();
+    const std::scoped_lock lock(mutex_);
+    PARDEV_RETURN_IF_ERROR(ledger_->status());
+    if (started_.load()) return absl::OkStatus();
+    const absl::Status status =
+        CatchExceptions([&] { return CreateLinks(timeout); });
+    if (!status.ok()) return ledger_->Fail(status);
+    started_.store(true);
+    return status;
+  }
+
+  // Before `rank` offers a send.
+  void SetSender(int rank, cuda::Stream& stream) { senders_[rank] = &stream; }
+
+  // Enqueues both ends of a matched transfer. The lock gives the transfers one
+  // order on all streams; otherwise a ring of them would deadlock on the GPUs.
+  absl::Status Transfer(const Call& send, const Call& receive,
+                        cuda::Stream& stream, const Deadline& deadline) {
+    const int from = receive.peer;
+    const int to = send.peer;
+    cuda::Stream& source = *senders_[from];
+    const std::scoped_lock lock(mutex_);
+    PARDEV_RETURN_IF_ERROR(ledger_->Open(from, source, nullptr, deadline));
+    PARDEV_RETURN_IF_ERROR(ledger_->Open(to, stream, receive.output, deadline));
+    // NCCL connects two ranks on first use, so each end may wait for the other.
+    link(from).Submit({Send(send.input, send.bytes, to)}, source);
+    link(to).Submit({Receive(receive.output, receive.bytes, from)}, stream);
+    absl::Status status = link(from).AwaitEnqueued(deadline);
+    status.Update(link(to).AwaitEnqueued(deadline));
+    PARDEV_RETURN_IF_ERROR(status);
+    PARDEV_RETURN_IF_ERROR(ledger_->Close(from));
+    return ledger_->Close(to);
+  }
+
+ private:
+  absl::Status CreateLinks(absl::Duration timeout) {
+    const Library& library = *LoadLibrary();
+    ncclUniqueId id;
+    PARDEV_RETURN_IF_ERROR(
+        library.Check(library.get_unique_id(&id), "making an id"));
+    const int size = static_cast<int>(gpus_.size());
+    for (int rank = 0; rank < size; ++rank) {
+      PARDEV_ASSIGN_OR_RETURN(links_[rank], Link::Create({.library = &library,
+                                                          .id = id,
+                                                          .rank = rank,
+                                                          .size = size,
+                                                          .gpu = gpus_[rank],
+                                                          .ledger = ledger_,
+                                                          .account = rank,
+                                                          .timeout = timeout}));
+    }
+    return absl::OkStatus();
+  }
+
+  const std::vector<int> gpus_;
+  const std::shared_ptr<Ledger> ledger_;
+  std::vector<std::unique_ptr<Link>> links_;
+  std::vector<cuda::Stream*> senders_;
+  std::atomic<bool> started_ = false;
+  std::mutex mutex_;
+};
+
+class TeamBackend final : public Backend {
+ public:
+  TeamBackend(std::shared_ptr<Clique> clique, std::shared_ptr<Group> group,
+              int rank, NcclArithmetic arithmetic)
+      : clique_(std::move(clique)),
+        group_(std::move(group)),
+        rank_(rank),
+        mover_(rank, group_->size(), arithmetic) {}
+
+  absl::string_view name() const override {
+    return BackendName(BackendKind::kNccl);
+  }
+
+  absl::Status Prepare(const Call& call, std::byte* /*note*/) override {
+    if (!MovesData(call)) return absl::OkStatus();
+    return CatchExceptions([&] {
+      PARDEV_RETURN_IF_ERROR(GetReady(call));
+      return mover_.Prepare(call, *stream_);
+    });
+  }
+
+  absl::Status Move(const Call& call, Meeting& meeting) override {
+    if (!MovesData(call)) return absl::OkStatus();
+    Commit([&] {
+      const Deadline deadline = Deadline::ForWork(group_, timeout(), call.kind);
+      PARDEV_RETURN_IF_ERROR(
+          ledger().Open(rank_, *stream_, WrittenBy(call), deadline));
+      PARDEV_RETURN_IF_ERROR(
+          mover_.Move(call, meeting, clique_->link(rank_), deadline));
+      return ledger().Close(rank_);
+    }).IgnoreError();
+    // A CUDA call that waited for this rank's kernel, cudaMalloc say, could
+    // hold a lock that a peer needs to launch its own. So none goes on until
+    // all have.
+    meeting.Adjourn();
+    return ledger().status();
+  }
+
+  absl::Status PrepareTransfer(const Call* send, const Call* receive) override {
+    return CatchExceptions([&] {
+      for (const Call* call : {send, receive}) {
+        if (call == nullptr || !MovesData(*call)) continue;
+        PARDEV_RETURN_IF_ERROR(GetReady(*call));
+        clique_->SetSender(rank_, *stream_);
+      }
+      return absl::OkStatus();
+    });
+  }
+
+  absl::Status Receive(const Call& send, const Call& receive) override {
+    if (!MovesData(receive)) return absl::OkStatus();
+    return Commit([&] {
+      if (receive.peer != rank_) {
+        return clique_->Transfer(
+            send, receive, *stream_,
+            Deadline::ForWork(group_, timeout(), receive.kind));
+      }
+      PARDEV_RETURN_IF_ERROR(cuda::NoteWrite(*stream_, receive.output));
+      return cuda::Copy(*stream_, receive.output, send.input, receive.bytes);
+    });
+  }
+
+  absl::Status FinishSend(const Call& /*send*/) override {
+    return ledger().status();
+  }
+
+ private:
+  Ledger& ledger() const { return clique_->ledger(); }
+
+  absl::Status GetReady(const Call& call) {
+    const int gpu = clique_->gpu(rank_);
+    PARDEV_ASSIGN_OR_RETURN(stream_, cuda::CurrentStream(gpu));
+    // Otherwise the peers would take this rank's garbage for data.
+    PARDEV_RETURN_IF_ERROR(stream_->status());
+    PARDEV_RETURN_IF_ERROR(cuda::CheckPointers(call.input, call.output, gpu));
+    if (connected_) return absl::OkStatus();
+    PARDEV_RETURN_IF_ERROR(clique_->Start(timeout()));
+    PARDEV_RETURN_IF_ERROR(clique_->link(rank_).AwaitConnection(
+        Deadline::ForPeers(group_, timeout(), "connecting")));
+    connected_ = true;
+    return absl::OkStatus();
+  }
+
+  // Peers may already have enqueued work that only an abort would end.
+  template <typename Step>
+  absl::Status Commit(Step step) {
+    const absl::Status status = CatchExceptions(step);
+    return status.ok() ? status : ledger().Fail(status);
+  }
+
+  const std::shared_ptr<Clique> clique_;
+  const std::shared_ptr<Group> group_;
+  const int rank_;
+  Mover mover_;
+  bool connected_ = false;
+  cuda::Stream* stream_ = nullptr;  // Of the current call.
+};
+
+class Maker final : public NcclTeamMaker {
+ public:
+  Maker(std::vector<int> gpus, NcclArithmetic arithmetic)
+      : gpus_(std::move(gpus)), arithmetic_(arithmetic) {}
+
+  Team MakeTeam(std::vector<std::string> names,
+                absl::Duration timeout) override {
+    const auto group = std::make_shared<Group>(std::move(names));
+    while (clique_ == nullptr || !clique_->ledger().Serve(group)) {
+      std::vector<std::string> labels(group->size());
+      for (int rank = 0; rank < group->size(); ++rank) {
+        labels[rank] = group->roster().Label(rank);
+      }
+      clique_ = std::make_shared<Clique>(gpus_, std::move(labels));
+    }
+    return AssembleTeam(group, timeout, [&](int rank) {
+      return std::make_unique<TeamBackend>(clique_, group, rank, arithmetic_);
+    });
+  }
+
+ private:
+  const std::vector<int> gpus_;
+  const NcclArithmetic arithmetic_;
+  std::shared_ptr<Clique> clique_;
+};
+
+}  // namespace
+}  // namespace nccl
+
+absl::Status CheckNcclLoads() { return nccl::LoadLibrary().status(); }
+
+absl::StatusOr<std::unique_ptr<NcclTeamMaker>> CreateNcclTeamMaker(
+    std::vector<int> gpus, NcclArithmetic arithmetic) {
+  for (const int gpu : gpus) {
+    PARDEV_RETURN_IF_ERROR(cuda::CheckDevice(gpu));
+    if (std::ranges::count(gpus, gpu) > 1) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("NCCL cannot put two ranks on gpu:", gpu,
+                       "; use distinct GPUs, or another back end"));
+    }
+  }
+  PARDEV_RETURN_IF_ERROR(CheckNcclLoads());
+  return std::make_unique<nccl::Maker>(std::move(gpus), arithmetic);
+}
+
+}  // namespace pardev::internal

@@ -1,0 +1,435 @@
+// The host side of the double of NCCL: its functions, and the rules for calling
+// them. Ranks that are threads of the test stand for processes too.
+
+#include <nccl.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "tests/gpu_double/extension.h"
+#include "tests/gpu_double/nccl_control.h"
+#include "tests/gpu_double/nccl_fabric.h"
+
+namespace pardev::gpu_double {
+namespace {
+
+// The ranks that came with one id.
+struct World {
+  std::shared_ptr<NcclFabric> fabric;
+  size_t size = 0;
+  std::map<int, int> gpu_of_rank;
+};
+
+enum class Stage { kConnecting, kReady, kLaunching, kFinalizing, kFinalized };
+
+struct Rank {
+  World* world;
+  int rank;
+  int gpu;
+  bool blocking;
+  std::thread::id thread = std::this_thread::get_id();
+  Stage stage = Stage::kConnecting;
+  bool gone = false;
+  ncclResult_t error = ncclSuccess;
+  std::vector<NcclCall> calls;  // Not enqueued yet.
+  cudaStream_t stream = nullptr;
+};
+
+// Nothing is ever freed, so that a late use is reported.
+struct State {
+  std::mutex mutex;
+  std::deque<World> worlds;
+  std::deque<Rank> ranks;
+  std::set<NcclStep> hung;
+  bool force_blocking = false;
+  int version = NCCL_VERSION_CODE;
+};
+
+State& Global();
+
+void Reset() {
+  ResumeNccl(NcclStep::kAllReduce);
+  State& state = Global();
+  const std::scoped_lock lock(state.mutex);
+  state.hung.clear();
+  state.force_blocking = false;
+  state.version = NCCL_VERSION_CODE;
+}
+
+State& Global() {
+  static State* const state = [] {
+    OnReset(Reset);
+    return new State;
+  }();
+  return *state;
+}
+
+struct Group {
+  int depth = 0;
+  Rank* rank = nullptr;
+  ncclResult_t error = ncclSuccess;
+};
+thread_local Group group;
+
+ncclResult_t Violation(const std::string& function, const std::string& what) {
+  ReportViolation(function + " " + what);
+  return ncclInvalidUsage;
+}
+
+Rank& RankOf(ncclComm_t comm) { return *reinterpret_cast<Rank*>(comm); }
+
+// The functions from here to Finish need the mutex.
+ncclResult_t CheckHandle(const std::string& function, ncclComm_t comm) {
+  if (comm == nullptr) return Violation(function, "got a null communicator");
+  if (RankOf(comm).gone) {
+    return Violation(function, "came after ncclCommAbort or ncclCommDestroy");
+  }
+  if (RankOf(comm).thread != std::this_thread::get_id()) {
+    return Violation(function, "came from a thread that does not own it");
+  }
+  return ncclSuccess;
+}
+
+ncclResult_t CheckReady(const std::string& function, ncclComm_t comm) {
+  if (const ncclResult_t error = CheckHandle(function, comm)) return error;
+  const Rank& me = RankOf(comm);
+  if (me.error != ncclSuccess) return me.error;
+  if (me.stage == Stage::kReady) return ncclSuccess;
+  return Violation(function, me.stage == Stage::kFinalized
+                                 ? "came after ncclCommFinalize"
+                                 : "came while another call was in progress");
+}
+
+ncclResult_t CheckBuffers(const std::string& function, const Rank& me,
+                          const NcclCall& call) {
+  const int size = static_cast<int>(me.world->size);
+  if (call.type > ncclBfloat16 || call.reduction > ncclAvg || call.peer < 0 ||
+      call.peer >= size) {
+    return Violation(function, "got a bad type, reduction or rank");
+  }
+  const size_t input_bytes = call.InputBytes(me.rank, size);
+  const size_t output_bytes = call.OutputBytes(me.rank, size);
+  if (!CheckDeviceMemory(call.input, input_bytes, me.gpu, function) ||
+      !CheckDeviceMemory(call.output, output_bytes, me.gpu, function)) {
+    return ncclInvalidArgument;
+  }
+  const auto input = reinterpret_cast<uintptr_t>(call.input);
+  const auto output = reinterpret_cast<uintptr_t>(call.output);
+  const size_t part = me.rank * call.Bytes();
+  const bool in_place =
+      input + (call.kind == NcclKind::kReduceScatter ? part : 0) ==
+      output + (call.kind == NcclKind::kAllGather ? part : 0);
+  if (!in_place && std::max(input, output) <
+                       std::min(input + input_bytes, output + output_bytes)) {
+    return Violation(function, "got buffers that overlap");
+  }
+  return ncclSuccess;
+}
+
+void EnqueueKernel(Rank& me) {
+  ForbidStream(me.stream, "");
+  const cudaError_t error =
+      Enqueue(me.stream, [fabric = me.world->fabric, rank = me.rank,
+                          calls = std::exchange(me.calls, {}),
+                          pending = MarkCollectivePending()]() mutable {
+        fabric->RunKernel(rank, calls);
+        pending.reset();
+      });
+  if (error != cudaSuccess) me.error = ncclUnhandledCudaError;
+}
+
+// What NCCL's background threads would have done by now. A call makes progress
+// only when polled, so whoever does not poll finds its work missing.
+ncclResult_t Progress(Rank& me) {
+  const std::set<NcclStep>& hung = Global().hung;
+  if (me.error != ncclSuccess) return me.error;
+  if (me.stage == Stage::kConnecting) {
+    std::set<int> gpus;
+    for (const auto& [rank, gpu] : me.world->gpu_of_rank) gpus.insert(gpu);
+    if (hung.contains(NcclStep::kConnect) ||
+        me.world->gpu_of_rank.size() < me.world->size) {
+      return ncclInProgress;
+    }
+    if (gpus.size() < me.world->size) me.error = ncclInvalidUsage;
+    me.stage = Stage::kReady;
+  } else if (me.stage == Stage::kLaunching) {
+    if (hung.contains(NcclStep::kLaunch)) return ncclInProgress;
+    EnqueueKernel(me);
+    me.stage = Stage::kReady;
+  } else if (me.stage == Stage::kFinalizing) {
+    if (hung.contains(NcclStep::kFinalize)) return ncclInProgress;
+    me.stage = Stage::kFinalized;
+  }
+  return me.error;
+}
+
+void Nap(std::unique_lock<std::mutex>& lock) {
+  lock.unlock();
+  std::this_thread::sleep_for(std::chrono::microseconds(200));
+  lock.lock();
+}
+
+// Ends a call that has work left to do.
+ncclResult_t Finish(Rank& me, Stage stage, std::unique_lock<std::mutex>& lock) {
+  me.stage = stage;
+  if (stage == Stage::kLaunching) {
+    ForbidStream(me.stream, "an NCCL call on it is in progress");
+  }
+  if (!me.blocking) return ncclInProgress;
+  while (Progress(me) == ncclInProgress) Nap(lock);
+  return me.error;
+}
+
+ncclResult_t Add(const std::string& function, const NcclCall& call,
+                 ncclComm_t comm, cudaStream_t stream) {
+  if (const ncclResult_t error = CheckReady(function, comm)) return error;
+  Rank& me = RankOf(comm);
+  if (const int error = BeginCall(function)) {
+    return me.error = static_cast<ncclResult_t>(error);
+  }
+  if (GpuOf(stream) != me.gpu) {
+    return Violation(function, "got a stream of another GPU");
+  }
+  if (!me.calls.empty() && stream != me.stream) {
+    return Violation(function, "put a second stream in a group");
+  }
+  if (const ncclResult_t error = CheckBuffers(function, me, call)) return error;
+  me.stream = stream;
+  // An empty collective is dropped, and so strands peers that have data.
+  if (call.count != 0 || call.kind >= NcclKind::kSend) me.calls.push_back(call);
+  return ncclSuccess;
+}
+
+ncclResult_t Call(const std::string& function, const NcclCall& call,
+                  ncclComm_t comm, cudaStream_t stream) {
+  std::unique_lock lock(Global().mutex);
+  const ncclResult_t error = Add(function, call, comm, stream);
+  if (group.depth > 0) {
+    if (error != ncclSuccess) return group.error = error;
+    if (group.rank != nullptr && group.rank != &RankOf(comm)) {
+      return Violation(function, "put a second communicator in a group");
+    }
+    group.rank = &RankOf(comm);
+    return ncclSuccess;
+  }
+  if (error != ncclSuccess) return error;
+  return Finish(RankOf(comm), Stage::kLaunching, lock);
+}
+
+void SetHung(NcclStep step, bool hung) {
+  State& state = Global();
+  const std::scoped_lock lock(state.mutex);
+  hung ? (void)state.hung.insert(step) : (void)state.hung.erase(step);
+  if (step != NcclStep::kAllReduce) return;
+  for (const World& world : state.worlds) {
+    if (world.fabric != nullptr) world.fabric->HoldAllReduces(hung);
+  }
+}
+
+}  // namespace
+
+void HangNccl(NcclStep step) { SetHung(step, true); }
+void ResumeNccl(NcclStep step) { SetHung(step, false); }
+
+void RaiseNcclError(int gpu) {
+  const std::scoped_lock lock(Global().mutex);
+  for (Rank& rank : Global().ranks) {
+    if (rank.gpu == gpu) rank.error = ncclRemoteError;
+  }
+}
+
+void ForceBlockingNccl() {
+  const std::scoped_lock lock(Global().mutex);
+  Global().force_blocking = true;
+}
+
+void SetNcclVersion(int code) {
+  const std::scoped_lock lock(Global().mutex);
+  Global().version = code;
+}
+
+int LiveNcclCommunicators() {
+  const std::scoped_lock lock(Global().mutex);
+  return static_cast<int>(
+      std::ranges::count(Global().ranks, false, &Rank::gone));
+}
+
+// NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+extern "C" {
+
+ncclResult_t ncclGetVersion(int* version) {
+  const std::scoped_lock lock(Global().mutex);
+  *version = Global().version;
+  return ncclSuccess;
+}
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  if (result == ncclRemoteError) return "a remote process has gone";
+  return result == ncclInvalidUsage ? "invalid usage" : "some error";
+}
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  if (const int error = BeginCall("ncclGetUniqueId")) {
+    return static_cast<ncclResult_t>(error);
+  }
+  const std::scoped_lock lock(Global().mutex);
+  Global().worlds.emplace_back();
+  const size_t number = Global().worlds.size();
+  *id = {};
+  std::memcpy(id->internal, &number, sizeof(number));
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
+                                    int rank, ncclConfig_t* config) {
+  const std::string function = "ncclCommInitRankConfig";
+  if (const int error = BeginCall(function)) {
+    return static_cast<ncclResult_t>(error);
+  }
+  State& state = Global();
+  std::unique_lock lock(state.mutex);
+  size_t number = 0;
+  std::memcpy(&number, id.internal, sizeof(number));
+  if (number == 0 || number > state.worlds.size() || rank < 0 || rank >= size ||
+      config->magic != 0xCAFEBEEF) {
+    return Violation(function, "got a bad id, rank or configuration");
+  }
+  World& world = state.worlds[number - 1];
+  if (world.fabric == nullptr) {
+    world.size = size;
+    world.fabric = std::make_shared<NcclFabric>(size);
+    world.fabric->HoldAllReduces(state.hung.contains(NcclStep::kAllReduce));
+  }
+  if (std::cmp_not_equal(world.size, size) ||
+      !world.gpu_of_rank.emplace(rank, CurrentGpu()).second) {
+    return Violation(function, "got an id that has been used");
+  }
+  state.ranks.push_back({&world, rank, CurrentGpu(),
+                         config->blocking != 0 || state.force_blocking});
+  Rank& me = state.ranks.back();
+  *comm = reinterpret_cast<ncclComm_t>(&me);
+  return Finish(me, Stage::kConnecting, lock);
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* result) {
+  const std::scoped_lock lock(Global().mutex);
+  const ncclResult_t error = CheckHandle("ncclCommGetAsyncError", comm);
+  if (error == ncclSuccess) *result = Progress(RankOf(comm));
+  return error;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  BeginCall("ncclCommFinalize");
+  std::unique_lock lock(Global().mutex);
+  const ncclResult_t error = CheckReady("ncclCommFinalize", comm);
+  if (error != ncclSuccess) return error;
+  return Finish(RankOf(comm), Stage::kFinalizing, lock);
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  BeginCall("ncclCommDestroy");
+  const std::scoped_lock lock(Global().mutex);
+  const ncclResult_t error = CheckHandle("ncclCommDestroy", comm);
+  if (error != ncclSuccess) return error;
+  RankOf(comm).gone = true;
+  if (RankOf(comm).stage == Stage::kFinalized) return ncclSuccess;
+  return Violation("ncclCommDestroy", "can block without ncclCommFinalize");
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  BeginCall("ncclCommAbort");
+  std::unique_lock lock(Global().mutex);
+  const ncclResult_t error = CheckHandle("ncclCommAbort", comm);
+  if (error != ncclSuccess) return error;
+  Rank& me = RankOf(comm);
+  me.world->fabric->Abort(me.rank);
+  // A launch in progress may get through at the last moment.
+  if (me.stage == Stage::kLaunching) EnqueueKernel(me);
+  while (Global().hung.contains(NcclStep::kAbort)) Nap(lock);
+  me.gone = true;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupStart() {
+  ++group.depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  if (group.depth == 0) return Violation("ncclGroupEnd", "had no group");
+  if (--group.depth > 0) return ncclSuccess;
+  const Group ended = std::exchange(group, {});
+  if (ended.error != ncclSuccess || ended.rank == nullptr) return ended.error;
+  std::unique_lock lock(Global().mutex);
+  return Finish(*ended.rank, Stage::kLaunching, lock);
+}
+
+ncclResult_t ncclAllReduce(const void* input, void* output, size_t count,
+                           ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
+                           cudaStream_t stream) {
+  return Call("ncclAllReduce",
+              {NcclKind::kAllReduce, input, output, count, type, op}, comm,
+              stream);
+}
+
+ncclResult_t ncclReduce(const void* input, void* output, size_t count,
+                        ncclDataType_t type, ncclRedOp_t op, int root,
+                        ncclComm_t comm, cudaStream_t stream) {
+  return Call("ncclReduce",
+              {NcclKind::kReduce, input, output, count, type, op, root}, comm,
+              stream);
+}
+
+ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count,
+                               ncclDataType_t type, ncclRedOp_t op,
+                               ncclComm_t comm, cudaStream_t stream) {
+  return Call("ncclReduceScatter",
+              {NcclKind::kReduceScatter, input, output, count, type, op}, comm,
+              stream);
+}
+
+ncclResult_t ncclBroadcast(const void* input, void* output, size_t count,
+                           ncclDataType_t type, int root, ncclComm_t comm,
+                           cudaStream_t stream) {
+  return Call("ncclBroadcast",
+              {NcclKind::kBroadcast, input, output, count, type, ncclSum, root},
+              comm, stream);
+}
+
+ncclResult_t ncclAllGather(const void* input, void* output, size_t count,
+                           ncclDataType_t type, ncclComm_t comm,
+                           cudaStream_t stream) {
+  return Call("ncclAllGather",
+              {NcclKind::kAllGather, input, output, count, type}, comm, stream);
+}
+
+ncclResult_t ncclSend(const void* input, size_t count, ncclDataType_t type,
+                      int peer, ncclComm_t comm, cudaStream_t stream) {
+  return Call("ncclSend",
+              {NcclKind::kSend, input, nullptr, count, type, ncclSum, peer},
+              comm, stream);
+}
+
+ncclResult_t ncclRecv(void* output, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return Call("ncclRecv",
+              {NcclKind::kReceive, nullptr, output, count, type, ncclSum, peer},
+              comm, stream);
+}
+
+}  // extern "C"
+// NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+
+}  // namespace pardev::gpu_double

@@ -1,0 +1,35 @@
+// How a test steers the double of NCCL, beyond control.h, whose FailCall and
+// CallCount know NCCL's functions too. Only for programs that link the double.
+
+#ifndef PARDEV_TESTS_GPU_DOUBLE_NCCL_CONTROL_H_
+#define PARDEV_TESTS_GPU_DOUBLE_NCCL_CONTROL_H_
+
+namespace pardev::gpu_double {
+
+enum class NcclStep {
+  kConnect,    // A new communicator stays in progress.
+  kLaunch,     // A call stays in progress.
+  kAllReduce,  // An all-reduce holds its stream.
+  kFinalize,   // ncclCommFinalize stays in progress.
+  kAbort,      // ncclCommAbort blocks.
+};
+
+// Makes `step` hang, or lets it go on.
+void HangNccl(NcclStep step);
+void ResumeNccl(NcclStep step);
+
+// The communicators on `gpu` report that a peer has gone.
+void RaiseNcclError(int gpu);
+
+// As NCCL_COMM_BLOCKING=1 does, makes new communicators block in every call.
+void ForceBlockingNccl();
+
+// What ncclGetVersion says.
+void SetNcclVersion(int code);
+
+// Those that have been neither destroyed nor aborted.
+int LiveNcclCommunicators();
+
+}  // namespace pardev::gpu_double
+
+#endif  // PARDEV_TESTS_GPU_DOUBLE_NCCL_CONTROL_H_
