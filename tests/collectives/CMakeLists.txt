@@ -21,3 +21,8 @@ set_source_files_properties(conformance_values.cc PROPERTIES
 
 pardev_test(shared_memory_conformance_test
   SOURCES shared_memory_conformance_test.cc LIBRARIES conformance_suite)
+
+if(PARDEV_HAS_CUDA)
+  pardev_gpu_test(cuda_backend_test
+    SOURCES cuda_backend_test.cc LIBRARIES conformance_suite)
+endif()

@@ -13,12 +13,13 @@
 
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
+#include "tests/parallel_device/failure_fixture.h"
 #include "tests/parallel_device/fixture.h"
 
 namespace pardev::testing {
 namespace {
 
-class ErrorsTest : public ParallelDeviceTest {
+class ErrorsTest : public FailureTest {
  protected:
   using Part = std::function<absl::Status(Replica&)>;
 
@@ -59,7 +60,7 @@ class ErrorsTest : public ParallelDeviceTest {
   }
 };
 
-TEST_F(ErrorsTest, ShapesThatDiffer) {
+TEST_P(ErrorsTest, ShapesThatDiffer) {
   for (const auto& [a, b] : {std::pair<Shape, Shape>{{409600}, {409598}},
                              {{2, 3}, {3, 2}},
                              {{0}, {1}},
@@ -67,16 +68,16 @@ TEST_F(ErrorsTest, ShapesThatDiffer) {
                              {{1}, {409600}}}) {
     EXPECT_ERROR(RunParts({AllReduce(Floats(a)), AllReduce(Floats(b))}),
                  kInvalidArgument, "shape", ShapeString(a), ShapeString(b),
-                 "CPU:0", "CPU:1");
+                 Named("$0"), Named("$1"));
   }
   EXPECT_ERROR(RunParts({AllGather(Floats({2, 3})), AllGather(Floats({2, 4}))}),
                kInvalidArgument, "[2, 3]", "[2, 4]");
   EXPECT_ERROR(RunParts({Send(1), Receive(0, Floats({3}))}), kInvalidArgument,
-               "(CPU:0) called send(float32[2]",
-               "(CPU:1) called receive(float32[3]");
+               Named("($0) called send(float32[2]"),
+               Named("($1) called receive(float32[3]"));
 }
 
-TEST_F(ErrorsTest, TypesThatDiffer) {
+TEST_P(ErrorsTest, TypesThatDiffer) {
   EXPECT_ERROR(
       RunParts({AllReduce({DType::kFloat32}), AllReduce({DType::kInt32})}),
       kInvalidArgument, "dtype", "(float32", "(int32");
@@ -85,21 +86,21 @@ TEST_F(ErrorsTest, TypesThatDiffer) {
       kInvalidArgument, "dtype", "(float16", "(bfloat16");
 }
 
-TEST_F(ErrorsTest, CallsThatDiffer) {
+TEST_P(ErrorsTest, CallsThatDiffer) {
   const Part sum = AllReduce(Floats({2}));
   EXPECT_ERROR(RunParts({sum, AllReduce(Floats({2}), Reduction::kMax)}),
                kInvalidArgument, "sum", "max");
   EXPECT_ERROR(RunParts({Broadcast(0), Broadcast(1)}), kInvalidArgument,
                "root 0", "root 1");
   EXPECT_ERROR(RunParts({sum, sum, Broadcast(0), sum}), kInvalidArgument,
-               "all_reduce", "rank 2 (CPU:2) called broadcast");
+               "all_reduce", Named("rank 2 ($2) called broadcast"));
   EXPECT_ERROR(RunParts({sum, Send(0)}), kInvalidArgument, "all_reduce",
                "send");
   EXPECT_ERROR(RunParts({Receive(1), sum}), kInvalidArgument, "all_reduce",
                "receive");
 }
 
-TEST_F(ErrorsTest, TransfersThatWaitForEachOther) {
+TEST_P(ErrorsTest, TransfersThatWaitForEachOther) {
   EXPECT_ERROR(RunParts({Send(1), Send(2), Send(0)}), kInvalidArgument,
                "deadlock", "SendReceive");
   EXPECT_ERROR(RunParts({Receive(1), Receive(0)}), kInvalidArgument,
@@ -107,12 +108,12 @@ TEST_F(ErrorsTest, TransfersThatWaitForEachOther) {
   EXPECT_ERROR(RunParts({Send(0)}), kInvalidArgument, "deadlock");
 }
 
-TEST_F(ErrorsTest, ABadArgumentOnOneReplica) {
+TEST_P(ErrorsTest, ABadArgumentOnOneReplica) {
   const Part sum = AllReduce(Floats({2}));
   EXPECT_ERROR(RunParts({sum, AllReduce(Floats({2}), Reduction::kXor)}),
-               kInvalidArgument, "xor", "float32", "CPU:1");
+               kInvalidArgument, "xor", "float32", Named("$1"));
   EXPECT_ERROR(RunParts({Broadcast(2), Broadcast(0)}), kInvalidArgument,
-               "no rank 2", "CPU:0");
+               "no rank 2", Named("$0"));
   float data[4] = {};
   const auto raw = [](const void* input, void* output) -> Part {
     return [=](Replica& r) {
@@ -126,31 +127,35 @@ TEST_F(ErrorsTest, ABadArgumentOnOneReplica) {
                kInvalidArgument, "aligned");
 }
 
-TEST_F(ErrorsTest, AnAllGatherWithTheWrongRowsWritesNothing) {
-  std::vector<int32_t> outputs[2] = {std::vector(4, -1), std::vector(4, -1)};
+TEST_P(ErrorsTest, AnAllGatherWithTheWrongRowsWritesNothing) {
+  const Tensor outputs[2] = {RawBuffer(0, std::vector(4, -1)),
+                             RawBuffer(1, std::vector(4, -1))};
   const Part gather = [&](Replica& r) {
-    const int32_t input[2] = {7, 7};
-    return r.communicator().value()->AllGather(input, outputs[r.rank()].data(),
+    const Tensor input = RawBuffer(r.rank(), {7, 7});
+    return r.communicator().value()->AllGather(input->data(),
+                                               Writable(outputs[r.rank()]),
                                                {DType::kInt32, {r.rank() + 1}});
   };
   EXPECT_ERROR(RunParts({gather, gather}), kInvalidArgument, "int32[1]",
                "int32[2]", "AllGatherRows");
-  for (const auto& output : outputs) EXPECT_EQ(output, std::vector(4, -1));
+  for (const Tensor& output : outputs) {
+    EXPECT_EQ(ToVector<int32_t>(output).value(), std::vector(4, -1));
+  }
 }
 
-TEST_F(ErrorsTest, AFailedInPlaceCallLeavesItsInput) {
-  std::vector<float> data(100000, 1);
+TEST_P(ErrorsTest, AFailedInPlaceCallLeavesItsInput) {
+  const TensorSpec spec = {DType::kInt32, {100000}};
+  const Tensor data = RawBuffer(0, std::vector(100000, 1));
   const Part in_place = [&](Replica& r) {
-    return r.communicator().value()->AllReduce(data.data(), data.data(),
-                                               Floats({100000}));
+    return r.communicator().value()->AllReduce(data->data(), Writable(data),
+                                               spec);
   };
-  EXPECT_ERROR(
-      RunParts({in_place, AllReduce(Floats({100000}), Reduction::kMin)}),
-      kInvalidArgument, "reduction");
-  EXPECT_EQ(data, std::vector<float>(100000, 1));
+  EXPECT_ERROR(RunParts({in_place, AllReduce(spec, Reduction::kMin)}),
+               kInvalidArgument, "reduction");
+  EXPECT_EQ(ToVector<int32_t>(data).value(), std::vector(100000, 1));
 }
 
-TEST_F(ErrorsTest, EachDeviceInTurnFailsAnAssertion) {
+TEST_P(ErrorsTest, EachDeviceInTurnFailsAnAssertion) {
   for (int culprit = 0; culprit < 4; ++culprit) {
     std::atomic<int> waiting = 0;
     std::vector<Part> parts(4, [&](Replica& r) {
@@ -164,18 +169,19 @@ TEST_F(ErrorsTest, EachDeviceInTurnFailsAnAssertion) {
     };
     const absl::Status status = RunParts(parts);
     EXPECT_ERROR(status, kInvalidArgument, "assertion failed");
-    EXPECT_THAT(std::string(status.message()),
-                ::testing::StartsWith(absl::StrCat("Run on rank ", culprit,
-                                                   " (CPU:", culprit, ")")));
+    EXPECT_THAT(
+        std::string(status.message()),
+        ::testing::StartsWith(absl::StrCat("Run on rank ", culprit, " (",
+                                           Component(culprit)->name(), ")")));
   }
 }
 
-TEST_F(ErrorsTest, ClosuresThatThrow) {
+TEST_P(ErrorsTest, ClosuresThatThrow) {
   const Part thrower = [](Replica&) -> absl::Status {
     throw std::runtime_error("out of cheese");
   };
   EXPECT_ERROR(RunParts({AllReduce(Floats({2})), thrower}), kUnknown,
-               "out of cheese", "CPU:1");
+               "out of cheese", Named("$1"));
   EXPECT_ERROR(RunParts({thrower, thrower, thrower}), kUnknown,
                "out of cheese");
   EXPECT_ERROR(RunParts({[](Replica&) -> absl::Status { throw 7; }}), kUnknown,
@@ -185,20 +191,20 @@ TEST_F(ErrorsTest, ClosuresThatThrow) {
       kResourceExhausted, "memory");
 }
 
-TEST_F(ErrorsTest, AReplicaThatReturnsWithoutTheCall) {
+TEST_P(ErrorsTest, AReplicaThatReturnsWithoutTheCall) {
   const Part sum = AllReduce(Floats({2}));
   EXPECT_ERROR(RunParts({sum, DoNothing}), kFailedPrecondition,
-               "rank 1 (CPU:1) returned without");
+               Named("rank 1 ($1) returned without"));
   // A slow replica of lower rank does not delay the verdict.
   EXPECT_ERROR(RunParts({sum, AwaitStop, DoNothing}), kFailedPrecondition,
-               "rank 2 (CPU:2) returned without");
+               Named("rank 2 ($2) returned without"));
   EXPECT_ERROR(RunParts({DoNothing, Send(0)}), kFailedPrecondition,
-               "rank 0 (CPU:0) returned without");
+               Named("rank 0 ($0) returned without"));
   EXPECT_ERROR(RunParts({Receive(1), DoNothing}), kFailedPrecondition,
-               "rank 1 (CPU:1) returned without");
+               Named("rank 1 ($1) returned without"));
 }
 
-TEST_F(ErrorsTest, ASkippedCallIsNotPairedWithTheNextExecutions) {
+TEST_P(ErrorsTest, ASkippedCallIsNotPairedWithTheNextExecutions) {
   const auto device = MakeDevice(2);
   const Tensor x = PackValues(*device, {{1}, {2}});
   std::atomic<bool> rank_0_moved_on = false;
@@ -212,11 +218,12 @@ TEST_F(ErrorsTest, ASkippedCallIsNotPairedWithTheNextExecutions) {
         rank_0_moved_on = true;
         return Tensors{r.AllReduce(x).value()};
       });
-  EXPECT_ERROR(first.Join(), kFailedPrecondition, "(CPU:0) returned without");
+  EXPECT_ERROR(first.Join(), kFailedPrecondition,
+               Named("($0) returned without"));
   EXPECT_EQ(ValuesOf(second.Join().value()[0]), Values(2, {3}));
 }
 
-TEST_F(ErrorsTest, IgnoringAFailedCallDoesNotHideIt) {
+TEST_P(ErrorsTest, IgnoringAFailedCallDoesNotHideIt) {
   const auto careless = [](const Part& first) -> Part {
     return [=](Replica& r) {
       EXPECT_FALSE(first(r).ok());
@@ -229,10 +236,10 @@ TEST_F(ErrorsTest, IgnoringAFailedCallDoesNotHideIt) {
   // This one fails before it reaches the communicator.
   const Part too_large = Receive(0, {DType::kFloat64, {kMaxElements}});
   EXPECT_ERROR(RunParts({careless(Broadcast(0)), careless(too_large)}),
-               kResourceExhausted, "CPU:1");
+               kResourceExhausted, Named("$1"));
 }
 
-TEST_F(ErrorsTest, AnOpThatFailsBeforeItsCollectiveIsNotPairedWithTheNext) {
+TEST_P(ErrorsTest, AnOpThatFailsBeforeItsCollectiveIsNotPairedWithTheNext) {
   const Op sum = {"CollectiveReduce"};
   const Op bad_sum = {"CollectiveReduce", {{"group_size", 9}}};
   const Op bad_step = {"ApplyMomentum", {{"synchronized", true}}};
@@ -245,20 +252,20 @@ TEST_F(ErrorsTest, AnOpThatFailsBeforeItsCollectiveIsNotPairedWithTheNext) {
     };
   };
   EXPECT_ERROR(RunParts({runs({sum}), runs({bad_sum, sum})}), kInvalidArgument,
-               "CPU:1", "group_size");
+               Named("$1"), "group_size");
   EXPECT_ERROR(RunParts({runs({sum}), runs({bad_step, sum})}), kInvalidArgument,
-               "CPU:1", "ApplyMomentum");
+               Named("$1"), "ApplyMomentum");
 }
 
-TEST_F(ErrorsTest, AnOpsErrorNamesItOnce) {
+TEST_P(ErrorsTest, AnOpsErrorNamesItOnce) {
   const auto device = MakeDevice(1);
   EXPECT_EQ(device->Execute({"Assert"}, {Zeros(*device, {DType::kBool})})
                 .status()
                 .message(),
-            "rank 0 (CPU:0): Assert: assertion failed");
+            Named("rank 0 ($0): Assert: assertion failed"));
 }
 
-TEST_F(ErrorsTest, ARealErrorOutranksAnEarlierCancellation) {
+TEST_P(ErrorsTest, ARealErrorOutranksAnEarlierCancellation) {
   std::atomic<bool> started = false;
   const Part cancelled = [&](Replica&) {
     WaitUntil([&] { return started.load(); });
@@ -272,11 +279,11 @@ TEST_F(ErrorsTest, ARealErrorOutranksAnEarlierCancellation) {
     return error;
   };
   const absl::Status status = RunParts({cancelled, broken});
-  EXPECT_ERROR(status, kDataLoss, "the real cause", "CPU:1");
+  EXPECT_ERROR(status, kDataLoss, "the real cause", Named("$1"));
   EXPECT_EQ(status.GetPayload("detail"), "kept");
 }
 
-TEST_F(ErrorsTest, TheFirstRealErrorStays) {
+TEST_P(ErrorsTest, TheFirstRealErrorStays) {
   const Part second = [](Replica& r) {
     EXPECT_OK(AwaitStop(r));
     return absl::InternalError("a consequence");
@@ -297,6 +304,9 @@ TEST(CommunicatorTest, AbortIsFinalAndADestroyedRankFailsItsPeers) {
   EXPECT_ERROR(pair[0]->Barrier(), kFailedPrecondition, "rank 1 (b)");
   EXPECT_ERROR(CreateSharedMemoryCommunicators(0), kInvalidArgument, "limit");
 }
+
+INSTANTIATE_TEST_SUITE_P(On, ErrorsTest, ::testing::ValuesIn(Layouts()),
+                         ::testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace pardev::testing

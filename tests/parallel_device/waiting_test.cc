@@ -11,16 +11,17 @@
 
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "tests/parallel_device/failure_fixture.h"
 #include "tests/parallel_device/fixture.h"
 
 namespace pardev::testing {
 namespace {
 
-using WaitingTest = ParallelDeviceTest;
+using WaitingTest = FailureTest;
 
 constexpr absl::Duration kShort = absl::Milliseconds(100);
 
-TEST_F(WaitingTest, PeersLeaveWhileALateRankStillSleeps) {
+TEST_P(WaitingTest, PeersLeaveWhileALateRankStillSleeps) {
   for (const int calls_before : {0, 2}) {
     const auto device = MakeDevice(3, {.timeout = absl::Seconds(1)});
     std::atomic<int> left = 0;
@@ -38,7 +39,7 @@ TEST_F(WaitingTest, PeersLeaveWhileALateRankStillSleeps) {
       ++left;
       return result;
     });
-    EXPECT_ERROR(status, kDeadlineExceeded, "rank 1 (CPU:1)",
+    EXPECT_ERROR(status, kDeadlineExceeded, Named("rank 1 ($1)"),
                  "rank 0 last entered all_reduce",
                  calls_before == 0 ? "rank 1 has entered no call"
                                    : "rank 1 last entered barrier (its call 2)",
@@ -47,7 +48,7 @@ TEST_F(WaitingTest, PeersLeaveWhileALateRankStillSleeps) {
   }
 }
 
-TEST_F(WaitingTest, ATransferTimesOut) {
+TEST_P(WaitingTest, ATransferTimesOut) {
   const auto device = MakeDevice(2);
   EXPECT_ERROR(device->Run(
                    [](Replica& replica) {
@@ -56,14 +57,14 @@ TEST_F(WaitingTest, ATransferTimesOut) {
                                 : AwaitStop(replica);
                    },
                    {.timeout = kShort}),
-               kDeadlineExceeded, "rank 1 (CPU:1)");
+               kDeadlineExceeded, Named("rank 1 ($1)"));
   ExpectWorks(*device);
 }
 
-TEST_F(WaitingTest, WorkWithoutCollectivesTimesOutEvenOnTheCallersThread) {
+TEST_P(WaitingTest, WorkWithoutCollectivesTimesOutEvenOnTheCallersThread) {
   const auto device = MakeDevice(2, {.timeout = absl::InfiniteDuration()});
   EXPECT_ERROR(device->Run(AwaitStop, {.timeout = kShort}), kDeadlineExceeded,
-               "waiting for rank 0 (CPU:0), rank 1 (CPU:1)");
+               Named("waiting for rank 0 ($0), rank 1 ($1)"));
   EXPECT_ERROR(device->StartRun(AwaitStop, {.timeout = kShort}).Join(),
                kDeadlineExceeded, "100ms");
   EXPECT_ERROR(device->Run(DoNothing, {.timeout = -kShort}), kInvalidArgument,
@@ -71,7 +72,7 @@ TEST_F(WaitingTest, WorkWithoutCollectivesTimesOutEvenOnTheCallersThread) {
   ExpectWorks(*device);
 }
 
-TEST_F(WaitingTest, WorkThatMakesProgressMayOutlastTheTimeout) {
+TEST_P(WaitingTest, WorkThatMakesProgressMayOutlastTheTimeout) {
   const auto device =
       MakeDevice(2, {.timeout = absl::Seconds(1), .max_pending = 2});
   Execution long_loop = device->StartRun([](Replica& replica) {
@@ -87,17 +88,17 @@ TEST_F(WaitingTest, WorkThatMakesProgressMayOutlastTheTimeout) {
   EXPECT_OK(long_loop.Join());
 }
 
-TEST_F(WaitingTest, ACallBehindAStuckOneKeepsItsOwnTimeout) {
+TEST_P(WaitingTest, ACallBehindAStuckOneKeepsItsOwnTimeout) {
   const auto device = MakeDevice(2);
   Execution stuck = device->StartRun([](Replica& replica) {
     return replica.rank() == 1 ? AwaitStop(replica) : absl::OkStatus();
   });
   EXPECT_ERROR(device->Barrier({.timeout = kShort}), kDeadlineExceeded,
-               "rank 1 (CPU:1) to finish earlier work");
+               Named("rank 1 ($1) to finish earlier work"));
   EXPECT_FALSE(stuck.WaitFor(absl::ZeroDuration()));
 }
 
-TEST_F(WaitingTest, ALongQueueBehindAStuckExecutionTimesOutTogether) {
+TEST_P(WaitingTest, ALongQueueBehindAStuckExecutionTimesOutTogether) {
   const auto device = MakeDevice(1, {.max_pending = 1024});
   Execution stuck = device->StartRun(AwaitStop);
   std::vector<Execution> queued;
@@ -113,7 +114,7 @@ TEST_F(WaitingTest, ALongQueueBehindAStuckExecutionTimesOutTogether) {
   }
 }
 
-TEST_F(WaitingTest, AStopCallbackCannotLaunchOnItsDevice) {
+TEST_P(WaitingTest, AStopCallbackCannotLaunchOnItsDevice) {
   const auto device = MakeDevice(1);
   std::atomic<bool> registered = false;
   std::atomic<bool> called = false;
@@ -131,9 +132,9 @@ TEST_F(WaitingTest, AStopCallbackCannotLaunchOnItsDevice) {
   EXPECT_ERROR(execution.Join(), kCancelled);
 }
 
-TEST_F(WaitingTest, SynchronizeWaitsForNestedDevices) {
+TEST_P(WaitingTest, SynchronizeWaitsForNestedDevices) {
   const auto inner = MakeDevice(1);
-  const auto outer = ParallelDevice::Create({inner, Cpu(1)}).value();
+  const auto outer = ParallelDevice::Create({inner, Component(1)}).value();
   Execution slow = inner->StartRun([](Replica&) {
     absl::SleepFor(kShort);
     return absl::OkStatus();
@@ -142,7 +143,7 @@ TEST_F(WaitingTest, SynchronizeWaitsForNestedDevices) {
   EXPECT_TRUE(slow.WaitFor(absl::ZeroDuration()));
 }
 
-TEST_F(WaitingTest, AnotherThreadCancelsTwoStuckDevices) {
+TEST_P(WaitingTest, AnotherThreadCancelsTwoStuckDevices) {
   const std::shared_ptr<ParallelDevice> devices[] = {MakeDevice(2),
                                                      MakeDevice(2)};
   std::atomic<int> started = 0;
@@ -157,7 +158,7 @@ TEST_F(WaitingTest, AnotherThreadCancelsTwoStuckDevices) {
   for (const auto& device : devices) device->CancelAll();
 }
 
-TEST_F(WaitingTest, AStopTokenOrACancellerEndsAWait) {
+TEST_P(WaitingTest, AStopTokenOrACancellerEndsAWait) {
   const auto device = MakeDevice(2);
   std::atomic<int> started = 0;
   const std::stop_source source;
@@ -182,7 +183,7 @@ TEST_F(WaitingTest, AStopTokenOrACancellerEndsAWait) {
   ExpectWorks(*device);
 }
 
-TEST_F(WaitingTest, CancellingOneExecutionSparesTheOthers) {
+TEST_P(WaitingTest, CancellingOneExecutionSparesTheOthers) {
   const auto device = MakeDevice(2);
   const Tensor x = PackValues(*device, {{1}, {2}});
   std::atomic<int> started = 0;
@@ -202,7 +203,7 @@ TEST_F(WaitingTest, CancellingOneExecutionSparesTheOthers) {
   EXPECT_EQ(started, 2);
 }
 
-TEST_F(WaitingTest, AForgottenJoinCancels) {
+TEST_P(WaitingTest, AForgottenJoinCancels) {
   const auto device = MakeDevice(2);
   std::atomic<int> started = 0;
   {
@@ -214,7 +215,7 @@ TEST_F(WaitingTest, AForgottenJoinCancels) {
   ExpectWorks(*device);
 }
 
-TEST_F(WaitingTest, EveryReplicaSeesOneOrderAndSynchronizeWaitsForIt) {
+TEST_P(WaitingTest, EveryReplicaSeesOneOrderAndSynchronizeWaitsForIt) {
   const auto device = MakeDevice(3, {.max_pending = 4});
   std::vector<int> seen[3];
   std::vector<int> expected;
@@ -235,7 +236,7 @@ TEST_F(WaitingTest, EveryReplicaSeesOneOrderAndSynchronizeWaitsForIt) {
   for (const auto& order : seen) EXPECT_EQ(order, expected);
 }
 
-TEST_F(WaitingTest, ALaunchWaitsForRoom) {
+TEST_P(WaitingTest, ALaunchWaitsForRoom) {
   const auto device = MakeDevice(2, {.max_pending = 1});
   Execution stuck = device->StartRun(AwaitStop);
   EXPECT_ERROR(device->StartRun(DoNothing, {.timeout = kShort}).Join(),
@@ -249,7 +250,7 @@ TEST_F(WaitingTest, ALaunchWaitsForRoom) {
   stuck.Cancel();
 }
 
-TEST_F(WaitingTest, SynchronizeGivesUpOnWorkThatIgnoresItsToken) {
+TEST_P(WaitingTest, SynchronizeGivesUpOnWorkThatIgnoresItsToken) {
   const auto device = MakeDevice(1, {.timeout = kShort});
   std::atomic<bool> started = false;
   std::atomic<bool> released = false;
@@ -259,14 +260,16 @@ TEST_F(WaitingTest, SynchronizeGivesUpOnWorkThatIgnoresItsToken) {
     return absl::OkStatus();
   });
   WaitUntil([&] { return started.load(); });
-  EXPECT_ERROR(device->Synchronize(), kDeadlineExceeded, "CPU:0", "stop token");
+  EXPECT_ERROR(device->Synchronize(), kDeadlineExceeded, Named("$0"),
+               "stop token");
   released = true;
   EXPECT_ERROR(deaf.Join(), kDeadlineExceeded);
 }
 
-TEST_F(WaitingTest, ThreadsShareDevicesThatShareComponents) {
+TEST_P(WaitingTest, ThreadsShareDevicesThatShareComponents) {
   const std::shared_ptr<ParallelDevice> devices[] = {
-      MakeDevice(2), ParallelDevice::Create({Cpu(1), Cpu(0)}).value()};
+      MakeDevice(2),
+      ParallelDevice::Create({Component(1), Component(0)}).value()};
   std::vector<std::jthread> callers(8);
   for (int32_t caller = 0; caller < 8; ++caller) {
     callers[caller] = std::jthread([&, caller] {
@@ -284,7 +287,7 @@ TEST_F(WaitingTest, ThreadsShareDevicesThatShareComponents) {
   }
 }
 
-TEST_F(WaitingTest, ADeviceRefusesALaunchFromItsOwnWork) {
+TEST_P(WaitingTest, ADeviceRefusesALaunchFromItsOwnWork) {
   const auto device = MakeDevice(2);
   const auto other = MakeDevice(2);
   Execution earlier = device->StartRun(DoNothing);
@@ -300,7 +303,7 @@ TEST_F(WaitingTest, ADeviceRefusesALaunchFromItsOwnWork) {
   EXPECT_OK(earlier.Join());
 }
 
-TEST_F(WaitingTest, CancellationReachesWorkOnAnotherDevice) {
+TEST_P(WaitingTest, CancellationReachesWorkOnAnotherDevice) {
   const auto outer = MakeDevice(1);
   const auto inner = MakeDevice(2);
   std::atomic<int> started = 0;
@@ -321,7 +324,7 @@ TEST_F(WaitingTest, CancellationReachesWorkOnAnotherDevice) {
   }
 }
 
-TEST_F(WaitingTest, DevicesThatLaunchOnEachOtherTimeOut) {
+TEST_P(WaitingTest, DevicesThatLaunchOnEachOtherTimeOut) {
   const auto a = MakeDevice(1, {.timeout = absl::Seconds(1)});
   const auto b = MakeDevice(1);
   std::atomic<int> started = 0;
@@ -339,6 +342,9 @@ TEST_F(WaitingTest, DevicesThatLaunchOnEachOtherTimeOut) {
   status.Update(on_b.Join().status());
   EXPECT_ERROR(status, kDeadlineExceeded);
 }
+
+INSTANTIATE_TEST_SUITE_P(On, WaitingTest, ::testing::ValuesIn(Layouts()),
+                         ::testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace pardev::testing

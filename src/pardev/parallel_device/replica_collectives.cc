@@ -38,6 +38,10 @@ class Operands {
     PARDEV_ASSIGN_OR_RETURN(spec_, input_->spec());
     if (on_gpu_ || input_->device()->traits().host_memory) {
       input_data_ = input_->data();
+      // The work that wrote it may have failed, and a read says how.
+      if (input_data_ == nullptr && spec_.ByteSize().value_or(0) != 0) {
+        return HostBytes::CopyOf(*input_).status();
+      }
     } else {
       PARDEV_ASSIGN_OR_RETURN(input_copy_, HostBytes::CopyOf(*input_));
       input_data_ = input_copy_.bytes().data();

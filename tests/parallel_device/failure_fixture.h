@@ -1,0 +1,87 @@
+// The fixture of the failure suite, which runs on several kinds of device.
+
+#ifndef TESTS_PARALLEL_DEVICE_FAILURE_FIXTURE_H_
+#define TESTS_PARALLEL_DEVICE_FAILURE_FIXTURE_H_
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "absl/strings/substitute.h"
+#include "gtest/gtest.h"
+#include "pardev/collectives/backend_kind.h"
+#include "pardev/collectives/nccl/nccl_team.h"
+#include "pardev/hosts/eager/context.h"
+#include "pardev/parallel_device/parallel_device.h"
+
+namespace pardev::testing {
+
+struct Layout {
+  friend std::ostream& operator<<(std::ostream& out, const Layout& layout) {
+    return out << layout.name;
+  }
+
+  const char* name;
+  std::array<const char*, 4> devices;
+  BackendKind backend;
+};
+
+// Each program that links the suite defines this.
+std::vector<Layout> Layouts();
+
+// Its helpers throw on an error, which fails the test.
+class FailureTest : public ::testing::TestWithParam<Layout> {
+ protected:
+  void SetUp() override {
+    for (const char* name : GetParam().devices) {
+      const auto device = context_->FindDevice(name);
+      if (!device.ok()) GTEST_SKIP() << device.status();
+    }
+    if (GetParam().backend == BackendKind::kNccl) {
+      const absl::Status loads = internal::CheckNcclLoads();
+      if (!loads.ok()) GTEST_SKIP() << loads;
+    }
+  }
+
+  std::shared_ptr<Device> Component(int index) {
+    return context_->FindDevice(GetParam().devices.at(index)).value();
+  }
+
+  // Over the first `size` components.
+  std::shared_ptr<ParallelDevice> MakeDevice(
+      int size, ParallelDeviceOptions options = {}) {
+    std::vector<std::shared_ptr<Device>> components(size);
+    for (int i = 0; i < size; ++i) components[i] = Component(i);
+    options.backend = GetParam().backend;
+    return ParallelDevice::Create(components, options).value();
+  }
+
+  // `text` with the components' names in place of $0, $1 and $2.
+  std::string Named(absl::string_view text) {
+    return absl::Substitute(text, Component(0)->name(), Component(1)->name(),
+                            Component(2)->name());
+  }
+
+  // A tensor in the memory that the communicator of `rank` works on.
+  Tensor RawBuffer(int rank, const std::vector<int32_t>& values) {
+    const auto device = GetParam().backend == BackendKind::kSharedMemory
+                            ? context_->FindDevice("cpu:0").value()
+                            : Component(rank);
+    return MakeTensor<int32_t>(*device, values).value();
+  }
+  static void* Writable(const Tensor& buffer) {
+    return const_cast<void*>(buffer->data());
+  }
+
+ private:
+  const std::unique_ptr<Context> context_ = Context::Create().value();
+};
+
+}  // namespace pardev::testing
+
+#endif  // TESTS_PARALLEL_DEVICE_FAILURE_FIXTURE_H_
