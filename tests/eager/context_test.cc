@@ -100,8 +100,11 @@ TEST_F(ContextTest, FindsDevicesByEveryFormOfName) {
        {"tpu:0", "cpu:1024", "/job:worker/cpu:0", "/task:1/cpu:0"}) {
     EXPECT_ERROR(context_->FindDevice(name), kNotFound, name);
   }
-  EXPECT_ERROR(context_->FindDevice("gpu:0"), kUnimplemented, "gpu:0",
-               "use cpu:0");
+  // The code depends on whether there is a toolkit, and a driver.
+  const absl::Status no_gpu = context_->FindDevice("gpu:999").status();
+  EXPECT_NE(no_gpu.message().find("gpu:999 is not available"),
+            std::string::npos)
+      << no_gpu;
 }
 
 TEST_F(ContextTest, PlacesOpsByTheirInputs) {

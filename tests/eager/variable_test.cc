@@ -175,15 +175,15 @@ TEST_F(VariableTest, AClaimedVariableSharesNoMemory) {
   const Tensor variable = NewVariable(Scalar(1));
   const auto claim = Must(internal::Variable::From(variable)->ClaimFor({}));
   const Tensor read = Read(variable);
-  *claim.memory().data<float>() = 2;
+  *Must(claim.Memory()).data<float>() = 2;
   EXPECT_TRUE(Is(read, {}, {1}));
   const Tensor assigned = Scalar(3);
   EXPECT_OK(ops::AssignVariable(cpu_, variable, assigned));
-  *claim.memory().data<float>() += 1;
+  *Must(claim.Memory()).data<float>() += 1;
   EXPECT_TRUE(Is(assigned, {}, {3}));
   EXPECT_TRUE(Is(Read(variable), {}, {4}));
   EXPECT_OK(ops::DestroyVariable(cpu_, variable));
-  EXPECT_EQ(*claim.memory().data<float>(), 4);
+  EXPECT_EQ(*Must(claim.Memory()).data<float>(), 4);
 }
 
 }  // namespace

@@ -1,15 +1,27 @@
 set(kernel_sources cpu/conversion.cc cpu/elementwise.cc cpu/indexing.cc
     cpu/loops.cc cpu/matmul.cc cpu/random.cc cpu/reduction.cc)
 
+if(PARDEV_HAS_CUDA)
+  set(gpu_sources cuda/cublas.cc cuda/gpu_device.cc cuda/gpu_support.cc
+      cuda/late_errors.cc)
+else()
+  set(gpu_sources cuda/absent.cc)
+endif()
+
 pardev_library(eager
   SOURCES broadcast.cc builtin_ops.cc context.cc dense_tensor.cc device_name.cc
           eager_device.cc op_attributes.cc op_registry.cc ops.cc
           shape_functions.cc value_handlers.cc variable.cc variable_handlers.cc
-          cpu/allocator.cc ${kernel_sources}
-  HEADERS context.h kernel.h ops.h
+          cpu/allocator.cc ${kernel_sources} ${gpu_sources}
+  HEADERS context.h gpu.h kernel.h ops.h
   PUBLIC pardev::parallel_device
   PRIVATE absl::algorithm_container absl::cleanup absl::int128 hwy::hwy
-          pardev_dnnl)
+          pardev::cuda pardev_dnnl)
+
+if(PARDEV_HAS_CUDA)
+  pardev_cuda_kernels(pardev_eager cuda/conversion.cu cuda/elementwise.cu
+    cuda/indexing.cu cuda/reduction.cu)
+endif()
 
 find_path(PARDEV_RANDOM123_INCLUDE_DIR Random123/philox.h REQUIRED)
 target_include_directories(pardev_eager SYSTEM PRIVATE

@@ -8,6 +8,7 @@
 
 #include "absl/strings/string_view.h"
 #include "pardev/hosts/eager/cpu/kernels.h"
+#include "pardev/hosts/eager/cuda/gpu_support.h"
 #include "pardev/hosts/eager/handlers.h"
 #include "pardev/hosts/eager/kernel.h"
 #include "pardev/hosts/eager/op_registry.h"
@@ -114,15 +115,31 @@ OpTable MakeTable() {
   for (auto& [name, kernel] : cpu::Kernels()) {
     table.at(name).kernels[static_cast<size_t>(DeviceType::kCpu)] = kernel;
   }
+  for (auto& [name, kernel] : gpu::Kernels()) {
+    table.at(name).kernels[static_cast<size_t>(DeviceType::kGpu)] = kernel;
+  }
+  return table;
+}
+
+const OpTable& Table() {
+  static const OpTable& table = *new OpTable(MakeTable());
   return table;
 }
 
 }  // namespace
 
 const OpDefinition* FindBuiltinOp(absl::string_view name) {
-  static const OpTable& table = *new OpTable(MakeTable());
+  const OpTable& table = Table();
   const auto found = table.find({name.data(), name.size()});
   return found == table.end() ? nullptr : &found->second;
+}
+
+std::vector<absl::string_view> BuiltinOpNames() {
+  std::vector<absl::string_view> names;
+  for (const auto& [name, definition] : Table()) {
+    names.emplace_back(name.data(), name.size());
+  }
+  return names;
 }
 
 }  // namespace pardev::internal

@@ -19,6 +19,7 @@
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/hosts/eager/builtin_ops.h"
 #include "pardev/hosts/eager/cpu/cpu_device.h"
+#include "pardev/hosts/eager/cuda/gpu_support.h"
 #include "pardev/hosts/eager/dense_tensor.h"
 #include "pardev/hosts/eager/device_name.h"
 #include "pardev/hosts/eager/kernel.h"
@@ -92,6 +93,7 @@ struct Context::State {
   std::shared_ptr<Device> default_device;
 
   std::mutex mutex;
+  std::shared_ptr<internal::gpu::LateErrors> late_errors;
   // By canonical name. Declared last, so that a parallel device's pending work
   // is cancelled before the ops that it runs are gone.
   std::unordered_map<std::string, std::shared_ptr<Device>> devices;
@@ -127,16 +129,20 @@ absl::StatusOr<std::shared_ptr<Device>> Context::FindDevice(
     return found->second;
   }
   if (parsed.IsLocal() && parsed.type == "GPU") {
-    return absl::UnimplementedError(
-        absl::StrCat("cannot use ", internal::Quoted(name),
-                     ": this version of pardev has no GPU devices; use cpu:0, "
-                     "cpu:1 and so on"));
+    PARDEV_ASSIGN_OR_RETURN(
+        std::shared_ptr<Device> device,
+        internal::gpu::CreateDevice(parsed.index.value_or(0), state_->registry,
+                                    state_->options.memory_limit,
+                                    state_->late_errors));
+    state_->devices.emplace(canonical, device);
+    return device;
   }
   if (!parsed.IsLocal() || parsed.type != "CPU" ||
       parsed.index.value_or(0) >= kMaxDevices) {
     return absl::NotFoundError(absl::StrCat(
-        "unknown device ", internal::Quoted(name), "; there are cpu:0 to cpu:",
-        kMaxDevices - 1, " in this process, and any that it has registered"));
+        "unknown device ", internal::Quoted(name),
+        "; there are cpu:0 to cpu:", kMaxDevices - 1,
+        " in this process, its GPUs, and any that it has registered"));
   }
   std::shared_ptr<Device> device = std::make_shared<internal::CpuDevice>(
       canonical, state_->registry, state_->options.memory_limit,

@@ -21,9 +21,10 @@ namespace pardev {
 
 struct ContextOptions {
   // The most bytes that each device may hold; past it, an allocation is
-  // RESOURCE_EXHAUSTED. Tensors of up to 64 bytes are not counted.
+  // RESOURCE_EXHAUSTED. A CPU does not count tensors of up to 64 bytes, and a
+  // GPU does not count its cache.
   std::optional<size_t> memory_limit;
-  // The most bytes of freed memory that each device keeps for reuse.
+  // The most bytes of freed memory that each CPU device keeps for reuse.
   size_t cache_limit = size_t{256} << 20;
 };
 
@@ -42,9 +43,11 @@ class Context final : public Executor {
 
   ~Context() override;
 
-  // Returns a registered device, or "cpu:N" for any N below kMaxDevices, which
-  // is made on first use. A name without an index stands for index 0.
-  // UNIMPLEMENTED for a GPU, and NOT_FOUND for any other.
+  // Returns a registered device, "cpu:N" for N below kMaxDevices, or "gpu:N"
+  // for N below GpuCount(); these are made on first use. A name without an
+  // index stands for index 0. NOT_FOUND for any other, except that a GPU is
+  // FAILED_PRECONDITION without a driver, and UNIMPLEMENTED in a build without
+  // CUDA.
   absl::StatusOr<std::shared_ptr<Device>> FindDevice(absl::string_view name);
 
   // Keeps `device` as the custom device `name`. INVALID_ARGUMENT unless the

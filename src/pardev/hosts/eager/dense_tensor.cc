@@ -25,7 +25,7 @@ DenseTensor::DenseTensor(std::shared_ptr<Device> device, TensorSpec&& spec,
       size_(size) {}
 
 DenseTensor::~DenseTensor() {
-  if (owns_device_memory_) eager_device().FreeMemory(data_, byte_size());
+  if (owns_device_memory_) eager_device().FreeMemory(memory_, byte_size());
 }
 
 EagerDevice& DenseTensor::eager_device() const {
@@ -40,17 +40,18 @@ absl::StatusOr<Tensor> DenseTensor::Create(EagerDevice& device,
                                               std::move(spec), size);
   const size_t bytes = tensor->byte_size();
   if (bytes == 0 || (bytes <= kInlineBytes && device.traits().host_memory)) {
-    tensor->data_ = tensor->inline_;
+    tensor->memory_.data = tensor->inline_;
     return Tensor(std::move(tensor));
   }
-  const absl::StatusOr<void*> memory = device.AllocateMemory(bytes);
+  const absl::StatusOr<DeviceMemory> memory = device.AllocateMemory(bytes);
   if (!memory.ok()) {
+    if (!absl::IsResourceExhausted(memory.status())) return memory.status();
     return WithContext(
         memory.status(),
         absl::StrCat(device.name(), " has no room for the ", bytes,
                      " bytes of ", tensor->spec_.ToString()));
   }
-  tensor->data_ = *memory;
+  tensor->memory_ = *memory;
   tensor->owns_device_memory_ = true;
   return Tensor(std::move(tensor));
 }
@@ -61,7 +62,7 @@ Tensor DenseTensor::View(EagerDevice& device, const Tensor& source,
   auto view = std::make_shared<DenseTensor>(
       device.shared_from_this(), TensorSpec{dense.dtype(), std::move(shape)},
       dense.size_);
-  view->data_ = dense.data_;
+  view->memory_ = dense.memory_;
   view->owner_ = dense.owner_ != nullptr ? dense.owner_ : source;
   return view;
 }
@@ -81,8 +82,11 @@ absl::Status DenseTensor::CopyToHost(absl::Span<std::byte> destination) const {
                      " bytes, but the destination has ", destination.size()));
   }
   if (destination.empty()) return absl::OkStatus();
-  return eager_device().CopyMemory(destination.data(), data_,
-                                   destination.size());
+  return eager_device().Download(destination.data(), *this);
+}
+
+absl::Status DenseTensor::Order(bool update) const {
+  return eager_device().Order(*memory_.buffer, update);
 }
 
 }  // namespace pardev::internal

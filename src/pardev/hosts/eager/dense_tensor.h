@@ -16,6 +16,15 @@
 namespace pardev::internal {
 
 class EagerDevice;
+namespace cuda {
+class Buffer;
+}  // namespace cuda
+
+struct DeviceMemory {
+  void* data = nullptr;
+  // On a GPU, what orders the uses of `data`. Null in host memory.
+  cuda::Buffer* buffer = nullptr;
+};
 
 // A value in an EagerDevice's memory. A small one on the host lies inside this
 // object, so that it costs one allocation.
@@ -53,19 +62,35 @@ class DenseTensor final : public TensorHandle {
   const TensorSpec& dense_spec() const { return spec_; }
   size_t byte_size() const { return size_ * ElementSize(dtype()); }
 
-  KernelInput AsInput() const { return {spec_, size_, data_}; }
+  const DeviceMemory& memory() const { return memory_; }
+
+  // On a GPU, these order what the calling thread enqueues next: a read after
+  // the last write, and an update in place after every earlier use. They fail
+  // if the value is known to be garbage.
+  absl::Status OrderRead() const {
+    return memory_.buffer == nullptr ? absl::OkStatus() : Order(false);
+  }
+  absl::Status OrderUpdate() const {
+    return memory_.buffer == nullptr ? absl::OkStatus() : Order(true);
+  }
+
+  KernelInput AsInput() const { return {spec_, size_, memory_.data}; }
   // Only for a tensor that is new or unshared.
-  KernelOutput AsOutput() const { return {spec_, size_, data_}; }
+  KernelOutput AsOutput() const { return {spec_, size_, memory_.data}; }
 
   absl::StatusOr<Shape> shape() const override { return spec_.shape; }
   absl::StatusOr<TensorSpec> spec() const override { return spec_; }
   absl::Status CopyToHost(absl::Span<std::byte> destination) const override;
-  const void* data() const override { return data_; }
+  const void* data() const override {
+    return OrderRead().ok() ? memory_.data : nullptr;
+  }
 
  private:
+  absl::Status Order(bool update) const;
+
   TensorSpec spec_;
   size_t size_;
-  void* data_ = nullptr;
+  DeviceMemory memory_;
   bool owns_device_memory_ = false;
   Tensor owner_;  // Set in a view, and never itself a view.
   alignas(std::max_align_t) std::byte inline_[kInlineBytes];

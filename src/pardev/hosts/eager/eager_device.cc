@@ -168,7 +168,7 @@ absl::StatusOr<Tensors> EagerDevice::RunBuiltin(const OpDefinition& definition,
   const OpCall call = {*this, op.attributes, inputs, replica,
                        definition.kernels[static_cast<size_t>(type_)]};
   if (definition.handler != nullptr) return definition.handler(call);
-  if (definition.elementwise &&
+  if (definition.elementwise && type_ == DeviceType::kCpu &&
       ShareAnArithmeticSpec(inputs.front(), inputs.back())) {
     return RunElementwise(call);
   }
@@ -232,6 +232,10 @@ absl::StatusOr<Tensors> EagerDevice::RunKernel(const OpDefinition& definition,
   if (definition.forwards_input && specs->front() == input_specs.front()) {
     return Tensors{inputs.front()};
   }
+  // First, so that the outputs inherit a failure of the work behind the inputs.
+  for (const Tensor& input : inputs) {
+    PARDEV_RETURN_IF_ERROR(DenseTensor::Of(input).OrderRead());
+  }
   Tensors outputs;
   absl::InlinedVector<KernelOutput, 2> output_buffers;
   for (TensorSpec& spec : *specs) {
@@ -240,8 +244,8 @@ absl::StatusOr<Tensors> EagerDevice::RunKernel(const OpDefinition& definition,
     output_buffers.push_back(DenseTensor::Of(output).AsOutput());
     outputs.push_back(std::move(output));
   }
-  PARDEV_RETURN_IF_ERROR(
-      kernel({op.attributes, input_buffers, output_buffers, *this, replica}));
+  PARDEV_RETURN_IF_ERROR(Launch(
+      kernel, {op.attributes, input_buffers, output_buffers, *this, replica}));
   return outputs;
 }
 
@@ -273,7 +277,8 @@ absl::StatusOr<Tensor> EagerDevice::CopyFromHost(
   }
   PARDEV_ASSIGN_OR_RETURN(Allocation result, Allocate(spec));
   if (size > 0) {
-    PARDEV_RETURN_IF_ERROR(CopyMemory(result.data, bytes.data(), size));
+    PARDEV_RETURN_IF_ERROR(
+        Upload(DenseTensor::Of(result.tensor), bytes.data()));
   }
   return std::move(result.tensor);
 }
@@ -282,8 +287,7 @@ absl::StatusOr<Tensor> EagerDevice::Clone(const Tensor& tensor) {
   const DenseTensor& source = DenseTensor::Of(tensor);
   PARDEV_ASSIGN_OR_RETURN(Allocation result, Allocate(source.dense_spec()));
   if (source.byte_size() > 0) {
-    PARDEV_RETURN_IF_ERROR(
-        CopyMemory(result.data, source.data(), source.byte_size()));
+    PARDEV_RETURN_IF_ERROR(Copy(DenseTensor::Of(result.tensor), source));
   }
   return std::move(result.tensor);
 }
@@ -300,6 +304,7 @@ absl::StatusOr<Tensor> EagerDevice::Import(const Tensor& tensor) {
     if (traits().host_memory && tensor->device()->traits().host_memory) {
       return DenseTensor::View(*this, tensor, dense->dense_spec().shape);
     }
+    return Clone(tensor);
   }
   if (const Variable* variable = Variable::From(tensor)) {
     return variable->SnapshotOn(*this);

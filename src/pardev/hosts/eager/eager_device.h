@@ -11,6 +11,7 @@
 #include "absl/types/span.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/fork_guard.h"
+#include "pardev/hosts/eager/dense_tensor.h"
 #include "pardev/hosts/eager/kernel.h"
 #include "pardev/hosts/eager/op_registry.h"
 #include "pardev/parallel_device/device.h"
@@ -21,7 +22,8 @@
 namespace pardev::internal {
 
 // What the runtime's own devices share: finding an op, bringing in its inputs,
-// checking shapes, and running it. A type of device adds only its memory.
+// checking shapes, and running it. A type of device adds its memory, and
+// how work on that memory is ordered.
 class EagerDevice : public Device {
  public:
   DeviceType type() const { return type_; }
@@ -34,14 +36,31 @@ class EagerDevice : public Device {
   absl::StatusOr<Tensor> CopyIn(const Tensor& tensor) final;
   absl::StatusOr<Allocation> Allocate(const TensorSpec& spec) final;
 
-  // Copies a DenseTensor into new memory of this device.
+  // Copies a DenseTensor of any device into new memory of this device.
   absl::StatusOr<Tensor> Clone(const Tensor& tensor);
 
+  // Runs a kernel whose memory has been ordered.
+  absl::Status Launch(const Kernel& kernel, const KernelCall& call) {
+    return type_ == DeviceType::kCpu ? kernel(call) : Enqueue(kernel, call);
+  }
+
   // `bytes` is never 0. Memory may be freed on any thread, and after a fork.
-  virtual absl::StatusOr<void*> AllocateMemory(size_t bytes) = 0;
-  virtual void FreeMemory(void* memory, size_t bytes) = 0;
-  // Each side is in this device's memory or in the host's.
-  virtual absl::Status CopyMemory(void* to, const void* from, size_t bytes) = 0;
+  virtual absl::StatusOr<DeviceMemory> AllocateMemory(size_t bytes) = 0;
+  virtual void FreeMemory(const DeviceMemory& memory, size_t bytes) = 0;
+
+  // These copy a whole tensor, which is never empty. `to` is new.
+  virtual absl::Status Upload(const DenseTensor& to, const void* host) = 0;
+  virtual absl::Status Download(void* host, const DenseTensor& from) = 0;
+  // `from` lives on any EagerDevice.
+  virtual absl::Status Copy(const DenseTensor& to, const DenseTensor& from) = 0;
+
+  // Only a GPU overrides these two. See DenseTensor::OrderRead, and Launch.
+  virtual absl::Status Order(const cuda::Buffer& /*buffer*/, bool /*update*/) {
+    return absl::OkStatus();
+  }
+  virtual absl::Status Enqueue(const Kernel& kernel, KernelCall call) {
+    return kernel(call);
+  }
 
  protected:
   // The context owns `registry`. A function may hold tensors, and so devices,

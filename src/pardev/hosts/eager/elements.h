@@ -4,17 +4,15 @@
 #ifndef PARDEV_HOSTS_EAGER_ELEMENTS_H_
 #define PARDEV_HOSTS_EAGER_ELEMENTS_H_
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <limits>
 #include <type_traits>
 
-#ifdef __CUDACC__
-#define PARDEV_HOST_DEVICE __host__ __device__
-#else
-#define PARDEV_HOST_DEVICE
-#endif
+#include "pardev/cuda/host_device.h"
 
 namespace pardev::internal::elements {
 
@@ -174,6 +172,23 @@ PARDEV_HOST_DEVICE void MomentumStep(T& weight, T& velocity, T gradient,
   const T updated = (momentum * velocity) + gradient;
   velocity = updated;
   weight -= learning_rate * updated;
+}
+
+// Returns one example's loss, and writes its gradient to `backprop`.
+template <typename T>
+PARDEV_HOST_DEVICE T ExampleLoss(const T* logits, size_t classes, size_t label,
+                                 T* backprop) {
+  T top = logits[0];
+  for (size_t i = 1; i < classes; ++i) top = std::max(top, logits[i]);
+  double total = 0;
+  for (size_t i = 0; i < classes; ++i) {
+    backprop[i] = Exp()(logits[i] - top);
+    total += backprop[i];
+  }
+  const auto divisor = static_cast<T>(total);
+  for (size_t i = 0; i < classes; ++i) backprop[i] /= divisor;
+  backprop[label] -= 1;
+  return static_cast<T>(Log()(total) - (logits[label] - top));
 }
 
 // Maps random bits, as many as T has, into [low, high).

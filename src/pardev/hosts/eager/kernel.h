@@ -36,7 +36,7 @@ using ShapeFunction = std::function<absl::StatusOr<TensorSpecs>(
     const Attributes& attributes, absl::Span<const TensorSpec> inputs)>;
 
 // Dense, row-major memory on the running device, aligned for its elements. It
-// is valid only during the call.
+// is valid only during the call, and for work enqueued on the call's stream.
 template <typename Void>
 class KernelBuffer {
  public:
@@ -71,6 +71,9 @@ struct KernelCall {
   Device& device;
   // Null unless a parallel device is running the op.
   Replica* replica = nullptr;
+  // On a GPU, the cudaStream_t on which to enqueue all work; that GPU is the
+  // current one during the call. Null on a CPU.
+  void* stream = nullptr;
 
   // Long work should poll this. Without a replica it never asks to stop.
   std::stop_token stop_token() const {
@@ -78,8 +81,9 @@ struct KernelCall {
   }
 };
 
-// Fills every output. It may be called from several threads at once, and may
-// throw. After a failure the outputs are dropped.
+// Fills every output, or on a GPU enqueues the work that will. It may be called
+// from several threads at once, and may throw. After a failure the outputs are
+// dropped.
 using Kernel = std::function<absl::Status(const KernelCall& call)>;
 
 // Runs a function's ops on the device, and as the replica, that is running the

@@ -5,6 +5,10 @@
 //
 // Arithmetic takes float32, float64, int32 and int64, and never converts: the
 // inputs share a dtype. Integers wrap. A negative axis counts from the end.
+//
+// A GPU finds a division by zero, or an index or label out of range, after the
+// op has returned. Reads fail with it until Device::Synchronize has reported
+// it.
 
 #ifndef PARDEV_HOSTS_EAGER_OPS_H_
 #define PARDEV_HOSTS_EAGER_OPS_H_

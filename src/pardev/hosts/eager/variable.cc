@@ -120,6 +120,7 @@ absl::StatusOr<Variable::Claim> Variable::ClaimFor(
   if (!DenseTensor::IsUnshared(value_)) {
     PARDEV_ASSIGN_OR_RETURN(value_, eager_device().Clone(value_));
   }
+  PARDEV_RETURN_IF_ERROR(DenseTensor::Of(value_).OrderRead());
   ++claims_;
   return Claim(this);
 }
@@ -132,8 +133,10 @@ Variable::Claim::~Claim() {
   }
 }
 
-KernelOutput Variable::Claim::memory() const {
-  return DenseTensor::Of(variable_->value_).AsOutput();
+absl::StatusOr<KernelOutput> Variable::Claim::Memory() const {
+  const DenseTensor& value = DenseTensor::Of(variable_->value_);
+  PARDEV_RETURN_IF_ERROR(value.OrderUpdate());
+  return value.AsOutput();
 }
 
 absl::Status Variable::CopyToHost(absl::Span<std::byte> /*destination*/) const {

@@ -55,8 +55,9 @@ class Variable final : public TensorHandle {
     ~Claim();
 
     std::mutex& mutex() const { return variable_->mutex_; }
-    // Valid while mutex() is held.
-    KernelOutput memory() const;
+    // Valid while mutex() is held. On a GPU, orders the calling thread's work
+    // after every earlier use, which fails only if the GPU has.
+    absl::StatusOr<KernelOutput> Memory() const;
 
    private:
     friend class Variable;

@@ -40,7 +40,9 @@ absl::StatusOr<const Variable*> VariableInput(const OpCall& call,
 
 absl::StatusOr<KernelInput> ValueInput(const OpCall& call, size_t index) {
   PARDEV_RETURN_IF_ERROR(CheckIsValue(call.inputs[index]));
-  return DenseTensor::Of(call.inputs[index]).AsInput();
+  const DenseTensor& value = DenseTensor::Of(call.inputs[index]);
+  PARDEV_RETURN_IF_ERROR(value.OrderRead());
+  return value.AsInput();
 }
 
 absl::StatusOr<Variable::Claim> ClaimInput(const OpCall& call, size_t index,
@@ -125,8 +127,10 @@ absl::StatusOr<Tensors> AssignAddVariable(const OpCall& call) {
   PARDEV_ASSIGN_OR_RETURN(const Variable::Claim claim,
                           ClaimInput(call, 0, value.spec()));
   const std::scoped_lock lock(claim.mutex());
-  PARDEV_RETURN_IF_ERROR(call.kernel(
-      {call.attributes, {value}, {claim.memory()}, call.device, call.replica}));
+  PARDEV_ASSIGN_OR_RETURN(const KernelOutput total, claim.Memory());
+  PARDEV_RETURN_IF_ERROR(call.device.Launch(
+      call.kernel,
+      {call.attributes, {value}, {total}, call.device, call.replica}));
   return Tensors();
 }
 
@@ -153,11 +157,14 @@ absl::StatusOr<Tensors> ApplyMomentum(const OpCall& call) {
   }
   for (const auto& [variable, velocity, gradient] : updates) {
     const std::scoped_lock lock(variable.mutex(), velocity.mutex());
-    PARDEV_RETURN_IF_ERROR(call.kernel({call.attributes,
-                                        {gradient},
-                                        {variable.memory(), velocity.memory()},
-                                        call.device,
-                                        call.replica}));
+    PARDEV_ASSIGN_OR_RETURN(const KernelOutput weights, variable.Memory());
+    PARDEV_ASSIGN_OR_RETURN(const KernelOutput velocities, velocity.Memory());
+    PARDEV_RETURN_IF_ERROR(
+        call.device.Launch(call.kernel, {call.attributes,
+                                         {gradient},
+                                         {weights, velocities},
+                                         call.device,
+                                         call.replica}));
   }
   return Tensors();
 }

@@ -10,7 +10,9 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "pardev/device_thread/status_macros.h"
 #include "pardev/hosts/eager/cpu/allocator.h"
+#include "pardev/hosts/eager/dense_tensor.h"
 #include "pardev/hosts/eager/eager_device.h"
 #include "pardev/hosts/eager/kernel.h"
 #include "pardev/hosts/eager/op_registry.h"
@@ -27,17 +29,27 @@ class CpuDevice final : public EagerDevice {
                     std::move(registry)),
         allocator_(memory_limit, cache_limit) {}
 
-  absl::StatusOr<void*> AllocateMemory(size_t bytes) override {
-    return allocator_.Allocate(bytes);
+  absl::StatusOr<DeviceMemory> AllocateMemory(size_t bytes) override {
+    PARDEV_ASSIGN_OR_RETURN(void* const data, allocator_.Allocate(bytes));
+    return DeviceMemory{data};
   }
 
-  void FreeMemory(void* memory, size_t bytes) override {
-    allocator_.Free(memory, bytes);
+  void FreeMemory(const DeviceMemory& memory, size_t bytes) override {
+    allocator_.Free(memory.data, bytes);
   }
 
-  absl::Status CopyMemory(void* to, const void* from, size_t bytes) override {
-    std::memcpy(to, from, bytes);
+  absl::Status Upload(const DenseTensor& to, const void* host) override {
+    std::memcpy(to.memory().data, host, to.byte_size());
     return absl::OkStatus();
+  }
+
+  absl::Status Download(void* host, const DenseTensor& from) override {
+    std::memcpy(host, from.memory().data, from.byte_size());
+    return absl::OkStatus();
+  }
+
+  absl::Status Copy(const DenseTensor& to, const DenseTensor& from) override {
+    return from.eager_device().Download(to.memory().data, from);
   }
 
  private:

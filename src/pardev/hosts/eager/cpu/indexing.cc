@@ -41,10 +41,6 @@ absl::Status ForEachIndex(const KernelInput& indices, int64_t limit,
   });
 }
 
-size_t RowSize(const KernelInput& x) {
-  return x.size() == 0 ? 0 : x.size() / x.spec().shape[0];
-}
-
 absl::Status Gather(const KernelCall& call) {
   const KernelInput& x = call.inputs[0];
   const size_t bytes = RowSize(x) * ElementSize(x.spec().dtype);
@@ -70,22 +66,6 @@ absl::Status GatherGrad(const KernelCall& call) {
   });
 }
 
-// Returns one example's loss, and writes its gradient to `backprop`.
-template <typename T>
-T ExampleLoss(const T* logits, size_t classes, size_t label, T* backprop) {
-  T top = logits[0];
-  for (size_t i = 1; i < classes; ++i) top = std::max(top, logits[i]);
-  double total = 0;
-  for (size_t i = 0; i < classes; ++i) {
-    backprop[i] = elements::Exp()(logits[i] - top);
-    total += backprop[i];
-  }
-  const auto divisor = static_cast<T>(total);
-  for (size_t i = 0; i < classes; ++i) backprop[i] /= divisor;
-  backprop[label] -= 1;
-  return static_cast<T>(elements::Log()(total) - (logits[label] - top));
-}
-
 absl::Status CrossEntropy(const KernelCall& call) {
   const KernelInput& logits = call.inputs[0];
   const size_t classes = RowSize(logits);
@@ -94,8 +74,9 @@ absl::Status CrossEntropy(const KernelCall& call) {
                         [&](size_t example, size_t label) {
                           const size_t at = example * classes;
                           call.outputs[0].data<T>()[example] =
-                              ExampleLoss(logits.data<T>() + at, classes, label,
-                                          call.outputs[1].data<T>() + at);
+                              elements::ExampleLoss(
+                                  logits.data<T>() + at, classes, label,
+                                  call.outputs[1].data<T>() + at);
                         });
   });
 }

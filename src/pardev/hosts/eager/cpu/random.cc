@@ -1,43 +1,23 @@
-#include <Random123/philox.h>
-
 #include <cstddef>
-#include <cstdint>
 
 #include "absl/status/status.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/hosts/eager/cpu/kernels.h"
-#include "pardev/hosts/eager/elements.h"
 #include "pardev/hosts/eager/kernel.h"
 #include "pardev/hosts/eager/op_attributes.h"
 #include "pardev/hosts/eager/ops.h"
+#include "pardev/hosts/eager/random_elements.h"
 
 namespace pardev::internal::cpu {
 namespace {
 
-// Philox4x32-10, keyed by the seed. Its counter is the block, then the stream.
-philox4x32_ctr_t RandomBlock(const ops::RandomOptions& options,
-                             uint64_t block) {
-  const auto low = [](uint64_t x) { return static_cast<uint32_t>(x); };
-  const auto high = [](uint64_t x) { return static_cast<uint32_t>(x >> 32); };
-  const philox4x32_ctr_t counter = {
-      {low(block), high(block), low(options.stream), high(options.stream)}};
-  const philox4x32_key_t key = {{low(options.seed), high(options.seed)}};
-  return philox4x32(counter, key);
-}
-
 template <typename T>
 void FillUniform(const ops::RandomOptions& options, T* out, size_t size) {
-  constexpr size_t kWords = sizeof(T) / sizeof(uint32_t);
-  constexpr size_t kPerBlock = 4 / kWords;
-  philox4x32_ctr_t block = {};
+  const elements::UniformSequence<T> sequence(options);
+  elements::RandomBlock block = {};
   for (size_t i = 0; i < size; ++i) {
-    const uint64_t index = static_cast<uint64_t>(options.offset) + i;
-    const size_t word = index % kPerBlock * kWords;
-    if (i == 0 || word == 0) block = RandomBlock(options, index / kPerBlock);
-    uint64_t bits = block.v[word];
-    if constexpr (kWords == 2) bits = (bits << 32) | block.v[word + 1];
-    out[i] = elements::Uniform(bits, static_cast<T>(options.minval),
-                               static_cast<T>(options.maxval));
+    if (i == 0 || sequence.StartsBlock(i)) block = sequence.BlockOf(i);
+    out[i] = sequence.At(i, block);
   }
 }
 
