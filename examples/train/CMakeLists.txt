@@ -1,8 +1,12 @@
 find_package(CLI11 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 
-pardev_program(pardev_train
-  SOURCES dataset.cc flags.cc main.cc model.cc report.cc trainer.cc
-  LIBRARIES pardev::pardev absl::str_format CLI11::CLI11
-            nlohmann_json::nlohmann_json)
+# The tests link these objects too, against their double of CUDA.
+add_library(pardev_train_objects OBJECT
+  dataset.cc flags.cc main.cc model.cc report.cc trainer.cc)
+pardev_set_options(pardev_train_objects)
+target_link_libraries(pardev_train_objects PUBLIC
+  pardev::pardev absl::str_format CLI11::CLI11 nlohmann_json::nlohmann_json)
+
+pardev_program(pardev_train LIBRARIES pardev_train_objects)
 install(TARGETS pardev_train)

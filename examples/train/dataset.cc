@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -73,13 +74,28 @@ absl::StatusOr<Tensor> CheckedLabels(const IdxFile& file, int64_t images) {
   return labels;
 }
 
+// Copies `tensor` once to each device, however often that is listed.
+absl::StatusOr<Tensor> Distribute(const Tensor& tensor,
+                                  pardev::ParallelDevice& device) {
+  std::map<pardev::Device*, Tensor> copies;
+  pardev::Tensors parts;
+  for (const auto& component : device.replica_devices()) {
+    Tensor& copy = copies[component.get()];
+    if (copy == nullptr) {
+      PARDEV_ASSIGN_OR_RETURN(copy, component->CopyIn(tensor));
+    }
+    parts.push_back(copy);
+  }
+  return device.Pack(parts);
+}
+
 absl::StatusOr<Examples> LoadExamples(const std::filesystem::path& folder,
                                       absl::string_view split,
+                                      pardev::Device& host,
                                       pardev::ParallelDevice& device) {
-  pardev::Device& first = *device.replica_devices()[0];
   PARDEV_ASSIGN_OR_RETURN(
       const IdxFile image_file,
-      Read(folder, absl::StrCat(split, "-images-idx3-ubyte"), first));
+      Read(folder, absl::StrCat(split, "-images-idx3-ubyte"), host));
   PARDEV_ASSIGN_OR_RETURN(const int64_t pixels,
                           pardev::ElementCount(image_file.spec.shape));
   if (image_file.spec.shape.size() < 2 || pixels == 0) {
@@ -90,16 +106,16 @@ absl::StatusOr<Examples> LoadExamples(const std::filesystem::path& folder,
   examples.count = image_file.spec.shape[0];
   examples.features = pixels / examples.count;
   PARDEV_ASSIGN_OR_RETURN(const Tensor images,
-                          ops::Reshape(first, image_file.tensor,
+                          ops::Reshape(host, image_file.tensor,
                                        {examples.count, examples.features}));
-  PARDEV_ASSIGN_OR_RETURN(examples.images, device.CopyIn(images));
+  PARDEV_ASSIGN_OR_RETURN(examples.images, Distribute(images, device));
 
   PARDEV_ASSIGN_OR_RETURN(
       const IdxFile label_file,
-      Read(folder, absl::StrCat(split, "-labels-idx1-ubyte"), first));
+      Read(folder, absl::StrCat(split, "-labels-idx1-ubyte"), host));
   PARDEV_ASSIGN_OR_RETURN(const Tensor labels,
                           CheckedLabels(label_file, examples.count));
-  PARDEV_ASSIGN_OR_RETURN(examples.labels, device.CopyIn(labels));
+  PARDEV_ASSIGN_OR_RETURN(examples.labels, Distribute(labels, device));
   return examples;
 }
 
@@ -122,10 +138,13 @@ absl::StatusOr<Tensor> Center(pardev::ParallelDevice& device,
 }  // namespace
 
 absl::StatusOr<Dataset> LoadDataset(const std::filesystem::path& folder,
+                                    pardev::Device& host,
                                     pardev::ParallelDevice& device) {
   Dataset data;
-  PARDEV_ASSIGN_OR_RETURN(data.train, LoadExamples(folder, "train", device));
-  PARDEV_ASSIGN_OR_RETURN(data.test, LoadExamples(folder, "t10k", device));
+  PARDEV_ASSIGN_OR_RETURN(data.train,
+                          LoadExamples(folder, "train", host, device));
+  PARDEV_ASSIGN_OR_RETURN(data.test,
+                          LoadExamples(folder, "t10k", host, device));
   if (data.train.features != data.test.features) {
     return absl::InvalidArgumentError(absl::StrCat(
         folder.string(), ": training images have ", data.train.features,

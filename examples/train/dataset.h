@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
@@ -14,7 +15,7 @@ namespace train {
 
 inline constexpr int64_t kClasses = 10;
 
-// Parallel tensors, whose CPU replicas all share one copy.
+// Parallel tensors, with one copy for all CPUs and one on each GPU.
 struct Examples {
   pardev::Tensor images;  // [count, features], of the file's element type.
   pardev::Tensor labels;  // int64[count], each below kClasses.
@@ -28,8 +29,9 @@ struct Dataset {
   Examples test;
 };
 
-// Reads and checks the four IDX files in `folder`.
+// Reads and checks the four IDX files in `folder` on `host`, a CPU.
 absl::StatusOr<Dataset> LoadDataset(const std::filesystem::path& folder,
+                                    pardev::Device& host,
                                     pardev::ParallelDevice& device);
 
 struct Batch {

@@ -16,6 +16,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/string_view.h"
 #include "pardev/device_thread/cpus.h"
+#include "pardev/hosts/eager/gpu.h"
 
 namespace train {
 namespace {
@@ -25,10 +26,14 @@ namespace {
 constexpr int kMinExamplesPerDevice = 32;
 
 std::vector<std::string> DefaultDevices(int batch) {
+  const int gpus = pardev::GpuCount();
   std::vector<std::string> devices(
-      std::clamp(batch / kMinExamplesPerDevice, 1, pardev::UsableCoreCount()));
+      std::clamp(batch / kMinExamplesPerDevice, 1,
+                 gpus > 0 ? gpus : pardev::UsableCoreCount()));
   int index = 0;
-  for (std::string& device : devices) device = absl::StrCat("cpu:", index++);
+  for (std::string& device : devices) {
+    device = absl::StrCat(gpus > 0 ? "gpu:" : "cpu:", index++);
+  }
   return devices;
 }
 
@@ -71,8 +76,8 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc,
   app.option_defaults()->always_capture_default()->take_last();
   const CLI::Option* devices_option = app.add_option(
       "--devices", devices,
-      absl::StrCat("Such as cpu:0,cpu:1. Default: one per core, and at most "
-                   "one per ",
+      absl::StrCat("Such as gpu:0,gpu:1 or cpu:0,cpu:1. Default: the GPUs, or "
+                   "without any a CPU per core; at most one per ",
                    kMinExamplesPerDevice, " examples of a batch"));
   app.add_option("--data", flags.data,
                  "A folder with the four IDX files of Fashion-MNIST or MNIST");

@@ -20,6 +20,7 @@
 #include "model.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/hosts/eager/context.h"
+#include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/training/optimizer.h"
 #include "pardev/training/sgd.h"
@@ -29,8 +30,10 @@
 namespace train {
 namespace {
 
-absl::Status Train(const Flags& flags, pardev::ParallelDevice& device) {
-  PARDEV_ASSIGN_OR_RETURN(const Dataset data, LoadDataset(flags.data, device));
+absl::Status Train(const Flags& flags, pardev::Device& host,
+                   pardev::ParallelDevice& device) {
+  PARDEV_ASSIGN_OR_RETURN(const Dataset data,
+                          LoadDataset(flags.data, host, device));
   PARDEV_ASSIGN_OR_RETURN(
       const Model model,
       Model::Create(device, {data.train.features, flags.hidden, kClasses},
@@ -40,6 +43,9 @@ absl::Status Train(const Flags& flags, pardev::ParallelDevice& device) {
       pardev::CreateSgd(
           device, model.variables(),
           {.learning_rate = flags.learning_rate, .momentum = flags.momentum}));
+
+  // So that the first epoch's time does not include the uploads.
+  PARDEV_RETURN_IF_ERROR(device.Synchronize());
 
   std::mt19937_64 random(flags.seed);
   std::vector<int64_t> order(data.train.count);
@@ -84,7 +90,9 @@ absl::Status Main(int argc, const char* const* argv) try {
   PARDEV_ASSIGN_OR_RETURN(
       const std::shared_ptr<pardev::ParallelDevice> device,
       context->CreateParallelDevice("parallel:0", flags->devices));
-  return Train(*flags, *device);
+  PARDEV_ASSIGN_OR_RETURN(const std::shared_ptr<pardev::Device> host,
+                          context->FindDevice("cpu:0"));
+  return Train(*flags, *host, *device);
 } catch (const std::exception& error) {
   return absl::UnknownError(error.what());
 }

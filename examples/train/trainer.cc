@@ -68,6 +68,8 @@ absl::StatusOr<double> MeanOverBatches(pardev::ParallelDevice& device,
     return Tensors{total};
   };
   PARDEV_ASSIGN_OR_RETURN(const Tensors totals, device.RunAndPack(sum));
+  // On a GPU, the work has so far only been enqueued.
+  PARDEV_RETURN_IF_ERROR(device.Synchronize());
   PARDEV_ASSIGN_OR_RETURN(const double total,
                           pardev::ToScalar<double>(totals[0]));
   return total / static_cast<double>(count);

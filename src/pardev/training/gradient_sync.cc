@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
 #include <utility>
 #include <vector>
 
@@ -10,12 +11,12 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
+#include "pardev/collectives/communicator.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/reduction.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/parallel_device/executor.h"
-#include "pardev/parallel_device/host_values.h"
 #include "pardev/parallel_device/op.h"
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/replica.h"
@@ -40,19 +41,29 @@ absl::StatusOr<Tensor> SumOver(Executor& executor, const Tensor& losses,
   return executor.ExecuteOne({op::kDiv}, {sum, divisor});
 }
 
-// 1 for each gradient that some replica has, and 0 for the rest.
-absl::StatusOr<std::vector<uint8_t>> PresentAnywhere(
+// Whether some replica has each gradient. The flags travel as the bits of a row
+// count, which replicas exchange on the host, so that none waits for its GPU.
+absl::StatusOr<std::vector<bool>> PresentAnywhere(
     Replica& replica, absl::Span<const Tensor> gradients) {
-  std::vector<uint8_t> present;
-  present.reserve(gradients.size());
-  for (const Tensor& gradient : gradients) {
-    present.push_back(gradient != nullptr ? 1 : 0);
-  }
-  PARDEV_ASSIGN_OR_RETURN(const Tensor here,
-                          MakeTensor<uint8_t>(replica.device(), present));
-  PARDEV_ASSIGN_OR_RETURN(const Tensor anywhere,
-                          replica.AllReduce(here, Reduction::kMax));
-  return ToVector<uint8_t>(anywhere);
+  constexpr size_t kFlagsPerCall = 24;
+  PARDEV_ASSIGN_OR_RETURN(Communicator* const peers, replica.communicator());
+  std::vector<bool> present;
+  do {
+    const auto part = gradients.subspan(present.size(), kFlagsPerCall);
+    int64_t flags = 0;
+    for (size_t i = 0; i < part.size(); ++i) {
+      if (part[i] != nullptr) flags |= int64_t{1} << i;
+    }
+    // The replicas must agree on the second dimension.
+    PARDEV_ASSIGN_OR_RETURN(
+        const std::vector<int64_t> all,
+        peers->AllGatherRows({DType::kBool, {flags, std::ssize(gradients)}}));
+    for (const int64_t theirs : all) flags |= theirs;
+    for (size_t i = 0; i < part.size(); ++i) {
+      present.push_back(((flags >> i) & 1) != 0);
+    }
+  } while (present.size() < gradients.size());
+  return present;
 }
 
 }  // namespace
@@ -93,11 +104,11 @@ absl::StatusOr<Tensors> AllReduceGradients(Replica& replica,
                                            Reduction reduction) {
   PARDEV_RETURN_IF_ERROR(internal::CheckVariables(variables));
   PARDEV_RETURN_IF_ERROR(internal::CheckGradientCount(variables, gradients));
-  PARDEV_ASSIGN_OR_RETURN(const std::vector<uint8_t> present,
+  PARDEV_ASSIGN_OR_RETURN(const std::vector<bool> present,
                           PresentAnywhere(replica, gradients));
   Tensors results(gradients.size());
   for (size_t i = 0; i < gradients.size(); ++i) {
-    if (present[i] == 0) continue;
+    if (!present[i]) continue;
     Tensor local = gradients[i];
     if (local == nullptr) {
       PARDEV_ASSIGN_OR_RETURN(
