@@ -1,6 +1,7 @@
 # The doubles of the CUDA runtime, cuBLAS and NCCL. Linked ahead of pardev's
 # libraries, it supplies every CUDA function, so the real runtime stays out.
 add_library(pardev_gpu_double SHARED
+  cublas.cc
   machine.cc memory.cc streams.cc
 )
 pardev_set_options(pardev_gpu_double)

@@ -10,4 +10,11 @@ if(PARDEV_BUILD_PROGRAMS)
   target_compile_definitions(train_program_test PRIVATE
     PARDEV_TRAIN="$<TARGET_FILE:pardev_train>")
   add_dependencies(train_program_test pardev_train)
+
+  if(PARDEV_HAS_CUDA)
+    pardev_program_on_double(pardev_train_on_double LIBRARIES pardev_train_objects)
+    target_compile_definitions(train_program_test PRIVATE
+      PARDEV_TRAIN_ON_DOUBLE="$<TARGET_FILE:pardev_train_on_double>")
+    add_dependencies(train_program_test pardev_train_on_double)
+  endif()
 endif()

@@ -57,12 +57,12 @@ class TrainProgramTest : public ::testing::Test {
   }
 
   const TemporaryFolder& folder() const { return folder_; }
+  void set_program(const char* program) { program_ = program; }
 
   // Sends stderr to `terminal`, if given.
   Outcome Train(const Arguments& extra, const char* terminal = nullptr) const {
-    Arguments arguments = {PARDEV_TRAIN, "--data", folder_.path(),
-                           "--hidden",   "16",     "--batch",
-                           "32"};
+    Arguments arguments = {
+        program_, "--data", folder_.path(), "--hidden", "16", "--batch", "32"};
     arguments.insert(arguments.end(), extra.begin(), extra.end());
     std::vector<char*> argv;
     for (std::string& argument : arguments) argv.push_back(argument.data());
@@ -131,7 +131,37 @@ class TrainProgramTest : public ::testing::Test {
   }
 
   TemporaryFolder folder_;
+  const char* program_ = PARDEV_TRAIN;
 };
+
+#ifdef PARDEV_TRAIN_ON_DOUBLE
+// The double prints any breach of CUDA's rules on stderr, which must be empty.
+TEST_F(TrainProgramTest, GpusGiveTheResultOfOneCpu) {
+  const std::vector<Json> expected = Epochs({"--devices", "cpu:0"});
+  ASSERT_EQ(expected.size(), 3);
+  set_program(PARDEV_TRAIN_ON_DOUBLE);
+  for (const char* devices : {"gpu:0", "gpu:0,gpu:1", "gpu:0,gpu:0",
+                              "cpu:0,gpu:0", "gpu:2,gpu:0,gpu:1"}) {
+    SCOPED_TRACE(devices);
+    const std::vector<Json> epochs = Epochs({"--devices", devices});
+    ASSERT_EQ(epochs.size(), expected.size());
+    for (size_t i = 0; i < epochs.size(); ++i) {
+      EXPECT_NEAR(epochs[i]["loss"], expected[i]["loss"], 1e-5);
+      EXPECT_EQ(epochs[i]["accuracy"], expected[i]["accuracy"]);
+    }
+  }
+  ExpectError({"--devices", "gpu:0,gpu:9"}, {"gpu:9"});
+}
+
+TEST_F(TrainProgramTest, UsesTheGpusByDefault) {
+  set_program(PARDEV_TRAIN_ON_DOUBLE);
+  // The order of summing, and so the last bits, depend on the devices.
+  const Json loss = Epochs({"--batch", "200"}).at(2)["loss"];
+  EXPECT_EQ(loss,
+            Epochs({"--batch", "200", "--devices", "gpu:0,gpu:1,gpu:2,gpu:3"})
+                .at(2)["loss"]);
+}
+#endif
 
 TEST_F(TrainProgramTest, LearnsAndPrintsOneJsonLinePerEpoch) {
   const std::vector<Json> epochs = Epochs({"--epochs", "10"});
