@@ -3,3 +3,14 @@ pardev_program(pardev_bench
   SOURCES all_reduce.cc cancel.cc dispatch.cc harness.cc main.cc
   LIBRARIES pardev::pardev)
 target_include_directories(pardev_bench PRIVATE ${PROJECT_SOURCE_DIR})
+
+if(PARDEV_HAS_CUDA AND PARDEV_NCCL_INCLUDE_DIR)
+  # Objects, because the tests link them to the double of CUDA too.
+  add_library(pardev_gpu_bench_objects OBJECT gpu/main.cc harness.cc)
+  pardev_set_options(pardev_gpu_bench_objects)
+  target_include_directories(pardev_gpu_bench_objects PRIVATE ${PROJECT_SOURCE_DIR})
+  target_include_directories(pardev_gpu_bench_objects SYSTEM PRIVATE
+    ${PARDEV_NCCL_INCLUDE_DIR})
+  target_link_libraries(pardev_gpu_bench_objects PUBLIC pardev::pardev)
+  pardev_program(pardev_gpu_bench LIBRARIES pardev_gpu_bench_objects)
+endif()

@@ -8,3 +8,15 @@ add_test(NAME Double.AViolationFailsTheTest
           --gtest_filter=*LeavesAViolation)
 set_tests_properties(Double.AViolationFailsTheTest PROPERTIES
   PASS_REGULAR_EXPRESSION "FAILED  \\] Double.DISABLED_LeavesAViolation")
+
+# The benchmarks check their sums. Against the double, their times mean nothing.
+if(TARGET pardev_gpu_bench_objects)
+  pardev_program_on_double(pardev_gpu_bench_on_double
+    LIBRARIES pardev_gpu_bench_objects)
+  foreach(benchmark repeated nccl)
+    add_test(NAME GpuBench.${benchmark}
+      COMMAND pardev_gpu_bench_on_double ${benchmark} 1024 2)
+    set_tests_properties(GpuBench.${benchmark} PROPERTIES
+      FAIL_REGULAR_EXPRESSION "violation" TIMEOUT 300)
+  endforeach()
+endif()
