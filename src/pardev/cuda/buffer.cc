@@ -33,9 +33,12 @@ struct Block {
     uint64_t fence = 0;
   };
 
-  int ordinal;
-  void* data;
-  size_t size;
+  Block(int ordinal, void* data, size_t size)
+      : ordinal(ordinal), data(data), size(size) {}
+
+  const int ordinal;
+  void* const data;
+  const size_t size;
 
   std::mutex mutex;
   // The writer, then the streams that have read since.
@@ -210,8 +213,7 @@ class Pool {
     }
     use_.in_use += size;
     std::unique_ptr<Block>& block = blocks_[static_cast<const char*>(data)];
-    block.reset(
-        new Block{ordinal_, data, size});  // NOLINT(modernize-make-unique)
+    block = std::make_unique<Block>(ordinal_, data, size);
     return block.get();
   }
 

@@ -26,13 +26,15 @@ constexpr size_t kSegmentSize = size_t{1} << 20;
 constexpr size_t kSegments = 8;
 constexpr size_t kAlignment = 256;
 
+std::mutex spare_mutex;
+
 // A ring of pinned memory that serves one stream at a time. It is never freed,
 // because cudaFreeHost waits for every GPU.
 class Staging {
  public:
   struct Return {
     void operator()(Staging* staging) const {
-      const std::lock_guard lock(mutex_);
+      const std::lock_guard lock(spare_mutex);
       Spare().push_back(staging);
     }
   };
@@ -80,7 +82,7 @@ class Staging {
   }
 
   static Staging* TakeSpare(const Stream& stream) {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(spare_mutex);
     std::vector<Staging*>& spare = Spare();
     auto found = std::ranges::find_if(spare, [&](const Staging* staging) {
       return staging->stream_.get() == &stream;
@@ -96,8 +98,6 @@ class Staging {
     spare.erase(found);
     return staging;
   }
-
-  static inline std::mutex mutex_;
 
   std::shared_ptr<Stream> stream_;
   void* memory_ = nullptr;
