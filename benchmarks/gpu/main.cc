@@ -170,6 +170,7 @@ void BenchmarkNccl(size_t bytes, int iterations) {
         raw_sum, iterations);
     Check(replica.Barrier());
     Check(rank.stream().Synchronize());
+    Check(nccl.Check(nccl.finalize(raw), "flushing"));
     Check(nccl.Check(nccl.destroy(raw), "disconnecting"));
   });
 }
