@@ -1,7 +1,7 @@
 // The fixture of the failure suite, which runs on several kinds of device.
 
-#ifndef TESTS_PARALLEL_DEVICE_FAILURE_FIXTURE_H_
-#define TESTS_PARALLEL_DEVICE_FAILURE_FIXTURE_H_
+#ifndef PARDEV_TESTS_PARALLEL_DEVICE_FAILURE_FIXTURE_H_
+#define PARDEV_TESTS_PARALLEL_DEVICE_FAILURE_FIXTURE_H_
 
 #include <array>
 #include <cstdint>
@@ -84,4 +84,4 @@ class FailureTest : public ::testing::TestWithParam<Layout> {
 
 }  // namespace pardev::testing
 
-#endif  // TESTS_PARALLEL_DEVICE_FAILURE_FIXTURE_H_
+#endif  // PARDEV_TESTS_PARALLEL_DEVICE_FAILURE_FIXTURE_H_

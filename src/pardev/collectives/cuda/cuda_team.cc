@@ -140,7 +140,7 @@ class CudaBackend final : public Backend {
   template <typename Step>
   void Attempt(Step step) {
     shared_->verdict.Report(CatchExceptions([&] {
-      const absl::Status status = CatchExceptions(step);
+      absl::Status status = CatchExceptions(step);
       if (status.ok()) return status;
       return WithContext(status, shared_->group->roster().Label(rank_));
     }));

@@ -158,8 +158,9 @@ absl::Status EnqueueReduce(Stream& stream, const ReduceArguments& arguments) {
     ListPointers(plain, list.data());
     PARDEV_ASSIGN_OR_RETURN(
         table, Buffer::Allocate(stream, listed * sizeof(std::byte*)));
-    PARDEV_RETURN_IF_ERROR(
-        Upload(stream, table.get(), list.data(), table.size()));
+    PARDEV_RETURN_IF_ERROR(Upload(stream, table.get(),
+                                  static_cast<const void*>(list.data()),
+                                  table.size()));
     pointers.many = static_cast<std::byte* const*>(table.get());
   }
   return VisitDType(plain.dtype, [&](auto element) {
