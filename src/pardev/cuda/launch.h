@@ -77,6 +77,9 @@ absl::Status Launch(Stream& stream, const void* kernel, size_t blocks,
 template <typename Functor>
 absl::Status LaunchOnHost(Stream& stream, Functor functor,
                           std::function<void()> loop) {
+#if !defined(__CUDACC__) && __has_builtin(__builtin_clear_padding)
+  __builtin_clear_padding(&functor);  // Stale bytes could pass for a pointer.
+#endif
   size_t size = sizeof(functor);
   void* arguments[] = {&loop, &functor, &size};
   return Launch(stream, nullptr, 1, arguments);

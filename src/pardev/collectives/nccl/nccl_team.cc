@@ -71,7 +71,7 @@ class Clique {
         CatchExceptions([&] { return CreateLinks(timeout); });
     if (!status.ok()) return ledger_->Fail(status);
     started_.store(true);
-    return status;
+    return absl::OkStatus();
   }
 
   // Before `rank` offers a send.
