@@ -11,3 +11,7 @@ pardev_test(parallel_device_test
 string(COMPARE NOTEQUAL "${PARDEV_SANITIZER}" "" sanitized)
 set_source_files_properties(process_test.cc PROPERTIES
   COMPILE_DEFINITIONS PARDEV_TESTS_ARE_SANITIZED=${sanitized})
+
+if(PARDEV_HAS_CUDA)
+  pardev_gpu_test(gpu_parallel_device_test SOURCES gpu_test.cc LIBRARIES failure_suite)
+endif()
