@@ -89,6 +89,8 @@ function(pardev_cuda_kernels target)
     target_sources(${target} PRIVATE ${ARGN})
     pardev_set_cuda_options(${target})
     target_sources(pardev_host_kernels INTERFACE $<TARGET_OBJECTS:${objects}>)
+    # The objects are linked even if unused, and call into their library.
+    target_link_libraries(pardev_host_kernels INTERFACE ${target})
   else()
     target_sources(${target} PRIVATE $<TARGET_OBJECTS:${objects}>)
   endif()
