@@ -20,5 +20,7 @@ add_subdirectory(collectives)
 add_subdirectory(parallel_device)
 add_subdirectory(eager)
 add_subdirectory(fault_model)
-add_subdirectory(protocol)
+if(NOT PARDEV_SANITIZER)  # The model is the same in every preset.
+  add_subdirectory(protocol)
+endif()
 add_subdirectory(training)
