@@ -120,7 +120,8 @@ absl::Status Endpoint::AwaitPeers(const Call& call) {
       return absl::OkStatus();
     }
   } else if (attendance == Attendance::kDeserted && !group_->aborted()) {
-    while (!HasDeserted(first_missing)) ++first_missing;
+    // The group was whole after that rank left, so it did not leave because of
+    // an abort, as others may have by now.
     return group_->Abort(
         CatchExceptions([&] { return DesertionError(call, first_missing); }));
   }
@@ -133,7 +134,10 @@ Endpoint::Attendance Endpoint::TakeAttendance(int& first_missing) const {
     const Presence presence = group_->rendezvous().PresenceOf(rank, number_);
     if (presence == Presence::kShutOut) return Attendance::kAborted;
     if (presence == Presence::kExpected) {
-      if (HasDeserted(rank)) return Attendance::kDeserted;
+      if (HasDeserted(rank)) {
+        first_missing = rank;
+        return Attendance::kDeserted;
+      }
       attendance = Attendance::kOpen;
     } else if (attendance == Attendance::kComplete) {
       first_missing = rank + 1;
@@ -241,7 +245,9 @@ absl::Status Endpoint::DesertionError(const Call& call, int peer) const {
   const Roster& roster = group_->roster();
   const std::string waiter =
       absl::StrCat(roster.Label(rank_), " called ", call.ToString());
-  if (roster.HasLeft(peer, round_)) {
+  // Not HasLeft, which a peer in another collective has too after an abort.
+  if (group_->rendezvous().PresenceOf(peer, number_ + 1) !=
+      Presence::kArrived) {
     return absl::FailedPreconditionError(absl::StrCat(
         waiter, ", but ", roster.Label(peer),
         " returned without joining it; make the call on every rank"));

@@ -75,6 +75,7 @@ class alignas(kCacheAlignment) Endpoint {
   absl::Status Admit(Call& call);
   absl::Status RunCollective(Call& call);
   absl::Status AwaitPeers(const Call& call);
+  // Moves `first_missing` past the ranks that have arrived, or to a deserter.
   Attendance TakeAttendance(int& first_missing) const;
   bool HasDeserted(int rank) const;
   absl::Status CheckPeersAgree(const Call& call) const;
