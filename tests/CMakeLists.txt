@@ -40,5 +40,7 @@ endif()
 add_subdirectory(parallel_device)
 add_subdirectory(eager)
 add_subdirectory(fault_model)
-add_subdirectory(protocol)
+if(NOT PARDEV_SANITIZER)  # The model is the same in every preset.
+  add_subdirectory(protocol)
+endif()
 add_subdirectory(training)
