@@ -202,7 +202,7 @@ Result CollectiveReduceGradient(const Call& call) {
 }
 
 struct Builtin {
-  absl::string_view op;
+  const char* op;
   Result (*gradient)(const Call&);
 };
 
