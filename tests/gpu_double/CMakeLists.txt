@@ -26,6 +26,8 @@ function(pardev_program_on_double name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   pardev_program(${name} SOURCES ${arg_SOURCES}
     LIBRARIES pardev_gpu_double pardev_host_kernels ${arg_LIBRARIES})
+  # GNU ld would drop the double, which nothing before it calls.
+  target_link_options(${name} PRIVATE LINKER:--no-as-needed)
   set_target_properties(${name} PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 endfunction()
