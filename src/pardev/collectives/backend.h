@@ -78,8 +78,13 @@ class Backend {
   absl::Duration timeout() const { return timeout_; }
   void set_timeout(absl::Duration timeout) { timeout_ = timeout; }
 
+  // How the last call moved its data. Set from a string literal.
+  absl::string_view algorithm() const { return algorithm_; }
+  void set_algorithm(absl::string_view algorithm) { algorithm_ = algorithm; }
+
  private:
   absl::Duration timeout_;
+  absl::string_view algorithm_ = "none";
 };
 
 }  // namespace pardev::internal

@@ -69,6 +69,10 @@ absl::string_view Communicator::backend() const {
   return endpoint_->backend().name();
 }
 
+absl::string_view Communicator::last_algorithm() const {
+  return endpoint_->backend().algorithm();
+}
+
 absl::Status Communicator::AllReduce(const void* input, void* output,
                                      const TensorSpec& spec,
                                      Reduction reduction) {

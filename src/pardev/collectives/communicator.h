@@ -51,6 +51,10 @@ class Communicator {
   // The back end that moves the data, such as "shared_memory".
   absl::string_view backend() const;
 
+  // How the back end moved the data of this rank's last call, such as
+  // "one_shot". For people to read: the names may change between releases.
+  absl::string_view last_algorithm() const;
+
   // Gives every rank the reduction of all inputs. In place: output == input.
   absl::Status AllReduce(const void* input, void* output,
                          const TensorSpec& spec,

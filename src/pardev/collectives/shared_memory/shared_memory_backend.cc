@@ -81,16 +81,21 @@ class alignas(kCacheAlignment) SharedMemoryBackend final : public Backend {
 
   absl::Status Move(const Call& call, Meeting& meeting) override {
     if (FitsNote(call)) {
+      set_algorithm("one_shot");
       Pull(call, meeting, /*from_notes=*/true);
       return absl::OkStatus();
     }
     if (call.kind == CallKind::kAllReduce || call.kind == CallKind::kReduce) {
+      set_algorithm("slices");
       ReduceShare(call, meeting);
     } else if (call.kind == CallKind::kBroadcast) {
+      set_algorithm("slices");
       BroadcastShare(call, meeting);
     } else if (call.kind == CallKind::kAllToAll) {
+      set_algorithm("swap");
       SwapBlocks(call, meeting);
     } else {
+      set_algorithm("pull");
       Pull(call, meeting, /*from_notes=*/false);
     }
     meeting.Adjourn();
@@ -98,6 +103,7 @@ class alignas(kCacheAlignment) SharedMemoryBackend final : public Backend {
   }
 
   absl::Status Receive(const Call& send, const Call& receive) override {
+    set_algorithm("pull");
     Copy(receive.output, send.input, receive.bytes);
     return absl::OkStatus();
   }
