@@ -5,6 +5,7 @@ project(pardev VERSION 0.1.0 LANGUAGES CXX
 option(PARDEV_BUILD_PROGRAMS "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(PARDEV_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(PARDEV_INSTALL "Add pardev to what cmake --install installs" ${PROJECT_IS_TOP_LEVEL})
+option(PARDEV_PYTHON "Build the Python package" OFF)
 option(PARDEV_WARNINGS_AS_ERRORS "Fail the build on a warning" OFF)
 set(PARDEV_SANITIZER "" CACHE STRING "Value for -fsanitize=, such as thread")
 
@@ -29,6 +30,10 @@ add_subdirectory(src/pardev/collectives)
 add_subdirectory(src/pardev/parallel_device)
 add_subdirectory(src/pardev/hosts/eager)
 add_subdirectory(src/pardev/training)
+
+if(PARDEV_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(PARDEV_BUILD_PROGRAMS)
   add_subdirectory(examples)

@@ -54,6 +54,27 @@ install_cuda() {
   export PATH=$toolkit/bin:$PATH
 }
 
+# Usage: install_venv FOLDER REQUIREMENTS
+# Makes a Python environment, unless it already has those requirements.
+install_venv() {
+  cmp -s "$2" "$1/installed.txt" && return
+  echo "Installing Python packages in $1" >&2
+  install_packages python3-venv
+  python3 -m venv "$1"
+  "$1/bin/pip" install --quiet --no-compile -r "$2" >&2
+  cp "$2" "$1/installed.txt"
+}
+
+# Installs what builds and tests the Python package, and sets `python` to that
+# interpreter and `python_options` to the arguments for CMake.
+install_python() {
+  install_packages python3-dev
+  install_venv "$root/build/venv" "$root/scripts/python-requirements.txt"
+  python=$root/build/venv/bin/python
+  # shellcheck disable=SC2034 # For the caller.
+  python_options=(-DPARDEV_PYTHON=ON -DPython_EXECUTABLE="$python")
+}
+
 # Usage: configure PRESET [CMAKE_ARGUMENT...]
 configure() {
   if command -v ccache >/dev/null; then
