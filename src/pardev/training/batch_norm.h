@@ -1,0 +1,58 @@
+#ifndef PARDEV_TRAINING_BATCH_NORM_H_
+#define PARDEV_TRAINING_BATCH_NORM_H_
+
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "pardev/collectives/dtype.h"
+#include "pardev/parallel_device/executor.h"
+#include "pardev/parallel_device/tensor.h"
+
+namespace pardev {
+
+struct BatchNormOptions {
+  // float32 or float64.
+  DType dtype = DType::kFloat32;
+  // The weight of each batch in the running statistics, from 0 to 1.
+  double momentum = 0.1;
+  // Added to the variance. Positive.
+  double epsilon = 1e-5;
+};
+
+// Batch normalization over the global batch, for inputs [examples, ...,
+// features]. One object serves every replica, and its copies share the
+// variables. Calls block as Executor::Execute does.
+class BatchNorm {
+ public:
+  static absl::StatusOr<BatchNorm> Create(Executor& executor, int64_t features,
+                                          const BatchNormOptions& options = {});
+
+  // Variables of shape [features]. Give these two to the optimizer.
+  const Tensor& scale() const { return scale_; }
+  const Tensor& offset() const { return offset_; }
+  // These two have no gradient, but belong in a checkpoint.
+  const Tensor& running_mean() const { return running_mean_; }
+  const Tensor& running_variance() const { return running_variance_; }
+
+  // Normalizes by the mean and the variance of all replicas' examples. It is a
+  // collective, and so is its gradient: a replica with no examples calls it
+  // too. It updates the running statistics at once, except with a value that is
+  // not finite, such as the unbiased variance of one example.
+  absl::StatusOr<Tensor> Train(Executor& executor, const Tensor& x) const;
+
+  // Normalizes by the running statistics. Not a collective.
+  absl::StatusOr<Tensor> Evaluate(Executor& executor, const Tensor& x) const;
+
+ private:
+  explicit BatchNorm(const BatchNormOptions& options) : options_(options) {}
+
+  BatchNormOptions options_;
+  Tensor scale_;
+  Tensor offset_;
+  Tensor running_mean_;
+  Tensor running_variance_;
+};
+
+}  // namespace pardev
+
+#endif  // PARDEV_TRAINING_BATCH_NORM_H_
