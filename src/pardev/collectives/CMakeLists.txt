@@ -1,9 +1,9 @@
 pardev_library(collectives
   SOURCES agreement.cc backend.cc backend_kind.cc call.cc communicator.cc dtype.cc endpoint.cc
-          group.cc mailboxes.cc reduction.cc rendezvous.cc roster.cc
+          group.cc mailboxes.cc process_group.cc reduction.cc rendezvous.cc roster.cc
           team.cc team_maker.cc tensor_spec.cc shared_memory/shared_memory_backend.cc
   HEADERS backend_kind.h communicator.h dtype.h float16.h nccl_communicator.h
-          reduction.h tensor_spec.h
+          process_group.h reduction.h tensor_spec.h
   PUBLIC pardev::device_thread absl::inlined_vector absl::span
   PRIVATE absl::fixed_array hwy::hwy)
 

@@ -9,7 +9,7 @@ namespace pardev {
 
 absl::string_view BackendName(BackendKind kind) {
   static constexpr absl::string_view kNames[] = {"shared_memory", "cuda",
-                                                 "nccl"};
+                                                 "nccl", "mpi"};
   const auto index = static_cast<size_t>(kind);
   return index < std::size(kNames) ? kNames[index] : "unknown";
 }

@@ -15,9 +15,11 @@ enum class BackendKind : uint8_t {
   kCuda,
   // NCCL, for distinct GPUs.
   kNccl,
+  // MPI, between processes. Like kSharedMemory, it works on host memory.
+  kMpi,
 };
 
-// "shared_memory", "cuda" or "nccl", as Communicator::backend says.
+// "shared_memory", "cuda", "nccl" or "mpi", as Communicator::backend says.
 absl::string_view BackendName(BackendKind kind);
 
 }  // namespace pardev

@@ -31,9 +31,9 @@ inline constexpr int kMaxDevices = 1024;
 // the timeout gives DEADLINE_EXCEEDED.
 //
 // A collective succeeds on every rank or on none, and one that fails has
-// written nothing, unless a GPU failed with it under way. Any failure, a bad
-// argument too, aborts the group for good: all pending and later calls, on
-// every rank, return the cause.
+// written nothing, unless a GPU or the network failed with it under way. Any
+// failure, a bad argument too, aborts the group for good: all pending and later
+// calls, on every rank, return the cause.
 //
 // `spec` describes this rank's input. Buffers are aligned to their element
 // size, and overlap only as each call's "in place" says. One thread at a time

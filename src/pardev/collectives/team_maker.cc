@@ -71,6 +71,9 @@ absl::Status TeamMaker::Adopt(BackendKind backend) {
     PARDEV_RETURN_IF_ERROR(CheckAllHaveGpus(request_));
     PARDEV_ASSIGN_OR_RETURN(nccl_,
                             CreateNcclTeamMaker(gpus_, ArithmeticOf(request_)));
+  } else if (backend == BackendKind::kMpi) {
+    return absl::InvalidArgumentError(
+        "it is for a device that spans processes; leave the back end unset");
   } else if (backend != BackendKind::kSharedMemory) {
     return absl::InvalidArgumentError("it is not a value of BackendKind");
   }

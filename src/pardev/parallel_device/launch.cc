@@ -71,7 +71,7 @@ void Launch::RunReplica(int rank) {
   const Clock::time_point start = tracer != nullptr ? Clock::now() : created_;
 
   const Launch* const outer = std::exchange(current_launch, this);
-  Replica replica(*this, rank);
+  Replica replica(*this, launcher_.first_rank() + rank, rank);
   const absl::Status status = CatchExceptions([&] {
     if (ReplicaStream* const stream = launcher_.stream(rank))
       stream->BeginWork();

@@ -181,12 +181,15 @@ absl::Status Launcher::AwaitRoom(std::unique_lock<std::mutex>& lock,
 }
 
 void Launcher::AwaitTurn(Launch& launch) {
+  Team retired;  // Outlives the lock, since its end may wait for GPUs.
   std::unique_lock lock(mutex_);
   while (!launch.attached()) {
     DropFinished();
     const std::shared_ptr<Launch> oldest = pending_.front().launch;
     if (oldest.get() == &launch) {
-      if (!TeamIsHealthy()) team_ = team_maker_->MakeTeam(timeout_);
+      if (!TeamIsHealthy()) {
+        retired = std::exchange(team_, team_maker_->MakeTeam(timeout_));
+      }
       launch.Attach(&team_);
       return;
     }

@@ -42,6 +42,9 @@ class Launcher {
       const ParallelDeviceOptions& options);
 
   int size() const { return static_cast<int>(names_.size()); }
+  int first_rank() const { return 0; }
+  int global_size() const { return size(); }
+  absl::Span<const std::string> warnings() const { return {}; }
   std::string Label(int rank) const { return RankLabel(rank, names_[rank]); }
   BackendKind backend() const { return team_maker_->backend(); }
   const ForkGuard& fork_guard() const { return fork_guard_; }

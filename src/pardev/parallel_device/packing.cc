@@ -108,20 +108,21 @@ absl::StatusOr<Tensors> ParallelDevice::Unpack(const Tensor& tensor) const {
 
 absl::StatusOr<Tensor> ParallelDevice::Scalars(DType dtype, const void* values,
                                                size_t count) {
-  if (std::cmp_not_equal(count, size())) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        name(), " has ", size(), " replicas, but got ", count, " scalars"));
+  if (std::cmp_not_equal(count, global_size())) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(name(), " has ", global_size(), " replicas, but got ",
+                     count, " scalars"));
   }
   const size_t bytes = ElementSize(dtype);
+  const auto* first =
+      static_cast<const std::byte*>(values) + (first_rank() * bytes);
   return PackEach(*this, [&](size_t rank, Device& device) {
-    return device.CopyFromHost(
-        {dtype},
-        {static_cast<const std::byte*>(values) + (rank * bytes), bytes});
+    return device.CopyFromHost({dtype}, {first + (rank * bytes), bytes});
   });
 }
 
 absl::StatusOr<Tensor> ParallelDevice::DeviceIds() {
-  std::vector<int32_t> ranks(size());
+  std::vector<int32_t> ranks(global_size());
   std::iota(ranks.begin(), ranks.end(), 0);
   return ScalarsFromSequence<int32_t>(ranks);
 }

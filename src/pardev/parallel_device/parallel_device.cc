@@ -89,7 +89,7 @@ absl::StatusOr<Tensors> RunOp(Replica& replica, const Op& op,
                               absl::Span<const Tensor> inputs) {
   absl::InlinedVector<Tensor, 4> components;
   for (const Tensor& input : inputs) {
-    components.push_back(internal::ComponentOf(input, replica.rank()));
+    components.push_back(internal::ComponentOf(input, replica.local_rank()));
   }
   return replica.device().Dispatch(op, components, &replica);
 }
@@ -272,6 +272,14 @@ void ParallelDevice::CancelAll() { launcher_->CancelAll(); }
 
 BackendKind ParallelDevice::backend() const { return launcher_->backend(); }
 
+int ParallelDevice::first_rank() const { return launcher_->first_rank(); }
+
+int ParallelDevice::global_size() const { return launcher_->global_size(); }
+
+absl::Span<const std::string> ParallelDevice::warnings() const {
+  return launcher_->warnings();
+}
+
 // A replica's GPU work is on a stream that belongs to its thread.
 absl::Status ParallelDevice::SynchronizeGpuReplicas() {
   const auto is_gpu = [](const std::shared_ptr<Device>& device) {
@@ -281,8 +289,8 @@ absl::Status ParallelDevice::SynchronizeGpuReplicas() {
   // A replica that returned its error would keep the others from running.
   std::vector<absl::Status> errors(size());
   const auto synchronize = [&](const Replica& replica) {
-    if (auto* const stream = launcher_->stream(replica.rank())) {
-      errors[replica.rank()] =
+    if (auto* const stream = launcher_->stream(replica.local_rank())) {
+      errors[replica.local_rank()] =
           stream->Synchronize(options_.timeout, replica.stop_token());
     }
     return absl::OkStatus();

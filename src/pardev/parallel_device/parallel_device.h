@@ -15,6 +15,7 @@
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "pardev/collectives/backend_kind.h"
+#include "pardev/collectives/process_group.h"
 #include "pardev/collectives/reduction.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/device_thread.h"
@@ -37,7 +38,7 @@ struct ParallelDeviceOptions {
   std::string name;
   // Refuses implicit copies on and off the device, and implicit placement.
   bool strict = false;
-  // Combines values in rank order. Every back end but NCCL always does.
+  // Combines values in rank order. Every back end but NCCL and MPI always does.
   bool deterministic = false;
   // Forces a back end; Create fails if it cannot serve the components. Unset,
   // the best that can is chosen.
@@ -51,11 +52,15 @@ struct ParallelDeviceOptions {
   // A launch blocks while this many executions are pending, counted from the
   // oldest that is unfinished.
   int max_pending = 64;
-  // Empty, or the options of each replica's thread, in rank order.
+  // Empty, or the options of each local replica's thread, in rank order.
   std::vector<ThreadOptions> threads;
   // If set, every op and collective is written to this file as Chrome trace
   // JSON. The file is complete after Synchronize and after destruction.
+  // Processes after the first put their index before its extension.
   std::string trace_file;
+  // Makes the components part of a group that spans these processes, such as
+  // ProcessGroup::World(). Ranks follow the order of the processes.
+  ProcessGroup processes;
 };
 
 struct CallOptions {
@@ -75,6 +80,10 @@ struct CallOptions {
 // next call works, but writes to variables are not undone. Thread-safe. A
 // launch or a wait from inside the device's own work, or in the child of a
 // fork(), is FAILED_PRECONDITION.
+//
+// If it spans processes, every process starts the same executions, single ops
+// too, in the same order, and each succeeds or fails in all of them. Tensors
+// hold, and Pack and Unpack deal with, this process's components only.
 class ParallelDevice final : public Device {
  public:
   // Work for one replica. It is called on all of them at once. It may throw,
@@ -85,6 +94,8 @@ class ParallelDevice final : public Device {
   // Starts the threads. A component may repeat, and may serve other parallel
   // devices. Dropping the last copy of the returned pointer cancels all pending
   // work; the threads end once its tensors and executions are gone too.
+  // With `options.processes`, blocks until every process has called it; they
+  // may bring different numbers of components.
   static absl::StatusOr<std::shared_ptr<ParallelDevice>> Create(
       std::vector<std::shared_ptr<Device>> components,
       ParallelDeviceOptions options = {});
@@ -99,11 +110,21 @@ class ParallelDevice final : public Device {
   // What moves the data of its collectives. It never changes.
   BackendKind backend() const;
 
-  // The number of replicas, and the device of each.
+  // The number of replicas in this process, and the device of each.
   int size() const { return static_cast<int>(replica_devices_.size()); }
   absl::Span<const std::shared_ptr<Device>> replica_devices() const {
     return replica_devices_;
   }
+
+  // The rank of this process's first replica, and the number of replicas in
+  // all processes. 0 and size(), unless the device spans processes.
+  int first_rank() const;
+  int global_size() const;
+
+  // What will make the device slow, such as a launcher that has bound several
+  // devices to one core: one line each, for the program to show. The same in
+  // every process.
+  absl::Span<const std::string> warnings() const;
 
   // Makes a parallel tensor from one tensor per component, copying any that
   // lives elsewhere. Variables stay variables, and must be in place already.
@@ -112,7 +133,7 @@ class ParallelDevice final : public Device {
   // Returns one tensor per component, without a copy.
   absl::StatusOr<Tensors> Unpack(const Tensor& tensor) const;
 
-  // Gives each replica the scalar at its rank in `values`.
+  // Gives each replica the scalar at its rank among the global_size() `values`.
   template <typename T>
   absl::StatusOr<Tensor> ScalarsFromSequence(absl::Span<const T> values) {
     return Scalars(DTypeOf<T>(), values.data(), values.size());
@@ -176,6 +197,7 @@ class ParallelDevice final : public Device {
   // Blocks until all executions started so far have finished, synchronizes the
   // components and writes out the trace. An execution's own error comes from
   // its Join; that of work which it left enqueued on a GPU comes from here.
+  // Other processes need not call it.
   absl::Status Synchronize() override;
 
   // Besides forwarding, runs two ops itself, for callers that know the device

@@ -23,10 +23,10 @@
 
 namespace pardev {
 
-int Replica::size() const { return launch_.launcher().size(); }
+int Replica::size() const { return launch_.launcher().global_size(); }
 
 Device& Replica::device() const {
-  return *launch_.task().device().replica_devices()[rank_];
+  return *launch_.task().device().replica_devices()[local_rank_];
 }
 
 const std::stop_token& Replica::stop_token() const {
@@ -34,18 +34,18 @@ const std::stop_token& Replica::stop_token() const {
 }
 
 void Replica::Fail(const absl::Status& error) {
-  launch_.FailReplica(rank_, error);
+  launch_.FailReplica(local_rank_, error);
 }
 
 absl::StatusOr<Communicator*> Replica::communicator() {
-  return launch_.CommunicatorOf(rank_);
+  return launch_.CommunicatorOf(local_rank_);
 }
 
 absl::StatusOr<Tensor> Replica::Local(const Tensor& tensor) const {
   PARDEV_RETURN_IF_ERROR(internal::CheckNotNull(tensor));
   const ParallelDevice& parallel = launch_.task().device();
   if (tensor->device().get() == &parallel) {
-    return internal::ComponentOf(tensor, rank_);
+    return internal::ComponentOf(tensor, local_rank_);
   }
   if (tensor->device().get() == &device()) return tensor;
   if (parallel.options().strict) {
@@ -62,7 +62,7 @@ absl::StatusOr<Tensors> Replica::Execute(const Op& op,
     PARDEV_RETURN_IF_ERROR(internal::CheckNotNull(inputs[i]));
     if (inputs[i]->device().get() != parallel) continue;
     if (components.empty()) components.assign(inputs.begin(), inputs.end());
-    components[i] = internal::ComponentOf(inputs[i], rank_);
+    components[i] = internal::ComponentOf(inputs[i], local_rank_);
   }
   if (!components.empty()) inputs = components;
 
@@ -70,7 +70,7 @@ absl::StatusOr<Tensors> Replica::Execute(const Op& op,
   if (tracer == nullptr) return device().Dispatch(op, inputs, this);
   const internal::Clock::time_point start = internal::Clock::now();
   absl::StatusOr<Tensors> outputs = device().Dispatch(op, inputs, this);
-  tracer->OnOp(rank_, op.name, start, start, outputs.status());
+  tracer->OnOp(local_rank_, op.name, start, start, outputs.status());
   return outputs;
 }
 

@@ -30,8 +30,13 @@ class Replica final : public Executor {
   Replica(const Replica&) = delete;
   Replica& operator=(const Replica&) = delete;
 
+  // Among all replicas, those of other processes included.
   int rank() const { return rank_; }
   int size() const;
+
+  // Among the replicas of this process, as ParallelDevice::size counts them.
+  int local_rank() const { return local_rank_; }
+
   Device& device() const;
 
   // Asks to stop once the execution has failed, timed out or been cancelled.
@@ -73,17 +78,19 @@ class Replica final : public Executor {
 
   // The same collectives on raw buffers, in place too. Not owned, and valid as
   // long as this replica. Blocks until earlier executions have finished. The
-  // buffers are in host memory if its back end is "shared_memory", and
-  // otherwise in this replica's GPU's.
+  // buffers are in host memory if its back end is "shared_memory" or "mpi",
+  // and otherwise in this replica's GPU's.
   absl::StatusOr<Communicator*> communicator();
 
  private:
   friend class internal::Launch;
 
-  Replica(internal::Launch& launch, int rank) : launch_(launch), rank_(rank) {}
+  Replica(internal::Launch& launch, int rank, int local_rank)
+      : launch_(launch), rank_(rank), local_rank_(local_rank) {}
 
   internal::Launch& launch_;
   int rank_;
+  int local_rank_;
 };
 
 }  // namespace pardev

@@ -24,7 +24,9 @@ Task::Task(std::shared_ptr<ParallelDevice> device)
 
 absl::Status Task::RunReplica(Replica& replica) {
   PARDEV_ASSIGN_OR_RETURN(Tensors outputs, Run(replica));
-  if (!outputs.empty()) results_[replica.rank()].tensors = std::move(outputs);
+  if (!outputs.empty()) {
+    results_[replica.local_rank()].tensors = std::move(outputs);
+  }
   return absl::OkStatus();
 }
 

@@ -88,7 +88,7 @@ Tensor Recording::Key(const Tensor& tensor) const {
       std::cmp_not_equal(parallel->replicas().size(), replica_->size())) {
     return tensor;
   }
-  return parallel->replicas()[replica_->rank()];
+  return parallel->replicas()[replica_->local_rank()];
 }
 
 Recording::NodeId Recording::Find(const Tensor& tensor) const {
