@@ -1,5 +1,3 @@
-#include "pardev/hosts/eager/cpu/allocator.h"
-
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -7,6 +5,7 @@
 #include <thread>
 
 #include "gtest/gtest.h"
+#include "pardev/parallel_device/caching_allocator.h"
 #include "tests/support/status_matchers.h"
 
 namespace pardev::internal {

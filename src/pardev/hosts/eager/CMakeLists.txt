@@ -12,7 +12,7 @@ pardev_library(eager
   SOURCES broadcast.cc builtin_ops.cc context.cc dense_tensor.cc device_name.cc
           eager_device.cc op_attributes.cc op_registry.cc ops.cc
           shape_functions.cc value_handlers.cc variable.cc variable_handlers.cc
-          cpu/allocator.cc ${kernel_sources} ${gpu_sources}
+          ${kernel_sources} ${gpu_sources}
   HEADERS context.h gpu.h kernel.h ops.h
   PUBLIC pardev::parallel_device
   PRIVATE absl::algorithm_container absl::cleanup absl::int128 hwy::hwy

@@ -11,11 +11,11 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "pardev/device_thread/status_macros.h"
-#include "pardev/hosts/eager/cpu/allocator.h"
 #include "pardev/hosts/eager/dense_tensor.h"
 #include "pardev/hosts/eager/eager_device.h"
 #include "pardev/hosts/eager/kernel.h"
 #include "pardev/hosts/eager/op_registry.h"
+#include "pardev/parallel_device/caching_allocator.h"
 
 namespace pardev::internal {
 

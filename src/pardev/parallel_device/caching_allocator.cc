@@ -1,4 +1,4 @@
-#include "pardev/hosts/eager/cpu/allocator.h"
+#include "pardev/parallel_device/caching_allocator.h"
 
 #include <sys/mman.h>
 

@@ -1,5 +1,5 @@
-#ifndef PARDEV_HOSTS_EAGER_CPU_ALLOCATOR_H_
-#define PARDEV_HOSTS_EAGER_CPU_ALLOCATOR_H_
+#ifndef PARDEV_PARALLEL_DEVICE_CACHING_ALLOCATOR_H_
+#define PARDEV_PARALLEL_DEVICE_CACHING_ALLOCATOR_H_
 
 #include <array>
 #include <atomic>
@@ -47,4 +47,4 @@ class CachingAllocator {
 
 }  // namespace pardev::internal
 
-#endif  // PARDEV_HOSTS_EAGER_CPU_ALLOCATOR_H_
+#endif  // PARDEV_PARALLEL_DEVICE_CACHING_ALLOCATOR_H_
