@@ -98,7 +98,7 @@ TEST_P(ReduceKernelTest, MatchesTheReferenceForEveryTypeAndReduction) {
 }
 
 TEST_P(ReduceKernelTest, GivesTheSameBitsAtEveryAlignment) {
-  for (DType dtype : {DType::kFloat32, DType::kFloat16}) {
+  for (DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
     const std::vector<Bytes> inputs = RandomInputs(dtype, 2, 1100);
     for (Reduction reduction : {Reduction::kSum, Reduction::kMean}) {
       const Bytes expected = ReferenceReduce(dtype, reduction, inputs);

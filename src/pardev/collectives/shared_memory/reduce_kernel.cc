@@ -63,8 +63,8 @@ struct Format {
     return hn::LoadU(d, from);
   }
   template <class D>
-  static HWY_INLINE void Store(hn::Vec<D> value, D d, T* to) {
-    hn::StoreU(value, d, to);
+  static HWY_INLINE hn::Vec<D> Narrow(D /*d*/, hn::Vec<D> value) {
+    return value;
   }
 };
 
@@ -74,10 +74,9 @@ HWY_INLINE hn::Vec<D> LoadHalves(D d, const uint16_t* from) {
 }
 
 template <class D>
-HWY_INLINE void StoreHalves(hn::Vec<D> value, D /*d*/, uint16_t* to) {
-  const hn::Rebind<uint16_t, D> halves;
+HWY_INLINE auto ToHalves(D /*d*/, hn::Vec<D> value) {
   const auto in_range = hn::BitCast(hn::RebindToSigned<D>(), value);
-  hn::StoreU(hn::DemoteTo(halves, in_range), halves, to);
+  return hn::DemoteTo(hn::Rebind<uint16_t, D>(), in_range);
 }
 
 // Drops the low bits, rounding to nearest, ties to even.
@@ -100,9 +99,9 @@ struct Format<BFloat16> {
   }
   // A NaN must be the canonical one, which rounding leaves alone.
   template <class D>
-  static HWY_INLINE void Store(hn::Vec<D> value, D /*d*/, uint16_t* to) {
+  static HWY_INLINE auto Narrow(D /*d*/, hn::Vec<D> value) {
     const hn::RebindToUnsigned<D> du;
-    StoreHalves(ShiftRounding<16>(du, hn::BitCast(du, value)), du, to);
+    return ToHalves(du, ShiftRounding<16>(du, hn::BitCast(du, value)));
   }
 };
 
@@ -118,10 +117,9 @@ struct Format<Float16> {
     return hn::PromoteTo(d, hn::BitCast(hn::Rebind<hwy::float16_t, D>(), bits));
   }
   template <class D>
-  static HWY_INLINE void Store(hn::Vec<D> value, D /*d*/, uint16_t* to) {
-    const hn::Rebind<uint16_t, D> halves;
+  static HWY_INLINE auto Narrow(D /*d*/, hn::Vec<D> value) {
     const auto narrow = hn::DemoteTo(hn::Rebind<hwy::float16_t, D>(), value);
-    hn::StoreU(hn::BitCast(halves, narrow), halves, to);
+    return hn::BitCast(hn::Rebind<uint16_t, D>(), narrow);
   }
 #else
   // These follow float16.cc, lane by lane.
@@ -144,7 +142,7 @@ struct Format<Float16> {
     return hn::Or(wide, hn::BitCast(d, sign));
   }
   template <class D>
-  static HWY_INLINE void Store(hn::Vec<D> value, D d, uint16_t* to) {
+  static HWY_INLINE auto Narrow(D d, hn::Vec<D> value) {
     const hn::RebindToUnsigned<D> du;
     const auto magnitude = hn::Abs(value);
     const auto half = hn::Set(d, 0.5F);
@@ -161,7 +159,7 @@ struct Format<Float16> {
     bits = hn::IfThenElse(hn::RebindMask(du, hn::IsNaN(value)),
                           hn::Set(du, 0x7E00U), bits);
     const auto sign = hn::BitCast(du, hn::Xor(value, magnitude));
-    StoreHalves(hn::Or(bits, hn::ShiftRight<16>(sign)), du, to);
+    return ToHalves(du, hn::Or(bits, hn::ShiftRight<16>(sign)));
   }
 #endif
 };
@@ -201,7 +199,8 @@ HWY_INLINE void Finish(D d, hn::Vec<D> value, size_t inputs,
   if constexpr (kReduction == Reduction::kMean) {
     value = hn::Div(value, hn::Set(d, static_cast<hn::TFromD<D>>(inputs)));
   }
-  F::Store(Canonical(d, value), d, to);
+  hn::StoreU(F::Narrow(d, Canonical(d, value)),
+             hn::Rebind<typename F::Stored, D>(), to);
 }
 
 template <typename T, Reduction kReduction>
@@ -382,23 +381,21 @@ void ReduceInBlocks(const ReduceArguments& arguments) {
   }
 }
 
-// The float32 sum or mean of two inputs, into one or two outputs: the most
+// The sum or mean of two inputs of floats, into one or two outputs: the most
 // common call, which skips the block.
-template <bool kMean>
+template <typename T, bool kMean>
 class PairSum {
  public:
   explicit PairSum(const ReduceArguments& arguments)
-      : a_(At<float>(arguments.inputs[0], 0)),
-        b_(At<float>(arguments.inputs[1], 0)),
-        first_(reinterpret_cast<float*>(arguments.outputs.front())),
-        last_(reinterpret_cast<float*>(arguments.outputs.back())) {}
+      : a_(At<Stored>(arguments.inputs[0], 0)),
+        b_(At<Stored>(arguments.inputs[1], 0)),
+        first_(reinterpret_cast<Stored*>(arguments.outputs.front())),
+        last_(reinterpret_cast<Stored*>(arguments.outputs.back())) {}
 
   HWY_INLINE void Run(size_t count, bool bypass_cache) const {
-    const hn::CappedTag<float, 1> one;
-    const size_t head =
-        std::min(count, BytesToNextLine(first_) / sizeof(float));
-    const size_t end = count - ((count - head) % kLineFloats);
-    for (size_t i = 0; i < head; ++i) first_[i] = last_[i] = Lane(one, i);
+    const size_t head = std::min(count, BytesToNextLine(first_) / sizeof(T));
+    const size_t end = count - ((count - head) % kPerLine);
+    Elements(0, head);
     if (!bypass_cache) {
       Lines<false, false>(head, end);
     } else if (BytesToNextLine(first_) == BytesToNextLine(last_)) {
@@ -406,61 +403,112 @@ class PairSum {
     } else {
       Lines<true, false>(head, end);
     }
-    for (size_t i = end; i < count; ++i) first_[i] = last_[i] = Lane(one, i);
+    Elements(end, count);
   }
 
  private:
-  static constexpr size_t kLineFloats = kLineBytes / sizeof(float);
+  using F = Format<T>;
+  using Stored = typename F::Stored;
+  using Wide = typename F::Wide;
+
+  static constexpr size_t kPerLine = kLineBytes / sizeof(T);
 
   template <class D>
-  HWY_INLINE hn::Vec<D> Sum(D d, size_t i) const {
-    auto sum = hn::Add(hn::LoadU(d, a_ + i), hn::LoadU(d, b_ + i));
-    if constexpr (kMean) sum = hn::Mul(sum, hn::Set(d, 0.5F));
+  static HWY_INLINE hn::Vec<D> Sum(D d, hn::Vec<D> a, hn::Vec<D> b) {
+    auto sum = hn::Add(a, b);
+    if constexpr (kMean) sum = hn::Mul(sum, hn::Set(d, Wide{0.5}));
     return Canonical(d, sum);
   }
 
+  // A vector of results, from element `i` on.
   template <class D>
-  HWY_INLINE float Lane(D d, size_t i) const {
-    return hn::GetLane(Sum(d, i));
+  HWY_INLINE auto Results(D d, size_t i) const {
+    return F::Narrow(d, Sum(d, F::Load(d, a_ + i), F::Load(d, b_ + i)));
   }
 
-  template <bool kStream, class D>
-  static HWY_INLINE void Put(hn::Vec<D> value, D d, float* to) {
-    if constexpr (kStream) {
-      hn::Stream(value, d, to);
+  // Twice as many for bfloat16, whose even and odd elements are each the high
+  // half of a float but for a shift or a mask. That saves all shuffles.
+  template <class D>
+  HWY_INLINE auto PairedResults(D d, size_t i) const {
+    const hn::RebindToUnsigned<D> du;
+    const hn::Repartition<uint16_t, D> halves;
+    const auto a = hn::BitCast(du, hn::LoadU(halves, a_ + i));
+    const auto b = hn::BitCast(du, hn::LoadU(halves, b_ + i));
+    const auto high = hn::Set(du, 0xFFFF0000U);
+    const auto even = Sum(d, hn::BitCast(d, hn::ShiftLeft<16>(a)),
+                          hn::BitCast(d, hn::ShiftLeft<16>(b)));
+    const auto odd = Sum(d, hn::BitCast(d, hn::And(a, high)),
+                         hn::BitCast(d, hn::And(b, high)));
+    return hn::BitCast(
+        halves,
+        hn::Or(ShiftRounding<16>(du, hn::BitCast(du, even)),
+               hn::ShiftLeft<16>(ShiftRounding<16>(du, hn::BitCast(du, odd)))));
+  }
+
+  template <bool kStream, class V>
+  static HWY_INLINE void Put(V value, Stored* to) {
+    // A streaming store writes at least 16 bytes.
+    if constexpr (kStream && hn::MaxLanes(hn::DFromV<V>()) * sizeof(T) >= 16) {
+      hn::Stream(value, hn::DFromV<V>(), to);
     } else {
-      hn::StoreU(value, d, to);
+      hn::StoreU(value, hn::DFromV<V>(), to);
+    }
+  }
+
+  // Returns how many elements it has written.
+  template <bool kStreamFirst, bool kStreamLast, class V>
+  HWY_INLINE size_t Write(V results, size_t i) const {
+    Put<kStreamFirst>(results, first_ + i);
+    if (last_ != first_) Put<kStreamLast>(results, last_ + i);
+    return hn::Lanes(hn::DFromV<V>());
+  }
+
+  HWY_INLINE void Elements(size_t begin, size_t end) const {
+    for (size_t i = begin; i < end; ++i) {
+      Write<false, false>(Results(hn::CappedTag<Wide, 1>(), i), i);
     }
   }
 
   template <bool kStreamFirst, bool kStreamLast>
   HWY_INLINE void Lines(size_t begin, size_t end) const {
-    const hn::CappedTag<float, kLineFloats> d;
-    for (size_t line = begin; line < end; line += kLineFloats) {
-      for (size_t i = 0; i < kLineFloats; i += hn::Lanes(d)) {
-        const auto sum = Sum(d, line + i);
-        Put<kStreamFirst>(sum, d, first_ + line + i);
-        if (last_ != first_) Put<kStreamLast>(sum, d, last_ + line + i);
+    const hn::CappedTag<Wide, kLineBytes / sizeof(Wide)> d;
+    for (size_t i = begin; i < end;) {
+      if constexpr (std::is_same_v<T, BFloat16> && HWY_TARGET != HWY_SCALAR) {
+        i += Write<kStreamFirst, kStreamLast>(PairedResults(d, i), i);
+      } else {
+        i += Write<kStreamFirst, kStreamLast>(Results(d, i), i);
       }
     }
   }
 
-  const float* a_;
-  const float* b_;
-  float* first_;
-  float* last_;
+  const Stored* a_;
+  const Stored* b_;
+  Stored* first_;
+  Stored* last_;
 };
+
+template <typename T>
+void SumPair(const ReduceArguments& arguments) {
+  if (arguments.reduction == Reduction::kMean) {
+    PairSum<T, true>(arguments).Run(arguments.count, arguments.bypass_cache);
+  } else {
+    PairSum<T, false>(arguments).Run(arguments.count, arguments.bypass_cache);
+  }
+}
 
 }  // namespace
 
 void ReduceOnTarget(const ReduceArguments& arguments) {
-  const bool is_pair = arguments.dtype == DType::kFloat32 &&
-                       arguments.inputs.size() == 2 &&
-                       arguments.outputs.size() <= 2;
-  if (is_pair && arguments.reduction == Reduction::kSum) {
-    PairSum<false>(arguments).Run(arguments.count, arguments.bypass_cache);
-  } else if (is_pair && arguments.reduction == Reduction::kMean) {
-    PairSum<true>(arguments).Run(arguments.count, arguments.bypass_cache);
+  const bool is_pair = arguments.inputs.size() == 2 &&
+                       arguments.outputs.size() <= 2 &&
+                       (arguments.reduction == Reduction::kSum ||
+                        arguments.reduction == Reduction::kMean);
+  if (is_pair && arguments.dtype == DType::kFloat32) {
+    SumPair<float>(arguments);
+  } else if (is_pair && arguments.dtype == DType::kBFloat16) {
+    SumPair<BFloat16>(arguments);
+  } else if (is_pair && arguments.dtype == DType::kFloat16) {
+    SumPair<Float16>(arguments);
   } else if (arguments.inputs.size() == 1) {
     Distribute(arguments.inputs[0], 0,
                arguments.count * ElementSize(arguments.dtype), arguments);
