@@ -4,6 +4,8 @@ pardev_program(pardev_bench
   LIBRARIES pardev::pardev)
 target_include_directories(pardev_bench PRIVATE ${PROJECT_SOURCE_DIR})
 
+add_subdirectory(perf)
+
 if(PARDEV_HAS_CUDA AND PARDEV_NCCL_INCLUDE_DIR)
   # Objects, because the tests link them to the double of CUDA too.
   add_library(pardev_gpu_bench_objects OBJECT gpu/main.cc harness.cc)

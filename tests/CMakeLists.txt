@@ -44,3 +44,6 @@ if(NOT PARDEV_SANITIZER)  # The model is the same in every preset.
   add_subdirectory(protocol)
 endif()
 add_subdirectory(training)
+if(PARDEV_BUILD_PROGRAMS)
+  add_subdirectory(perf)
+endif()
