@@ -1,7 +1,12 @@
-// float32 sums, out of place.
+// Sums of floats.
 
+#include <sys/resource.h>
+
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <span>
+#include <type_traits>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -10,6 +15,7 @@
 #include "benchmarks/method.h"
 #include "pardev/collectives/communicator.h"
 #include "pardev/collectives/dtype.h"
+#include "pardev/collectives/float16.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/parallel_device/host_values.h"
 #include "pardev/parallel_device/parallel_device.h"
@@ -19,34 +25,49 @@
 namespace pardev::benchmark {
 namespace {
 
-// Small integers, so that every sum is exact.
-std::vector<float> Ramp(size_t bytes, int slope) {
-  std::vector<float> values(bytes / sizeof(float));
+// Small integers, so that every sum is exact, on two devices in 16 bits too.
+template <typename T = float>
+std::vector<T> Ramp(size_t bytes, int slope) {
+  std::vector<T> values(bytes / sizeof(T));
   for (size_t i = 0; i < values.size(); ++i) {
-    values[i] = static_cast<float>(((i % 251) + 1) * slope);
+    const auto value = static_cast<float>(((i % 83) + 1) * slope);
+    if constexpr (std::is_same_v<T, float>) {
+      values[i] = value;
+    } else {
+      values[i] = T::FromFloat(value);
+    }
   }
   return values;
 }
 
-std::vector<float> InputOf(int rank, size_t bytes) {
-  return Ramp(bytes, rank + 1);
+template <typename T = float>
+std::vector<T> InputOf(int rank, size_t bytes) {
+  return Ramp<T>(bytes, rank + 1);
 }
 
-void CheckSum(const std::vector<float>& sum, int ranks, size_t bytes) {
-  if (sum != Ramp(bytes, ranks * (ranks + 1) / 2)) {
+template <typename T>
+void CheckSum(const std::vector<T>& sum, int ranks, size_t bytes) {
+  const std::vector<T> expected = Ramp<T>(bytes, ranks * (ranks + 1) / 2);
+  if (!std::ranges::equal(std::as_bytes(std::span(sum)),
+                          std::as_bytes(std::span(expected)))) {
     Fail(absl::StrCat("wrong sum of ", bytes, " bytes on ", ranks, " devices"));
   }
 }
 
+template <typename T>
+TensorSpec SpecOf(const std::vector<T>& values) {
+  return {DTypeOf<T>(), {static_cast<int64_t>(values.size())}};
+}
+
 // On raw buffers and within one Run, as an MPI program would call it.
+template <typename T = float>
 double TimeCommunicator(ParallelDevice& device, size_t bytes, int iterations) {
   double first_rank_micros = 0;
   Check(device.Run([&](Replica& replica) {
     Communicator& communicator = *Check(replica.communicator());
-    const std::vector<float> input = InputOf(replica.rank(), bytes);
-    std::vector<float> output(input.size());
-    const TensorSpec spec = {DType::kFloat32,
-                             {static_cast<int64_t>(input.size())}};
+    const std::vector<T> input = InputOf<T>(replica.rank(), bytes);
+    std::vector<T> output(input.size());
+    const TensorSpec spec = SpecOf(input);
     const double micros = MedianMicros(
         iterations,
         [&] {
@@ -58,6 +79,28 @@ double TimeCommunicator(ParallelDevice& device, size_t bytes, int iterations) {
     return absl::OkStatus();
   }));
   return first_rank_micros;
+}
+
+double PeakResidentKibibytes() {
+  rusage usage = {};
+  getrusage(RUSAGE_SELF, &usage);
+  return static_cast<double>(usage.ru_maxrss);
+}
+
+// How far a sum in place raises the process's peak, on a new device. `bytes`
+// must be large enough for the buffers themselves to set a new peak.
+double ExtraKibibytesPerDevice(size_t bytes) {
+  const Cpus cpus(2);
+  std::vector<float> buffers[] = {InputOf(0, bytes), InputOf(1, bytes)};
+  const double before = PeakResidentKibibytes();
+  Check(cpus.device->Run([&](Replica& replica) {
+    std::vector<float>& buffer = buffers[replica.rank()];
+    return Check(replica.communicator())
+        ->AllReduce(buffer.data(), buffer.data(), SpecOf(buffer));
+  }));
+  const double extra = PeakResidentKibibytes() - before;
+  for (const auto& sum : buffers) CheckSum(sum, 2, bytes);
+  return extra / 2;
 }
 
 // Includes the launch, the join and the allocation of the result.
@@ -87,6 +130,31 @@ void BenchmarkAllReduce() {
   }
   for (size_t bytes : kSizes) {
     Report("pardev_tensor_all_reduce", bytes, TimeTensors(*cpus.device, bytes));
+  }
+}
+
+void BenchmarkTypes() {
+  constexpr size_t kBytes = 16 << 20;
+  const int iterations = IterationsFor(kBytes);
+  const Cpus cpus(2);
+  ParallelDevice& device = *cpus.device;
+  Report("float32", kBytes, TimeCommunicator(device, kBytes, iterations));
+  Report("bfloat16", kBytes,
+         TimeCommunicator<BFloat16>(device, kBytes, iterations));
+  Report("float16", kBytes,
+         TimeCommunicator<Float16>(device, kBytes, iterations));
+}
+
+void BenchmarkCrowded() {
+  const Cpus cpus(kCrowdedRanks);
+  Report("pardev_all_reduce", kCrowdedBytes,
+         TimeCommunicator(*cpus.device, kCrowdedBytes, kCrowdedIterations));
+}
+
+void BenchmarkMemory() {
+  for (const size_t mebibytes : {1, 16, 256, 1024}) {
+    Report("pardev_extra_kibibytes", mebibytes << 20,
+           ExtraKibibytesPerDevice(mebibytes << 20));
   }
 }
 

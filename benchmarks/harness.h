@@ -36,6 +36,9 @@ struct Cpus {
 };
 
 void BenchmarkAllReduce();
+void BenchmarkTypes();
+void BenchmarkCrowded();
+void BenchmarkMemory();
 void BenchmarkScaling();
 void BenchmarkDispatch();
 void BenchmarkCancel();

@@ -9,11 +9,16 @@ int main(int argc, char** argv) {
   const std::map<std::string, void (*)()> groups = {
       {"all_reduce", benchmark::BenchmarkAllReduce},
       {"cancel", benchmark::BenchmarkCancel},
+      {"crowded", benchmark::BenchmarkCrowded},
       {"dispatch", benchmark::BenchmarkDispatch},
-      {"scaling", benchmark::BenchmarkScaling}};
+      {"memory", benchmark::BenchmarkMemory},
+      {"scaling", benchmark::BenchmarkScaling},
+      {"types", benchmark::BenchmarkTypes}};
   if (argc != 2 || !groups.contains(argv[1])) {
-    std::cerr << "Usage: pardev_bench all_reduce|cancel|dispatch|scaling\n"
-                 "Prints lines of \"name bytes microseconds\".\n";
+    std::cerr << "Usage: pardev_bench GROUP\n"
+                 "Prints lines of \"name bytes figure\". The groups:";
+    for (const auto& [name, run] : groups) std::cerr << ' ' << name;
+    std::cerr << '\n';
     return 2;
   }
   groups.at(argv[1])();

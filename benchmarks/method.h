@@ -16,6 +16,11 @@ inline constexpr size_t kSizes[] = {8,       1 << 10,  64 << 10,
                                     1 << 20, 16 << 20, 128 << 20};
 inline constexpr int kBatches = 7;
 
+// The case with more ranks than cores. An MPI that polls needs few iterations.
+inline constexpr int kCrowdedRanks = 8;
+inline constexpr size_t kCrowdedBytes = 1 << 20;
+inline constexpr int kCrowdedIterations = 4;
+
 // The calls in one batch.
 inline int IterationsFor(size_t bytes) {
   return static_cast<int>(

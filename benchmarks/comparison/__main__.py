@@ -1,0 +1,149 @@
+"""Times pardev and its peers in interleaved rounds, and prints Markdown tables.
+
+It also replaces the tables and plots in docs/. Each figure is the median of the
+rounds. Build the release preset first, and keep the machine otherwise idle.
+"""
+
+import argparse
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from . import plots, tables
+from .measure import (
+    Figures,
+    Job,
+    measure,
+    measure_mpi,
+    measure_training,
+    median_of_rounds,
+)
+
+ROOT = Path(__file__).resolve().parents[2]
+PEERS = ROOT / "benchmarks/peers/run"
+
+
+@dataclass
+class Group:
+    jobs: Callable[[Path, Path], list[Job]]  # Given our programs and the peers.
+    table: Callable[[Figures], str]
+    plot: Callable[[Figures, Path], None] | None = None
+
+
+GROUPS = {
+    "all_reduce": Group(
+        lambda ours, peers: [
+            partial(measure_mpi, peers, "openmpi"),
+            partial(measure_mpi, peers, "mpich"),
+            partial(measure, ours / "pardev_bench", "all_reduce"),
+            partial(measure, peers, "limits"),
+            partial(measure, peers, "torch", "all_reduce"),
+        ],
+        tables.all_reduce,
+        plots.all_reduce,
+    ),
+    "types": Group(
+        lambda ours, _: [partial(measure, ours / "pardev_bench", "types")],
+        tables.types,
+    ),
+    "crowded": Group(
+        lambda ours, _: [
+            partial(measure, ours / "pardev_bench", "crowded"),
+            partial(measure_mpi, PEERS, "openmpi", "8"),
+            partial(measure_mpi, PEERS, "mpich", "8"),
+        ],
+        tables.crowded,
+    ),
+    "memory": Group(
+        lambda ours, _: [partial(measure, ours / "pardev_bench", "memory")],
+        tables.memory,
+    ),
+    "dispatch": Group(
+        lambda ours, peers: [
+            partial(measure, ours / "pardev_bench", "dispatch"),
+            partial(measure, peers, "limits"),
+        ],
+        tables.dispatch,
+    ),
+    "scaling": Group(
+        lambda ours, _: [partial(measure, ours / "pardev_bench", "scaling")],
+        tables.scaling,
+    ),
+    "cancel": Group(
+        lambda ours, _: [partial(measure, ours / "pardev_bench", "cancel")],
+        tables.cancel,
+    ),
+    "train": Group(
+        lambda ours, peers: [
+            partial(measure, peers, "bare_train"),
+            partial(measure_training, ours / "pardev_train", 2),
+            partial(measure_training, ours / "pardev_train", 1),
+            partial(measure, peers, "torch", "train"),
+            partial(measure, peers, "jax"),
+        ],
+        tables.training,
+        plots.training,
+    ),
+}
+
+
+def replace_table(docs: Path, name: str, table: str) -> None:
+    """Replaces the table that follows the comment "table: NAME" in any page."""
+    old = re.compile(rf"(<!-- table: {name} -->\n\n)(\|.*\n)+")
+    for page in docs.glob("*.md"):
+        text = page.read_text(encoding="utf-8")
+        text, count = old.subn(lambda match: match[1] + table, text)
+        if count > 0:
+            page.write_text(text, encoding="utf-8")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="compare", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5, help="default: 5")
+    parser.add_argument(
+        "--groups", nargs="+", choices=GROUPS, default=GROUPS, help="default: all"
+    )
+    parser.add_argument(
+        "--peers",
+        type=Path,
+        default=PEERS,
+        help="a program with the command line of benchmarks/peers/run",
+    )
+    parser.add_argument(
+        "--bin",
+        type=Path,
+        default=ROOT / "build/release/bin",
+        help="the folder of pardev_bench and pardev_train",
+    )
+    parser.add_argument(
+        "--docs",
+        type=Path,
+        default=ROOT / "docs",
+        help="the folder whose tables and plots are replaced",
+    )
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if not options.docs.is_dir():
+        parser.error(f"--docs: {options.docs} is not a folder")
+    for name in options.groups:
+        group = GROUPS[name]
+        jobs = group.jobs(options.bin.resolve(), options.peers.resolve())
+        try:
+            figures = median_of_rounds(name, jobs, options.rounds)
+            table = group.table(figures)
+            print(table, flush=True)
+            replace_table(options.docs, name, table)
+            if group.plot is not None:
+                group.plot(figures, options.docs / f"{name}.svg")
+        except OSError as error:
+            sys.exit(f"compare: {error}")
+        except KeyError as error:
+            sys.exit(f"compare: no program reported {error}")
+
+
+if __name__ == "__main__":
+    main()

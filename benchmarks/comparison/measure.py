@@ -1,0 +1,70 @@
+"""Runs the benchmark programs, and reads their figures."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+# A benchmark's name, with the bytes that it moved or the quantity measured.
+Key = tuple[str, str]
+Figures = dict[Key, float]
+Job = Callable[[], Figures]
+
+RATE = "samples_per_second"
+
+
+def run(*command: str | Path) -> tuple[list[str], float]:
+    """Returns the command's lines of output, and its peak memory in MB."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout is not None
+        lines = process.stdout.read().splitlines()
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode != 0:
+        sys.exit(f"compare: {' '.join(map(str, command))} failed")
+    return lines, usage.ru_maxrss * 1024 / 1e6
+
+
+def measure(*command: str | Path) -> Figures:
+    """Reads lines of "name bytes microseconds" or "name quantity value ..."."""
+    figures = {}
+    for line in run(*command)[0]:
+        try:
+            name, *rest = line.split()
+            pairs = zip(rest[::2], rest[1::2], strict=True)
+            figures.update({(name, what): float(value) for what, value in pairs})
+        except ValueError:
+            print(line, file=sys.stderr)  # A peer's own warning.
+    return figures
+
+
+def measure_mpi(peers: Path, mpi: str, *arguments: str) -> Figures:
+    figures = measure(peers, mpi, *arguments)
+    return {(mpi, size): time for (_, size), time in figures.items()}
+
+
+def measure_training(program: Path, devices: int) -> Figures:
+    names = ",".join(f"cpu:{index}" for index in range(devices))
+    lines, megabytes = run(program, "--json", "--devices", names)
+    epochs = [json.loads(line) for line in lines]
+    name = f"pardev_{devices}_device"
+    return {
+        (name, RATE): statistics.median(epoch[RATE] for epoch in epochs),
+        (name, "accuracy"): epochs[-1]["accuracy"],
+        (name, "megabytes"): megabytes,
+    }
+
+
+def median_of_rounds(name: str, jobs: list[Job], rounds: int) -> Figures:
+    samples: dict[Key, list[float]] = defaultdict(list)
+    for index in range(rounds):
+        print(f"{name}: round {index + 1} of {rounds}", file=sys.stderr)
+        # Alternating the order spreads any drift evenly.
+        for job in jobs if index % 2 == 0 else reversed(jobs):
+            for key, value in job().items():
+                samples[key].append(value)
+    return {key: statistics.median(values) for key, values in samples.items()}

@@ -1,0 +1,167 @@
+"""Turns figures into Markdown tables."""
+
+from collections.abc import Iterable, Sequence
+
+from .measure import RATE, Figures
+
+ALL_REDUCE_LABELS = {
+    "pardev_all_reduce": "pardev `Communicator`, threads",
+    "pardev_tensor_all_reduce": "pardev `ParallelDevice::AllReduce`",
+    "bare_all_reduce": "Bare loop, threads",
+    "openmpi": "Open MPI, processes",
+    "mpich": "MPICH, processes",
+    "gloo_all_reduce": "Gloo, processes, in place, from Python",
+}
+
+TRAINING_LABELS = {
+    "pardev_2_device": "pardev, 2 devices",
+    "pardev_1_device": "pardev, 1 device",
+    "bare_2_thread": "Bare loop, 2 threads",
+    "bare_1_thread": "Bare loop, 1 thread",
+    "jax_2_device": "JAX, 2 devices",
+    "jax_1_device": "JAX, 1 device, all cores",
+    "torch_ddp": "PyTorch DDP, 2 processes",
+    "torch_2_thread": "PyTorch, 2 threads",
+    "torch_1_thread": "PyTorch, 1 thread",
+}
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def ratio(numerator: float, denominator: float) -> str:
+    return f"{numerator / denominator:.2f}x"
+
+
+def size_name(size: int) -> str:
+    for unit, shift in ("MiB", 20), ("KiB", 10):
+        if size >= 1 << shift:
+            return f"{size >> shift} {unit}"
+    return f"{size} B"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |\n" for row in (header, *rows)]
+    lines.insert(1, "|---" + "|--:" * (len(header) - 1) + "|\n")
+    return "".join(lines)
+
+
+def by_size(figures: Figures, name: str) -> dict[int, float]:
+    return {int(size): time for (of, size), time in figures.items() if of == name}
+
+
+def all_reduce(figures: Figures) -> str:
+    sizes = list(by_size(figures, "pardev_all_reduce"))
+    times = {
+        name: [figures[name, str(size)] for size in sizes] for name in ALL_REDUCE_LABELS
+    }
+    ours = times["pardev_all_reduce"]
+    faster_mpi = map(min, times["openmpi"], times["mpich"])
+    return table(
+        ["float32 sum on 2 devices, µs", *map(size_name, sizes)],
+        [
+            *(
+                [label, *map(number, times[name])]
+                for name, label in ALL_REDUCE_LABELS.items()
+            ),
+            ["The faster MPI / `Communicator`", *map(ratio, faster_mpi, ours)],
+            ["`Communicator` / bare loop", *map(ratio, ours, times["bare_all_reduce"])],
+        ],
+    )
+
+
+def types(figures: Figures) -> str:
+    rates = {name: int(size) / time / 1e3 for (name, size), time in figures.items()}
+    return table(
+        ["Sum of 16 MiB on 2 devices", *rates],
+        [
+            ["GB/s", *map(number, rates.values())],
+            ["Against float32", *(ratio(x, rates["float32"]) for x in rates.values())],
+        ],
+    )
+
+
+def crowded(figures: Figures) -> str:
+    times = {name: time for (name, _), time in figures.items()}
+    ours = times["pardev_all_reduce"]
+    return table(
+        ["float32 sum of 1 MiB on 8 ranks", "µs", "This / pardev"],
+        (
+            [ALL_REDUCE_LABELS[name], number(time), ratio(time, ours)]
+            for name, time in times.items()
+        ),
+    )
+
+
+def memory(figures: Figures) -> str:
+    extra = by_size(figures, "pardev_extra_kibibytes")
+    return table(
+        ["float32 sum in place on 2 devices", *map(size_name, extra)],
+        [["Extra KiB per device", *(f"{value:,.0f}" for value in extra.values())]],
+    )
+
+
+def dispatch(figures: Figures) -> str:
+    labels = {
+        "pardev_execute": "`Execute` of a scalar add",
+        "pardev_execute_traced": "The same, with a trace",
+        "pardev_start_execute_join": "`StartExecute` and `Join` of a scalar add",
+        "pardev_empty_run": "An empty `Run`",
+        "spin_round_trip": "Round trip between threads, spinning",
+        "condvar_round_trip": "Round trip through a condition variable",
+    }
+    condvar = figures["condvar_round_trip", "0"]
+    return table(
+        ["On 2 devices", "µs", "Against the condition variable"],
+        (
+            [label, number(figures[name, "0"]), ratio(figures[name, "0"], condvar)]
+            for name, label in labels.items()
+        ),
+    )
+
+
+def by_device_count(figures: Figures, prefix: str) -> dict[int, float]:
+    return {
+        int(name.removeprefix(prefix)): time
+        for (name, _), time in figures.items()
+        if name.startswith(prefix)
+    }
+
+
+def scaling(figures: Figures) -> str:
+    times = by_device_count(figures, "pardev_all_reduce_on_")
+    return table(
+        ["Devices", *map(str, times)],
+        [
+            ["All-reduce of 8 B, µs", *map(number, times.values())],
+            ["Per device, µs", *(number(time / n) for n, time in times.items())],
+        ],
+    )
+
+
+def cancel(figures: Figures) -> str:
+    times = by_device_count(figures, "pardev_cancel_on_")
+    return table(
+        ["Devices", *map(str, times)],
+        [["`Cancel` to the last sleeper's return, µs", *map(number, times.values())]],
+    )
+
+
+def training(figures: Figures) -> str:
+    def optional(name: str, what: str) -> str:
+        return number(figures[name, what]) if (name, what) in figures else ""
+
+    return table(
+        ["Training", "Samples/s", "First row / this", "Test accuracy", "Peak MB"],
+        (
+            [
+                label,
+                number(figures[name, RATE]),
+                ratio(figures["pardev_2_device", RATE], figures[name, RATE]),
+                optional(name, "accuracy"),
+                optional(name, "megabytes"),
+            ]
+            for name, label in TRAINING_LABELS.items()
+        ),
+    )
