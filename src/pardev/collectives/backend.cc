@@ -10,7 +10,10 @@ void Meeting::Adjourn() {
   rendezvous.Depart(rank_, number_);
   int next = 0;
   const auto all_departed = [&] {
-    while (next < size() && rendezvous.HasDeparted(next, number_)) ++next;
+    while (next < size() &&
+           (next == rank_ || rendezvous.HasDeparted(next, number_))) {
+      ++next;
+    }
     return next == size();
   };
   if (all_departed()) {

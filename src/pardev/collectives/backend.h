@@ -32,6 +32,11 @@ class Meeting {
     return group_.rendezvous().NoteOf(rank, number_);
   }
 
+  // A hint that this rank's next note will have about `bytes`.
+  void PrefetchNextNote(size_t bytes) const {
+    group_.rendezvous().PrefetchNote(rank_, number_ + 1, bytes);
+  }
+
   // Blocks until every rank has called it, and so is done with its peers'
   // buffers. It cannot be cancelled, so all ranks must get here or none.
   void Adjourn();

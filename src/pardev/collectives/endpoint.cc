@@ -83,7 +83,7 @@ absl::Status Endpoint::RunCollective(Call& call) {
   if (absl::Status status = backend_->Prepare(call, note); !status.ok()) {
     return Refuse(call, status);
   }
-  group_->rendezvous().Arrive(rank_, number_);
+  arrived_ = group_->rendezvous().Arrive(rank_, number_);
   group_->mailboxes().NotifyUnmatched();
   PARDEV_RETURN_IF_ERROR(AwaitPeers(call));
   MarkMet();
@@ -133,7 +133,10 @@ absl::Status Endpoint::AwaitPeers(const Call& call) {
 Endpoint::Attendance Endpoint::TakeAttendance(int& first_missing) const {
   Attendance attendance = Attendance::kComplete;
   for (int rank = first_missing; rank < group_->size(); ++rank) {
-    const Presence presence = group_->rendezvous().PresenceOf(rank, number_);
+    const Presence presence =
+        rank == rank_ && arrived_
+            ? Presence::kArrived
+            : group_->rendezvous().PresenceOf(rank, number_);
     if (presence == Presence::kShutOut) return Attendance::kAborted;
     if (presence == Presence::kExpected) {
       if (HasDeserted(rank)) {
@@ -158,8 +161,8 @@ absl::Status Endpoint::CheckPeersAgree(const Call& call) const {
   const Rendezvous& rendezvous = group_->rendezvous();
   // Identical signatures agree, except that an all-gather's must add up.
   bool identical = call.kind != CallKind::kAllGather;
-  for (int rank = 1; identical && rank < group_->size(); ++rank) {
-    identical = rendezvous.SameSignature(0, rank, number_);
+  for (int rank = 0; identical && rank < group_->size(); ++rank) {
+    identical = rank == rank_ || rendezvous.HasPosted(rank, number_, call);
   }
   if (identical) return absl::OkStatus();
   const absl::Status status = CatchExceptions([&] {

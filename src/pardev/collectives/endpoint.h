@@ -94,7 +94,8 @@ class alignas(kCacheAlignment) Endpoint {
   std::unique_ptr<Backend> backend_;
   absl::Duration timeout_;
   uint64_t round_ = 1;
-  uint64_t number_ = 0;  // Of the last collective.
+  uint64_t number_ = 0;   // Of the last collective.
+  bool arrived_ = false;  // At that collective.
   CallObserver* observer_ = nullptr;
   Clock::time_point met_;
 };

@@ -4,14 +4,14 @@
 #include <cstdint>
 
 #include "pardev/collectives/call.h"
+#include "pardev/device_thread/prefetch.h"
 
 namespace pardev::internal {
 
 std::byte* Rendezvous::Post(int rank, uint64_t number,
                             const Signature& signature) {
   Slot& slot = SlotOf(rank, number);
-  slot.header = {signature.kind, signature.dtype, signature.reduction,
-                 static_cast<uint8_t>(signature.shape.size()), signature.peer};
+  slot.header = Header::Of(signature);
   int64_t* word = slot.words;
   for (const int64_t dimension : signature.shape) *word++ = dimension;
   if (signature.kind == CallKind::kAllGather) {
@@ -47,14 +47,20 @@ const std::byte* Rendezvous::NoteOf(int rank, uint64_t number) const {
   return reinterpret_cast<const std::byte*>(slot.words + slot.SignatureWords());
 }
 
-bool Rendezvous::SameSignature(int rank, int other, uint64_t number) const {
-  const Slot& first = SlotOf(rank, number);
-  const Slot& second = SlotOf(other, number);
-  if (first.header != second.header) return false;
-  for (size_t i = 0; i < first.SignatureWords(); ++i) {
-    if (first.words[i] != second.words[i]) return false;
+bool Rendezvous::HasPosted(int rank, uint64_t number,
+                           const Signature& signature) const {
+  const Slot& slot = SlotOf(rank, number);
+  if (slot.header != Header::Of(signature)) return false;
+  for (size_t i = 0; i < signature.shape.size(); ++i) {
+    if (slot.words[i] != signature.shape[i]) return false;
   }
   return true;
+}
+
+void Rendezvous::PrefetchNote(int rank, uint64_t number, size_t bytes) const {
+  // Not the first line, which peers may be polling.
+  const auto* slot = reinterpret_cast<const std::byte*>(&SlotOf(rank, number));
+  if (bytes > kCacheLine / 2) PrefetchForWrite(slot + kCacheLine, bytes);
 }
 
 }  // namespace pardev::internal

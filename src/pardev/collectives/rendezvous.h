@@ -37,11 +37,16 @@ class Rendezvous {
   // Writes the signature, and returns the 8-byte aligned place for the note.
   std::byte* Post(int rank, uint64_t number, const Signature& signature);
 
-  // Publishes what was posted, unless Close came first.
-  void Arrive(int rank, uint64_t number) {
+  // Publishes what was posted, or returns false if Close came first. A rank had
+  // better not read its slot afterwards: a peer's read moves it to that cache.
+  bool Arrive(int rank, uint64_t number) {
     uint64_t previous = number > 2 ? (number - 2) << 1 : 0;
-    SlotOf(rank, number).state.compare_exchange_strong(previous, number << 1);
+    return SlotOf(rank, number)
+        .state.compare_exchange_strong(previous, number << 1);
   }
+
+  // A hint that `rank` will post a note of about `bytes` in call `number`.
+  void PrefetchNote(int rank, uint64_t number, size_t bytes) const;
 
   Presence PresenceOf(int rank, uint64_t number) const {
     const uint64_t state = SlotOf(rank, number).state.load();
@@ -56,8 +61,8 @@ class Rendezvous {
   Signature SignatureOf(int rank, uint64_t number) const;
   const std::byte* NoteOf(int rank, uint64_t number) const;
 
-  // Whether two ranks posted the very same signature.
-  bool SameSignature(int rank, int other, uint64_t number) const;
+  // Whether `rank` posted the header and shape of `signature`.
+  bool HasPosted(int rank, uint64_t number, const Signature& signature) const;
 
   // Says that `rank` is done with its peers' buffers.
   void Depart(int rank, uint64_t number) {
@@ -71,6 +76,10 @@ class Rendezvous {
   static constexpr uint64_t kClosed = 1;
 
   struct Header {
+    static Header Of(const Signature& signature) {
+      return {signature.kind, signature.dtype, signature.reduction,
+              static_cast<uint8_t>(signature.shape.size()), signature.peer};
+    }
     bool operator==(const Header&) const = default;
 
     CallKind kind;

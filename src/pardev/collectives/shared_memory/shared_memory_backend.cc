@@ -82,6 +82,7 @@ class alignas(kCacheAlignment) SharedMemoryBackend final : public Backend {
   absl::Status Move(const Call& call, Meeting& meeting) override {
     if (FitsNote(call)) {
       set_algorithm("one_shot");
+      if (call.input != nullptr) meeting.PrefetchNextNote(call.bytes);
       Pull(call, meeting, /*from_notes=*/true);
       return absl::OkStatus();
     }
@@ -127,8 +128,12 @@ class alignas(kCacheAlignment) SharedMemoryBackend final : public Backend {
     if (call.output == nullptr) return;
     const int size = meeting.size();
     for (int rank = 0; rank < size; ++rank) {
-      inputs_[rank] =
-          from_notes ? meeting.NoteOf(rank) : BuffersOf(meeting, rank).input;
+      if (rank == meeting.rank()) {
+        inputs_[rank] = call.input;
+      } else {
+        inputs_[rank] =
+            from_notes ? meeting.NoteOf(rank) : BuffersOf(meeting, rank).input;
+      }
     }
     if (Reduces(call.kind)) {
       ByteRange range = {0, call.bytes};
@@ -174,7 +179,9 @@ class alignas(kCacheAlignment) SharedMemoryBackend final : public Backend {
     if (share.size == 0) return;
     size_t outputs = 0;
     for (int rank = 0; rank < meeting.size(); ++rank) {
-      const Buffers buffers = BuffersOf(meeting, rank);
+      const Buffers buffers = rank == meeting.rank()
+                                  ? Buffers{call.input, call.output}
+                                  : BuffersOf(meeting, rank);
       inputs_[rank] = buffers.input;
       if (buffers.output != nullptr) {
         outputs_[outputs++] = buffers.output + share.begin;
