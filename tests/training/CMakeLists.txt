@@ -3,6 +3,9 @@ pardev_test(training_test
           sync_and_sgd_test.cc
   LIBRARIES pardev::pardev ZLIB::ZLIB)
 
+pardev_test(storage_test SOURCES data_test.cc
+  LIBRARIES pardev::pardev ZLIB::ZLIB)
+
 if(PARDEV_BUILD_PROGRAMS)
   find_package(nlohmann_json CONFIG REQUIRED)
   pardev_test(train_program_test SOURCES train_program_test.cc

@@ -5,6 +5,7 @@
 
 #include <zlib.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <filesystem>
@@ -66,6 +67,16 @@ class TemporaryFolder {
     std::ostringstream bytes;
     bytes << std::ifstream(path_ / name, std::ios::binary).rdbuf();
     return bytes.str();
+  }
+
+  // The names in it, sorted.
+  std::vector<std::string> List() const {
+    std::vector<std::string> names;
+    for (const auto& entry : std::filesystem::directory_iterator(path_)) {
+      names.push_back(entry.path().filename());
+    }
+    std::sort(names.begin(), names.end());
+    return names;
   }
 
  private:

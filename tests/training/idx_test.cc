@@ -1,5 +1,7 @@
 #include "pardev/training/idx.h"
 
+#include <unistd.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -10,6 +12,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "pardev/collectives/tensor_spec.h"
+#include "pardev/hosts/eager/context.h"
 #include "pardev/parallel_device/host_values.h"
 #include "pardev/parallel_device/tensor.h"
 #include "tests/support/status_matchers.h"
@@ -117,6 +120,37 @@ TEST_F(IdxTest, DoesNotAllocateWhatAHeaderClaims) {
   EXPECT_ERROR(Read(Gzip(terabytes)), kDataLoss, "truncated", "only 3");
   EXPECT_ERROR(Read(IdxBytes(kIdxUint8, std::vector<uint32_t>(4, 1 << 16), "")),
                kDataLoss, "corrupt header");
+}
+
+TEST_F(IdxTest, RefusesAShortFileBeforeItAsksForMemory) {
+  const auto small = Must(Context::Create({.memory_limit = 1024}));
+  const auto device = Must(small->FindDevice("cpu:0"));
+  const std::string whole =
+      IdxBytes(kIdxUint8, {1 << 20}, std::string(1 << 20, 'x'));
+  const std::string cut = whole.substr(0, whole.size() - 1);
+  EXPECT_ERROR(ReadIdx(folder().Write("a", cut), *device), kDataLoss, "only");
+  EXPECT_ERROR(ReadIdx(folder().WriteGzip("b", cut), *device), kDataLoss,
+               "only 1048575");
+  EXPECT_ERROR(ReadIdx(folder().WriteGzip("c", whole), *device),
+               kResourceExhausted, "/c");
+}
+
+TEST_F(IdxTest, ReadsAPipe) {
+  const auto read = [&](const std::string& bytes) {
+    int ends[2] = {};
+    EXPECT_EQ(pipe(ends), 0);
+    EXPECT_EQ(write(ends[1], bytes.data(), bytes.size()), std::ssize(bytes));
+    close(ends[1]);
+    absl::StatusOr<Tensor> tensor =
+        ReadIdx("/dev/fd/" + std::to_string(ends[0]), cpu());
+    close(ends[0]);
+    return tensor;
+  };
+  EXPECT_THAT(Must(ToVector<int16_t>(
+                  Must(read(Gzip(IdxBytes(0x0B, {2}, "\x01\x02\xFF\xFE")))))),
+              ElementsAre(258, -2));
+  EXPECT_ERROR(read(IdxBytes(kIdxUint8, {0xFFFFFFFF, 60000}, "abc")), kDataLoss,
+               "only 3");
 }
 
 TEST_F(IdxTest, FindsEachSpellingOfAName) {

@@ -7,12 +7,14 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>
+#include <cstdio>
 #include <filesystem>
 #include <memory>
 #include <string>
 #include <system_error>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
@@ -21,18 +23,20 @@
 #include "absl/types/span.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/tensor_spec.h"
-#include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/tensor.h"
+#include "pardev/training/file.h"
+#include "pardev/training/tensor_bytes.h"
 
 namespace pardev {
 namespace {
 
 using Bytes = std::vector<std::byte>;
+using Piece = absl::Span<const std::byte>;
 
 constexpr size_t kWordSize = 4;
-constexpr size_t kReadSize = size_t{1} << 20;
+constexpr size_t kPieceSize = size_t{128} << 10;
 
 absl::Status StreamStatus(gzFile stream) {
   const int system_error = errno;
@@ -52,28 +56,43 @@ absl::Status StreamStatus(gzFile stream) {
   }
 }
 
-// Reads `limit` bytes, or fewer if the stream ends. The buffer grows only as
-// they arrive.
-absl::StatusOr<Bytes> ReadUpTo(gzFile stream, size_t limit) {
-  Bytes bytes;
-  while (bytes.size() < limit) {
-    const size_t offset = bytes.size();
-    const size_t wanted = std::min(kReadSize, limit - offset);
-    bytes.resize(offset + wanted);
+// Fills `bytes`, or less if the stream ends, and returns how many it read.
+absl::StatusOr<size_t> ReadUpTo(gzFile stream, absl::Span<std::byte> bytes) {
+  size_t total = 0;
+  while (total < bytes.size()) {
     // Having seen the end of the file, zlib would stop without noticing that
     // the gzip trailer is cut off.
     gzclearerr(stream);
-    const size_t got = gzfread(bytes.data() + offset, 1, wanted, stream);
+    const size_t got =
+        gzfread(bytes.data() + total, 1, bytes.size() - total, stream);
     PARDEV_RETURN_IF_ERROR(StreamStatus(stream));
-    bytes.resize(offset + got);
     if (got == 0) break;
+    total += got;
   }
-  return bytes;
+  return total;
+}
+
+// Passes the rest of the stream to `use` in pieces, and counts its bytes. Stops
+// once there are more than `limit`; reaching the end makes zlib check the CRC.
+absl::StatusOr<size_t> Scan(gzFile stream, size_t limit,
+                            absl::FunctionRef<void(Piece)> use) {
+  Bytes buffer(std::min(kPieceSize, limit + 1));
+  size_t total = 0;
+  while (total <= limit) {
+    PARDEV_ASSIGN_OR_RETURN(const size_t got,
+                            ReadUpTo(stream, absl::MakeSpan(buffer)));
+    use({buffer.data(), got});
+    total += got;
+    if (got < buffer.size()) break;
+  }
+  return total;
 }
 
 absl::StatusOr<uint32_t> ReadHeaderWord(gzFile stream) {
-  PARDEV_ASSIGN_OR_RETURN(const Bytes bytes, ReadUpTo(stream, kWordSize));
-  if (bytes.size() < kWordSize) {
+  std::byte bytes[kWordSize];
+  PARDEV_ASSIGN_OR_RETURN(const size_t got,
+                          ReadUpTo(stream, absl::MakeSpan(bytes)));
+  if (got < kWordSize) {
     return absl::DataLossError("truncated: the file ends within its header");
   }
   uint32_t word = 0;
@@ -105,7 +124,23 @@ absl::StatusOr<DType> ElementType(uint32_t magic) {
   }
 }
 
-absl::StatusOr<TensorSpec> ReadHeader(gzFile stream) {
+struct Header {
+  TensorSpec spec;
+  size_t data_offset = 0;
+  size_t data_size = 0;
+
+  // DATA_LOSS unless `held` is the number of bytes that it claims.
+  absl::Status Check(size_t held) const {
+    if (held == data_size) return absl::OkStatus();
+    const bool truncated = held < data_size;
+    return absl::DataLossError(absl::StrCat(
+        truncated ? "truncated" : "corrupt", ": the header says ",
+        spec.ToString(), ", which is ", data_size, " bytes, but ",
+        truncated ? absl::StrCat("only ", held) : "more", " follow it"));
+  }
+};
+
+absl::StatusOr<Header> ReadHeader(gzFile stream) {
   PARDEV_ASSIGN_OR_RETURN(const uint32_t magic, ReadHeaderWord(stream));
   TensorSpec spec;
   PARDEV_ASSIGN_OR_RETURN(spec.dtype, ElementType(magic));
@@ -113,14 +148,50 @@ absl::StatusOr<TensorSpec> ReadHeader(gzFile stream) {
   for (int64_t& dimension : spec.shape) {
     PARDEV_ASSIGN_OR_RETURN(dimension, ReadHeaderWord(stream));
   }
-  return spec;
+  const absl::StatusOr<size_t> size = spec.ByteSize();
+  if (!size.ok()) {
+    return absl::DataLossError(
+        absl::StrCat("corrupt header: ", size.status().message()));
+  }
+  return Header{.spec = spec,
+                .data_offset = kWordSize * (1 + spec.shape.size()),
+                .data_size = *size};
 }
 
-void FromBigEndian(Bytes& bytes, size_t element_size) {
+void FromBigEndian(absl::Span<std::byte> bytes, size_t element_size) {
   if (std::endian::native == std::endian::big || element_size == 1) return;
   for (size_t offset = 0; offset < bytes.size(); offset += element_size) {
     std::reverse(bytes.data() + offset, bytes.data() + offset + element_size);
   }
+}
+
+// A pipe can be read only once, so its buffer grows as the bytes arrive.
+absl::StatusOr<Tensor> ReadPipe(gzFile stream, const Header& header,
+                                Device& device) {
+  Bytes bytes;
+  const auto keep = [&](Piece piece) {
+    bytes.insert(bytes.end(), piece.begin(), piece.end());
+  };
+  PARDEV_ASSIGN_OR_RETURN(const size_t held,
+                          Scan(stream, header.data_size, keep));
+  PARDEV_RETURN_IF_ERROR(header.Check(held));
+  FromBigEndian(absl::MakeSpan(bytes), ElementSize(header.spec.dtype));
+  return device.CopyFromHost(header.spec, bytes);
+}
+
+// Checks the header's claim without moving the stream. A gzip trailer has a
+// size too, but of one member and modulo 2^32, and it is only another claim.
+absl::Status CheckClaim(gzFile stream, const Header& header, size_t file_size) {
+  if (gzdirect(stream) != 0) {
+    return header.Check(file_size - std::min(file_size, header.data_offset));
+  }
+  PARDEV_ASSIGN_OR_RETURN(const size_t held,
+                          Scan(stream, header.data_size, [](Piece) {}));
+  PARDEV_RETURN_IF_ERROR(header.Check(held));
+  if (gzseek(stream, static_cast<z_off_t>(header.data_offset), SEEK_SET) < 0) {
+    return absl::ErrnoToStatus(errno, "cannot seek");
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Tensor> ReadTensor(const std::filesystem::path& file,
@@ -128,36 +199,27 @@ absl::StatusOr<Tensor> ReadTensor(const std::filesystem::path& file,
   const std::unique_ptr<gzFile_s, int (*)(gzFile)> stream(
       gzopen(file.c_str(), "rbe"), gzclose);
   if (stream == nullptr) return absl::ErrnoToStatus(errno, "cannot open");
+  PARDEV_ASSIGN_OR_RETURN(const Header header, ReadHeader(stream.get()));
 
-  PARDEV_ASSIGN_OR_RETURN(const TensorSpec spec, ReadHeader(stream.get()));
-  const absl::StatusOr<size_t> size = spec.ByteSize();
-  if (!size.ok()) {
-    return absl::DataLossError(
-        absl::StrCat("corrupt header: ", size.status().message()));
-  }
-  // Asking for one byte more finds excess data, and makes zlib check the CRC.
-  PARDEV_ASSIGN_OR_RETURN(Bytes bytes, ReadUpTo(stream.get(), *size + 1));
-  if (bytes.size() != *size) {
-    const bool truncated = bytes.size() < *size;
-    return absl::DataLossError(
-        absl::StrCat(truncated ? "truncated" : "corrupt", ": the header says ",
-                     spec.ToString(), ", which is ", *size, " bytes, but ",
-                     truncated ? absl::StrCat("only ", bytes.size()) : "more",
-                     " follow it"));
-  }
-  FromBigEndian(bytes, ElementSize(spec.dtype));
-  return device.CopyFromHost(spec, bytes);
+  std::error_code not_regular;
+  const size_t file_size = std::filesystem::file_size(file, not_regular);
+  if (not_regular) return ReadPipe(stream.get(), header, device);
+  PARDEV_RETURN_IF_ERROR(CheckClaim(stream.get(), header, file_size));
+  return internal::TensorFromBytes(
+      device, header.spec, [&](absl::Span<std::byte> bytes) -> absl::Status {
+        PARDEV_ASSIGN_OR_RETURN(const size_t got,
+                                ReadUpTo(stream.get(), bytes));
+        PARDEV_RETURN_IF_ERROR(header.Check(got));
+        FromBigEndian(bytes, ElementSize(header.spec.dtype));
+        return absl::OkStatus();
+      });
 }
 
 }  // namespace
 
 absl::StatusOr<Tensor> ReadIdx(const std::filesystem::path& file,
                                Device& device) {
-  absl::StatusOr<Tensor> tensor =
-      internal::CatchExceptions([&] { return ReadTensor(file, device); });
-  if (!tensor.ok())
-    return internal::WithContext(tensor.status(), file.string());
-  return tensor;
+  return internal::NamingFile(file, [&] { return ReadTensor(file, device); });
 }
 
 absl::StatusOr<std::filesystem::path> FindIdx(

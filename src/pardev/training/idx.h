@@ -13,8 +13,9 @@
 namespace pardev {
 
 // Reads an IDX file, gzip or plain whatever its name, into a tensor on `device`
-// with the file's element type and shape. Blocks. Memory grows with what the
-// file holds, never with what its header claims.
+// with the file's element type and shape. Blocks. The header is checked against
+// what the file holds before the tensor is allocated, so gzip is unpacked
+// twice. From a pipe, memory grows with the bytes that arrive.
 //
 // Every error names the file. DATA_LOSS if it is truncated, corrupt or longer
 // than its header says; INVALID_ARGUMENT if it is not IDX.

@@ -1,0 +1,5 @@
+# scripts/fuzz links and runs these. They are compiled here so that they keep up
+# with the readers, and are linted.
+pardev_test_suite(fuzz_targets
+  SOURCES idx_fuzzer.cc safetensors_fuzzer.cc
+  LIBRARIES pardev::training ZLIB::ZLIB)
