@@ -296,6 +296,7 @@ TEST_F(GpuOpsTest, TheTableHasEveryBuiltInOp) {
   std::set<std::string> tested;
   for (const Case& call : table_) tested.insert(call.op.name);
   for (const auto name : internal::BuiltinOpNames()) {
+    if (name.substr(0, 7) == "pardev.") continue;  // See tests/training.
     EXPECT_TRUE(tested.contains(std::string(name))) << name;
   }
 }

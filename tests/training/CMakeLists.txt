@@ -5,6 +5,10 @@ pardev_test(training_test
 
 pardev_test(storage_test SOURCES data_test.cc
   LIBRARIES pardev::pardev ZLIB::ZLIB)
+pardev_test_suite(training_classifier SOURCES classifier.cc
+  LIBRARIES pardev::eager pardev::training)
+pardev_test(optimizer_test SOURCES layers_test.cc optimizer_test.cc
+  LIBRARIES training_classifier)
 
 if(PARDEV_BUILD_PROGRAMS)
   find_package(nlohmann_json CONFIG REQUIRED)

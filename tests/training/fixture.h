@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
 #include "pardev/hosts/eager/context.h"
+#include "pardev/hosts/eager/ops.h"
 #include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/host_values.h"
 #include "pardev/parallel_device/parallel_device.h"
@@ -51,6 +52,16 @@ inline Tensor PackVectors(ParallelDevice& device, const PerReplica& values) {
   return Must(device.Pack(components));
 }
 
+inline Tensor NewVariable(Device& device, const Values& values) {
+  return Must(
+      ops::MakeVariable(device, Must(MakeTensor<double>(device, values))));
+}
+
+inline PerReplica ReadComponents(ParallelDevice& device,
+                                 const Tensor& variable) {
+  return ComponentsOf(device, Must(ops::ReadVariable(device, variable)));
+}
+
 class TrainingTest : public ::testing::Test {
  protected:
   Context& context() { return *context_; }
@@ -64,6 +75,10 @@ class TrainingTest : public ::testing::Test {
   ParallelDevice& Parallel(int size, ParallelDeviceOptions options = {}) {
     std::vector<std::string> names(size);
     for (int i = 0; i < size; ++i) names[i] = absl::StrCat("cpu:", i);
+    return On(names, std::move(options));
+  }
+  ParallelDevice& On(const std::vector<std::string>& names,
+                     ParallelDeviceOptions options = {}) {
     return *Must(context_->CreateParallelDevice(
         absl::StrCat("custom:", parallel_devices_++), names,
         std::move(options)));

@@ -27,21 +27,12 @@ using ::testing::DoubleEq;
 using ::testing::Each;
 using ::testing::ElementsAre;
 
-Tensor Variable(Device& device, const Values& values) {
-  return Must(
-      ops::MakeVariable(device, Must(MakeTensor<double>(device, values))));
-}
-
-PerReplica Read(ParallelDevice& device, const Tensor& variable) {
-  return ComponentsOf(device, Must(ops::ReadVariable(device, variable)));
-}
-
 class GradientSyncTest : public TrainingTest {
  protected:
   // The losses are w * x with w = 1, so their mean and its gradient are equal.
   void ExpectMean(const PerReplica& shards, int64_t count, double mean) {
     ParallelDevice& device = Parallel(static_cast<int>(shards.size()));
-    const Tensor w = Variable(device, {1});
+    const Tensor w = NewVariable(device, {1});
     const Tensor x = PackVectors(device, shards);
     for (const bool count_is_known : {false, true}) {
       const auto step = [&](auto& executor) -> absl::StatusOr<Tensors> {
@@ -80,8 +71,8 @@ TEST_F(GradientSyncTest, TheShareOfAPlainDeviceIsTheMean) {
 
 TEST_F(GradientSyncTest, AGradientMissingOnOneReplicaIsZeroThere) {
   ParallelDevice& device = Parallel(2);
-  const Tensors variables = {Variable(device, {1}), Variable(device, {1}),
-                             Variable(device, {1, 1})};
+  const Tensors variables = {NewVariable(device, {1}), NewVariable(device, {1}),
+                             NewVariable(device, {1, 1})};
   const Tensors reduced =
       Must(device.RunAndPack([&](Replica& replica) -> absl::StatusOr<Tensors> {
         const Tensors local = replica.rank() == 0
@@ -98,9 +89,9 @@ TEST_F(GradientSyncTest, AGradientMissingOnOneReplicaIsZeroThere) {
 
 TEST_F(GradientSyncTest, KeepsNullGradientsInTheirPlace) {
   ParallelDevice& device = Parallel(2);
-  const Tensors reduced = Must(
-      AllReduceGradients(device, {Variable(device, {1}), Variable(device, {1})},
-                         {nullptr, PackVectors(device, {{1}, {2}})}));
+  const Tensors reduced = Must(AllReduceGradients(
+      device, {NewVariable(device, {1}), NewVariable(device, {1})},
+      {nullptr, PackVectors(device, {{1}, {2}})}));
   EXPECT_EQ(reduced[0], nullptr);
   EXPECT_EQ(ComponentsOf(device, reduced[1]), (PerReplica{{3}, {3}}));
 }
@@ -108,7 +99,7 @@ TEST_F(GradientSyncTest, KeepsNullGradientsInTheirPlace) {
 TEST_F(GradientSyncTest, RefusesBadArguments) {
   ParallelDevice& device = Parallel(2);
   const Tensor x = Vector({1});
-  EXPECT_ERROR(AllReduceGradients(device, {Variable(device, {1})}, {x, x}),
+  EXPECT_ERROR(AllReduceGradients(device, {NewVariable(device, {1})}, {x, x}),
                kInvalidArgument, "2 gradients for 1");
   EXPECT_ERROR(AllReduceGradients(device, {x}, {x}), kInvalidArgument,
                "not a variable");
@@ -122,8 +113,8 @@ using SgdTest = TrainingTest;
 constexpr SgdOptions kHalves = {.learning_rate = 0.5, .momentum = 0.5};
 
 TEST_F(SgdTest, FollowsTheMomentumRuleAndSkipsNullGradients) {
-  const Tensor a = Variable(cpu(), {10, 20});
-  const Tensor b = Variable(cpu(), {10});
+  const Tensor a = NewVariable(cpu(), {10, 20});
+  const Tensor b = NewVariable(cpu(), {10});
   const auto sgd = Must(CreateSgd(context(), {a, b}, kHalves));
   const auto read = [&](const Tensor& variable) {
     return ValuesOf(Must(ops::ReadVariable(context(), variable)));
@@ -138,7 +129,7 @@ TEST_F(SgdTest, FollowsTheMomentumRuleAndSkipsNullGradients) {
 }
 
 TEST_F(SgdTest, UpdatesInPlaceWhileTheSpentTapeLives) {
-  const Tensor w = Variable(cpu(), Values(1000, 1));
+  const Tensor w = NewVariable(cpu(), Values(1000, 1));
   const auto sgd = Must(CreateSgd(context(), {w}, {.learning_rate = 0.25}));
   const void* before = Must(ops::ReadVariable(context(), w))->data();
   GradientTape tape(context());
@@ -153,7 +144,8 @@ TEST_F(SgdTest, UpdatesInPlaceWhileTheSpentTapeLives) {
 TEST_F(SgdTest, AppliesAStepOnEveryReplicaOrOnNone) {
   constexpr int kReplicas = 3;
   ParallelDevice& device = Parallel(kReplicas);
-  const Tensors variables = {Variable(device, {10}), Variable(device, {20})};
+  const Tensors variables = {NewVariable(device, {10}),
+                             NewVariable(device, {20})};
   const auto sgd = Must(CreateSgd(device, variables, kHalves));
   const Tensor good = Vector({4});
   for (int culprit = 0; culprit < kReplicas; ++culprit) {
@@ -169,12 +161,12 @@ TEST_F(SgdTest, AppliesAStepOnEveryReplicaOrOnNone) {
   }
   // A trace of those steps, in a velocity too, would show in this one.
   ASSERT_OK(sgd->Apply(device, {good, good}));
-  EXPECT_THAT(Read(device, variables[0]), Each(ElementsAre(8)));
-  EXPECT_THAT(Read(device, variables[1]), Each(ElementsAre(18)));
+  EXPECT_THAT(ReadComponents(device, variables[0]), Each(ElementsAre(8)));
+  EXPECT_THAT(ReadComponents(device, variables[1]), Each(ElementsAre(18)));
 }
 
 TEST_F(SgdTest, RefusesBadArguments) {
-  const Tensor w = Variable(cpu(), {1});
+  const Tensor w = NewVariable(cpu(), {1});
   const Tensor integer =
       Must(ops::MakeVariable(cpu(), Must(MakeScalar(cpu(), 1))));
   EXPECT_ERROR(CreateSgd(context(), {w}, {.learning_rate = -1}),

@@ -44,8 +44,10 @@ class BatchNorm {
   absl::StatusOr<Tensor> Evaluate(Executor& executor, const Tensor& x) const;
 
  private:
-  explicit BatchNorm(const BatchNormOptions& options) : options_(options) {}
+  BatchNorm(int64_t features, const BatchNormOptions& options)
+      : features_(features), options_(options) {}
 
+  int64_t features_;
   BatchNormOptions options_;
   Tensor scale_;
   Tensor offset_;

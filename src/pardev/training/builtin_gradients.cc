@@ -15,6 +15,7 @@
 #include "pardev/parallel_device/op.h"
 #include "pardev/parallel_device/tensor.h"
 #include "pardev/training/gradient_registry.h"
+#include "pardev/training/gradient_sink.h"
 #include "pardev/training/op_names.h"
 
 namespace pardev::internal {
@@ -28,11 +29,20 @@ Result Run(const Call& call, const Op& op, absl::Span<const Tensor> inputs) {
   return call.executor.ExecuteOne(op, inputs);
 }
 
+// As Run, for the op that gives the gradient itself.
+Result RunLast(const Call& call, const Op& op,
+               absl::Span<const Tensor> inputs) {
+  auto* const direct = dynamic_cast<DirectExecutor*>(&call.executor);
+  if (direct == nullptr) return Run(call, op, inputs);
+  PARDEV_RETURN_IF_ERROR(direct->Deliver(op, inputs));
+  return Tensor();
+}
+
 // The gradient by the op's first output.
 const Tensor& Upstream(const Call& call) { return call.output_gradients[0]; }
 
 Result Unbroadcast(const Call& call, const Tensor& gradient) {
-  return Run(call, {op::kSumLike}, {gradient, call.inputs[call.input]});
+  return RunLast(call, {op::kSumLike}, {gradient, call.inputs[call.input]});
 }
 
 Result PassThrough(const Call& call) { return Upstream(call); }
@@ -50,9 +60,11 @@ Result AddGradient(const Call& call) {
 }
 
 Result SubGradient(const Call& call) {
-  PARDEV_ASSIGN_OR_RETURN(Tensor gradient, AddGradient(call));
-  if (call.input == 0) return gradient;
-  return Run(call, {op::kNeg}, {gradient});
+  if (call.input == 0) return AddGradient(call);
+  PARDEV_ASSIGN_OR_RETURN(
+      const Tensor gradient,
+      Run(call, {op::kSumLike}, {Upstream(call), call.inputs[1]}));
+  return RunLast(call, {op::kNeg}, {gradient});
 }
 
 Result MulGradient(const Call& call) {
@@ -126,7 +138,7 @@ Result MatMulGradient(const Call& call) {
                           call.op.attributes.GetOr("transpose_b", false));
   const auto multiply = [&call](const Tensor& left, bool transpose_left,
                                 const Tensor& right, bool transpose_right) {
-    return Run(
+    return RunLast(
         call,
         {op::kMatMul,
          {{"transpose_a", transpose_left}, {"transpose_b", transpose_right}}},
@@ -170,8 +182,8 @@ Result SumLikeGradient(const Call& call) {
 }
 
 Result GatherGradient(const Call& call) {
-  return Run(call, {op::kGatherGrad},
-             {Upstream(call), call.inputs[0], call.inputs[1]});
+  return RunLast(call, {op::kGatherGrad},
+                 {Upstream(call), call.inputs[0], call.inputs[1]});
 }
 
 Result GatherGradGradient(const Call& call) {
@@ -201,6 +213,18 @@ Result CollectiveReduceGradient(const Call& call) {
   return SameOp(call);
 }
 
+// The mean and the deviation are those of the global batch, and this includes
+// what flows through them.
+Result StandardizeGradient(const Call& call) {
+  PARDEV_ASSIGN_OR_RETURN(
+      Tensor moments,
+      Run(call, {op::kMoments}, {Upstream(call), call.outputs[0]}));
+  PARDEV_ASSIGN_OR_RETURN(moments,
+                          Run(call, {op::kCollectiveReduce}, {moments}));
+  return Run(call, {op::kStandardizeGrad},
+             {Upstream(call), call.outputs[0], call.inputs[2], moments});
+}
+
 struct Builtin {
   const char* op;
   Result (*gradient)(const Call&);
@@ -212,6 +236,7 @@ constexpr Builtin kBuiltins[] = {
     {op::kCast, CastGradient},
     {op::kCollectiveReduce, CollectiveReduceGradient},
     {op::kDiv, DivGradient},
+    {op::kDropout, SameOp},
     {op::kExp, ExpGradient},
     {op::kGather, GatherGradient},
     {op::kGatherGrad, FirstInputOnly<GatherGradGradient>},
@@ -231,6 +256,7 @@ constexpr Builtin kBuiltins[] = {
     {op::kSparseSoftmaxCrossEntropy, CrossEntropyGradient},
     {op::kSqrt, SqrtGradient},
     {op::kSquare, SquareGradient},
+    {op::kStandardize, FirstInputOnly<StandardizeGradient>},
     {op::kSub, SubGradient},
     {op::kSum, ReductionGradient<op::kSumGrad>},
     {op::kSumGrad, FirstInputOnly<SpreadGradient<op::kSum>>},

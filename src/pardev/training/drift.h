@@ -1,6 +1,6 @@
 // Finds and mends replicas whose copies of a variable have come to differ.
-// These are collectives, and block. `executor` is a parallel device or each of
-// its replicas, and all pass the same variables in the same order.
+// These are collectives, and block. Every replica passes the same variables in
+// the same order.
 
 #ifndef PARDEV_TRAINING_DRIFT_H_
 #define PARDEV_TRAINING_DRIFT_H_
@@ -10,7 +10,8 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "pardev/parallel_device/executor.h"
+#include "pardev/parallel_device/parallel_device.h"
+#include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
 
 namespace pardev {
@@ -25,12 +26,17 @@ struct Drift {
 // Compares a 64-bit fingerprint of the variables' bits, which costs one read of
 // them and 8 bytes of traffic per replica. It never misses a change to a single
 // element. Every replica gets the same result.
-absl::StatusOr<Drift> FindDrift(Executor& executor,
+absl::StatusOr<Drift> FindDrift(Replica& replica,
+                                absl::Span<const Tensor> variables);
+absl::StatusOr<Drift> FindDrift(ParallelDevice& device,
                                 absl::Span<const Tensor> variables);
 
 // Gives every replica the values that `root` has. After a failure no variable
 // has changed, on any replica.
-absl::Status BroadcastVariables(Executor& executor,
+absl::Status BroadcastVariables(Replica& replica,
+                                absl::Span<const Tensor> variables,
+                                int root = 0);
+absl::Status BroadcastVariables(ParallelDevice& device,
                                 absl::Span<const Tensor> variables,
                                 int root = 0);
 

@@ -97,7 +97,8 @@ class FusedOptimizer final : public Optimizer {
   absl::Status Apply(Executor& executor, absl::Span<const Tensor> gradients,
                      double rate_scale);
 
-  // Blocks until the steps so far have finished. Not a collective.
+  // Of the steps that have returned, for whose work on a GPU it waits. Not a
+  // collective.
   absl::StatusOr<OptimizerReport> Report(Executor& executor) const;
 
   // Returns the whole state, in every process. The tensors are not parallel

@@ -41,7 +41,6 @@ class GradientAccumulator {
   absl::Status Apply(double rate_scale = 1);
 
   // Add and then Apply, but on GPUs the reduction overlaps the backward pass.
-  // If one replica ends a step with this call, all do.
   absl::Status AddAndApply(GradientTape& tape, const Tensor& losses,
                            double rate_scale = 1,
                            std::optional<int64_t> examples = std::nullopt);
@@ -49,6 +48,7 @@ class GradientAccumulator {
  private:
   absl::Status Differentiate(GradientTape& tape, const Tensor& losses,
                              std::optional<int64_t> examples, bool last);
+  absl::Status Step(double rate_scale);
   absl::Status Begin();
   absl::Status Settle(const absl::Status& status);
 

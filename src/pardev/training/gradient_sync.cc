@@ -3,15 +3,12 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <iterator>
 #include <utility>
-#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
-#include "pardev/collectives/communicator.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/reduction.h"
 #include "pardev/collectives/tensor_spec.h"
@@ -21,6 +18,7 @@
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
+#include "pardev/training/census.h"
 #include "pardev/training/op_names.h"
 #include "pardev/training/variables.h"
 
@@ -39,31 +37,6 @@ absl::StatusOr<Tensor> SumOver(Executor& executor, const Tensor& losses,
   PARDEV_ASSIGN_OR_RETURN(const Tensor sum,
                           executor.ExecuteOne({op::kSum}, {losses}));
   return executor.ExecuteOne({op::kDiv}, {sum, divisor});
-}
-
-// Whether some replica has each gradient. The flags travel as the bits of a row
-// count, which replicas exchange on the host, so that none waits for its GPU.
-absl::StatusOr<std::vector<bool>> PresentAnywhere(
-    Replica& replica, absl::Span<const Tensor> gradients) {
-  constexpr size_t kFlagsPerCall = 24;
-  PARDEV_ASSIGN_OR_RETURN(Communicator* const peers, replica.communicator());
-  std::vector<bool> present;
-  do {
-    const auto part = gradients.subspan(present.size(), kFlagsPerCall);
-    int64_t flags = 0;
-    for (size_t i = 0; i < part.size(); ++i) {
-      if (part[i] != nullptr) flags |= int64_t{1} << i;
-    }
-    // The replicas must agree on the second dimension.
-    PARDEV_ASSIGN_OR_RETURN(
-        const std::vector<int64_t> all,
-        peers->AllGatherRows({DType::kBool, {flags, std::ssize(gradients)}}));
-    for (const int64_t theirs : all) flags |= theirs;
-    for (size_t i = 0; i < part.size(); ++i) {
-      present.push_back(((flags >> i) & 1) != 0);
-    }
-  } while (present.size() < gradients.size());
-  return present;
 }
 
 }  // namespace
@@ -104,11 +77,14 @@ absl::StatusOr<Tensors> AllReduceGradients(Replica& replica,
                                            Reduction reduction) {
   PARDEV_RETURN_IF_ERROR(internal::CheckVariables(variables));
   PARDEV_RETURN_IF_ERROR(internal::CheckGradientCount(variables, gradients));
-  PARDEV_ASSIGN_OR_RETURN(const std::vector<bool> present,
-                          PresentAnywhere(replica, gradients));
+  internal::Census own;
+  for (const Tensor& gradient : gradients)
+    own.present.push_back(gradient != nullptr);
+  PARDEV_ASSIGN_OR_RETURN(const internal::Census all,
+                          internal::TakeCensus(replica, own));
   Tensors results(gradients.size());
   for (size_t i = 0; i < gradients.size(); ++i) {
-    if (!present[i]) continue;
+    if (!all.present[i]) continue;
     Tensor local = gradients[i];
     if (local == nullptr) {
       PARDEV_ASSIGN_OR_RETURN(

@@ -99,6 +99,12 @@ absl::StatusOr<Tensor> GradientTape::StopGradient(const Tensor& tensor) {
 
 absl::StatusOr<Tensors> GradientTape::Gradients(
     const Tensor& target, absl::Span<const Tensor> sources) {
+  return Differentiate(target, sources, nullptr);
+}
+
+absl::StatusOr<Tensors> GradientTape::Differentiate(
+    const Tensor& target, absl::Span<const Tensor> sources,
+    internal::GradientSink* sink) {
   const std::unique_ptr<internal::Recording> recording = std::move(recording_);
   if (recording == nullptr) return Spent();
   if (!IsFloatTensor(target)) {
@@ -114,7 +120,7 @@ absl::StatusOr<Tensors> GradientTape::Gradients(
   const GradientRegistry builtins;
   return std::move(*recording)
       .Differentiate(executor_, registry_ != nullptr ? *registry_ : builtins,
-                     target, sources);
+                     target, sources, sink);
 }
 
 }  // namespace pardev

@@ -14,6 +14,7 @@
 namespace pardev {
 
 namespace internal {
+class GradientSink;
 class Recording;
 }  // namespace internal
 
@@ -63,6 +64,13 @@ class GradientTape final : public Executor {
                                     absl::Span<const Tensor> sources);
 
  private:
+  friend class GradientAccumulator;
+
+  // Gradients, but a `sink` gets them in place of the caller.
+  absl::StatusOr<Tensors> Differentiate(const Tensor& target,
+                                        absl::Span<const Tensor> sources,
+                                        internal::GradientSink* sink);
+
   Executor& executor_;
   const GradientRegistry* registry_;
   Executor* innermost_;  // The first wrapped executor that is not a tape.

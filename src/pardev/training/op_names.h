@@ -8,7 +8,8 @@ namespace pardev::internal::op_names {
 
 inline constexpr char kAdd[] = "Add";
 inline constexpr char kAlias[] = "Alias";
-inline constexpr char kApplyMomentum[] = "ApplyMomentum";
+inline constexpr char kAssignAddVariableOp[] = "AssignAddVariableOp";
+inline constexpr char kAssignVariableOp[] = "AssignVariableOp";
 inline constexpr char kCast[] = "Cast";
 inline constexpr char kCollectiveReduce[] = "CollectiveReduce";
 inline constexpr char kDiv[] = "Div";
@@ -24,6 +25,7 @@ inline constexpr char kMeanGrad[] = "MeanGrad";
 inline constexpr char kMul[] = "Mul";
 inline constexpr char kNeg[] = "Neg";
 inline constexpr char kOnesLike[] = "OnesLike";
+inline constexpr char kRandomUniform[] = "RandomUniform";
 inline constexpr char kReadVariableOp[] = "ReadVariableOp";
 inline constexpr char kRelu[] = "Relu";
 inline constexpr char kReluGrad[] = "ReluGrad";
@@ -41,6 +43,24 @@ inline constexpr char kSumLike[] = "SumLike";
 inline constexpr char kTanh[] = "Tanh";
 inline constexpr char kVarHandleOp[] = "VarHandleOp";
 inline constexpr char kZerosLike[] = "ZerosLike";
+
+// Not public. hosts/eager/training/ops.h describes them.
+inline constexpr char kAssign[] = "pardev.Assign";
+inline constexpr char kCopy[] = "pardev.Copy";
+inline constexpr char kDropout[] = "pardev.Dropout";
+inline constexpr char kEmpty[] = "pardev.Empty";
+inline constexpr char kFillBeside[] = "pardev.FillBeside";
+inline constexpr char kFingerprint[] = "pardev.Fingerprint";
+inline constexpr char kMoments[] = "pardev.Moments";
+inline constexpr char kPlan[] = "pardev.Plan";
+inline constexpr char kSlice[] = "pardev.Slice";
+inline constexpr char kStandardize[] = "pardev.Standardize";
+inline constexpr char kStandardizeGrad[] = "pardev.StandardizeGrad";
+inline constexpr char kStatistics[] = "pardev.Statistics";
+inline constexpr char kSumOfSquares[] = "pardev.SumOfSquares";
+inline constexpr char kUpdate[] = "pardev.Update";
+inline constexpr char kUpdated[] = "pardev.Updated";
+inline constexpr char kWrite[] = "pardev.Write";
 
 }  // namespace pardev::internal::op_names
 

@@ -2,7 +2,12 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -15,7 +20,9 @@
 #include "pardev/parallel_device/op.h"
 #include "pardev/parallel_device/parallel_tensor.h"
 #include "pardev/parallel_device/tensor.h"
+#include "pardev/training/builtin_gradients.h"
 #include "pardev/training/gradient_registry.h"
+#include "pardev/training/gradient_sink.h"
 #include "pardev/training/op_names.h"
 
 namespace pardev::internal {
@@ -61,9 +68,14 @@ void Recording::Record(const Op& op, absl::Span<const Tensor> inputs,
 
 absl::StatusOr<Tensors> Recording::Differentiate(
     Executor& executor, const GradientRegistry& registry, const Tensor& target,
-    absl::Span<const Tensor> sources) && {
+    absl::Span<const Tensor> sources, GradientSink* sink) && {
+  sink_ = sink;
   const NodeIds source_ids = FindAll(sources);
   MarkNeeded(source_ids);
+  if (sink_ != nullptr) {
+    BypassReads();
+    PARDEV_RETURN_IF_ERROR(PlanSink(Find(target), source_ids));
+  }
   if (Node& last = nodes_[Find(target)]; last.needed) {
     PARDEV_ASSIGN_OR_RETURN(
         last.gradient, executor.ExecuteOne({op_names::kOnesLike}, {target}));
@@ -74,6 +86,9 @@ absl::StatusOr<Tensors> Recording::Differentiate(
     if (!status.ok()) {
       return WithContext(status,
                          absl::StrCat("the gradient of ", ops_.back().op.name));
+    }
+    for (const size_t source : ops_.back().completes) {
+      PARDEV_RETURN_IF_ERROR(sink_->Complete(source));
     }
   }
   Tensors gradients;
@@ -109,14 +124,65 @@ bool Recording::AnyNeeded(absl::Span<const NodeId> ids) const {
 }
 
 void Recording::MarkNeeded(absl::Span<const NodeId> sources) {
-  for (const NodeId id : sources)
-    nodes_[id] = {.is_source = true, .needed = true};
+  for (size_t i = 0; i < sources.size(); ++i) {
+    nodes_[sources[i]] = {.is_source = true, .needed = true, .source = i};
+  }
   for (const RecordedOp& recorded : ops_) {
     if (!AnyNeeded(recorded.input_ids)) continue;
     for (const NodeId id : recorded.output_ids) {
       nodes_[id].needed = id != kUntracked;
     }
   }
+}
+
+// Makes the ops that use a source's value use the source itself, so that its
+// gradient is whole after the first of them, however early it was read.
+void Recording::BypassReads() {
+  std::vector<NodeId> read_from(nodes_.size(), kUntracked);
+  for (RecordedOp& recorded : ops_) {
+    for (NodeId& id : recorded.input_ids) {
+      if (read_from[id] != kUntracked) id = read_from[id];
+    }
+    if (recorded.op.name == op_names::kReadVariableOp &&
+        nodes_[recorded.input_ids[0]].is_source &&
+        recorded.output_ids[0] != kUntracked) {
+      read_from[recorded.output_ids[0]] = recorded.input_ids[0];
+    }
+  }
+}
+
+// Rehearses the walk back, to learn after which op each gradient is whole.
+absl::Status Recording::PlanSink(NodeId target,
+                                 absl::Span<const NodeId> sources) {
+  uint64_t course = 0;
+  const auto note = [&course](uint64_t event) {
+    course = (course ^ (course >> 29) ^ event) * 0x9e3779b97f4a7c15;
+  };
+  std::vector<bool> reached(nodes_.size());
+  reached[target] = nodes_[target].needed;
+  std::vector<RecordedOp*> last_use(sources.size());
+  for (auto recorded = ops_.rbegin(); recorded != ops_.rend(); ++recorded) {
+    if (std::none_of(recorded->output_ids.begin(), recorded->output_ids.end(),
+                     [&](NodeId id) -> bool { return reached[id]; })) {
+      continue;
+    }
+    note(std::hash<std::string>()(recorded->op.name));
+    for (const NodeId id : recorded->input_ids) {
+      const Node& node = nodes_[id];
+      reached[id] = node.needed;
+      if (node.is_source) last_use[node.source] = &*recorded;
+      note(node.is_source ? 2 + node.source : uint64_t{node.needed});
+    }
+  }
+  PARDEV_RETURN_IF_ERROR(sink_->Begin(course));
+  for (size_t source = 0; source < sources.size(); ++source) {
+    if (last_use[source] != nullptr) {
+      last_use[source]->completes.push_back(source);
+    } else {
+      PARDEV_RETURN_IF_ERROR(sink_->Complete(source));
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Recording::Propagate(Executor& executor,
@@ -142,9 +208,15 @@ absl::Status Recording::Propagate(Executor& executor,
   for (size_t input = 0; input < recorded.inputs.size(); ++input) {
     const NodeId id = recorded.input_ids[input];
     if (!nodes_[id].needed) continue;
+    // A user's function may call a built-in one and go on with its result.
+    std::optional<DirectExecutor> direct;
+    if (sink_ != nullptr && nodes_[id].is_source &&
+        FindBuiltinGradient(recorded.op.name)) {
+      direct.emplace(executor, *sink_, nodes_[id].source);
+    }
     PARDEV_ASSIGN_OR_RETURN(
         Tensor gradient,
-        CallGradient(function, {.executor = executor,
+        CallGradient(function, {.executor = direct ? *direct : executor,
                                 .op = recorded.op,
                                 .inputs = recorded.inputs,
                                 .outputs = recorded.outputs,
@@ -157,10 +229,14 @@ absl::Status Recording::Propagate(Executor& executor,
 
 absl::Status Recording::Accumulate(Executor& executor, NodeId id,
                                    Tensor gradient) {
+  if (gradient == nullptr) return absl::OkStatus();
+  if (sink_ != nullptr && nodes_[id].is_source) {
+    return sink_->Add(nodes_[id].source, {op_names::kIdentity}, {gradient});
+  }
   Tensor& total = nodes_[id].gradient;
   if (total == nullptr) {
     total = std::move(gradient);
-  } else if (gradient != nullptr) {
+  } else {
     PARDEV_ASSIGN_OR_RETURN(
         total, executor.ExecuteOne({op_names::kAdd}, {total, gradient}));
   }

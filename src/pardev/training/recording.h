@@ -14,6 +14,7 @@
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
 #include "pardev/training/gradient_registry.h"
+#include "pardev/training/gradient_sink.h"
 
 namespace pardev::internal {
 
@@ -30,11 +31,13 @@ class Recording {
   void Record(const Op& op, absl::Span<const Tensor> inputs, Tensors outputs);
 
   // Walks back from `target`, releasing each op as it passes. Every source must
-  // be tracked.
+  // be tracked. A `sink` gets the gradients in place of the caller; the sources
+  // are then distinct variables.
   absl::StatusOr<Tensors> Differentiate(Executor& executor,
                                         const GradientRegistry& registry,
                                         const Tensor& target,
-                                        absl::Span<const Tensor> sources) &&;
+                                        absl::Span<const Tensor> sources,
+                                        GradientSink* sink) &&;
 
  private:
   // An index into nodes_. Node 0 stands for every untracked tensor.
@@ -45,6 +48,7 @@ class Recording {
   struct Node {
     bool is_source = false;
     bool needed = false;  // It is a source, or computed from one.
+    size_t source = 0;    // Its place among the sources.
     Tensor gradient;
   };
 
@@ -54,6 +58,8 @@ class Recording {
     Tensors outputs;
     NodeIds input_ids;
     NodeIds output_ids;
+    // The sources whose gradient is whole once this op has been passed.
+    absl::InlinedVector<size_t, 2> completes;
   };
 
   Tensor Key(const Tensor& tensor) const;
@@ -61,11 +67,14 @@ class Recording {
   NodeIds FindAll(absl::Span<const Tensor> tensors) const;
   bool AnyNeeded(absl::Span<const NodeId> ids) const;
   void MarkNeeded(absl::Span<const NodeId> sources);
+  void BypassReads();
+  absl::Status PlanSink(NodeId target, absl::Span<const NodeId> sources);
   absl::Status Propagate(Executor& executor, const GradientRegistry& registry,
                          const RecordedOp& recorded);
   absl::Status Accumulate(Executor& executor, NodeId id, Tensor gradient);
 
   const Replica* replica_;
+  GradientSink* sink_ = nullptr;
   std::unordered_map<Tensor, NodeId> ids_;
   std::vector<Node> nodes_ = std::vector<Node>(1);
   std::vector<RecordedOp> ops_;

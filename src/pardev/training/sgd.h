@@ -20,6 +20,7 @@ struct SgdOptions {
 // Makes an optimizer whose step is velocity = momentum * velocity + gradient,
 // and then variable -= learning_rate * velocity. `variables` are distinct, and
 // hold floats. Blocks while `executor` makes the velocities, which start at 0.
+// It is a FusedOptimizer, and so skips a step whose gradient is not finite.
 absl::StatusOr<std::unique_ptr<Optimizer>> CreateSgd(
     Executor& executor, absl::Span<const Tensor> variables,
     const SgdOptions& options = {});

@@ -18,6 +18,14 @@ absl::Status CheckVariables(absl::Span<const Tensor> variables);
 absl::Status CheckGradientCount(absl::Span<const Tensor> variables,
                                 absl::Span<const Tensor> gradients);
 
+absl::StatusOr<Tensor> ReadVariable(Executor& executor, const Tensor& variable);
+
+// Gives each variable its value, which may live on any device. After a failure
+// none has changed, on any replica. Under a parallel device it is a collective.
+absl::Status AssignVariables(Executor& executor,
+                             absl::Span<const Tensor> variables,
+                             absl::Span<const Tensor> values);
+
 // Zeros of the dtype and shape of the variable's value.
 absl::StatusOr<Tensor> ZerosLikeVariable(Executor& executor,
                                          const Tensor& variable);

@@ -1,5 +1,6 @@
 set(kernel_sources cpu/conversion.cc cpu/elementwise.cc cpu/indexing.cc
-    cpu/loops.cc cpu/matmul.cc cpu/random.cc cpu/reduction.cc)
+    cpu/loops.cc cpu/matmul.cc cpu/random.cc cpu/reduction.cc cpu/training.cc
+    cpu/training_loops.cc)
 
 if(PARDEV_HAS_CUDA)
   set(gpu_sources cuda/cublas.cc cuda/gpu_device.cc cuda/gpu_support.cc
@@ -12,6 +13,7 @@ pardev_library(eager
   SOURCES broadcast.cc builtin_ops.cc context.cc dense_tensor.cc device_name.cc
           eager_device.cc op_attributes.cc op_registry.cc ops.cc
           shape_functions.cc value_handlers.cc variable.cc variable_handlers.cc
+          training/arguments.cc training/handlers.cc training/ops.cc
           ${kernel_sources} ${gpu_sources}
   HEADERS context.h gpu.h kernel.h ops.h
   PUBLIC pardev::parallel_device
@@ -20,7 +22,7 @@ pardev_library(eager
 
 if(PARDEV_HAS_CUDA)
   pardev_cuda_kernels(pardev_eager cuda/conversion.cu cuda/elementwise.cu
-    cuda/indexing.cu cuda/reduction.cu)
+    cuda/indexing.cu cuda/reduction.cu cuda/training.cu)
 endif()
 
 find_path(PARDEV_RANDOM123_INCLUDE_DIR Random123/philox.h REQUIRED)

@@ -13,6 +13,7 @@
 #include "pardev/hosts/eager/kernel.h"
 #include "pardev/hosts/eager/op_registry.h"
 #include "pardev/hosts/eager/shape_functions.h"
+#include "pardev/hosts/eager/training/ops.h"
 
 namespace pardev::internal {
 namespace {
@@ -111,6 +112,7 @@ OpTable MakeTable() {
   table.at("CollectiveReduce").is_collective = [](const Attributes&) {
     return true;
   };
+  for (auto& entry : training::Definitions()) table.insert(std::move(entry));
 
   for (auto& [name, kernel] : cpu::Kernels()) {
     table.at(name).kernels[static_cast<size_t>(DeviceType::kCpu)] = kernel;
@@ -118,6 +120,7 @@ OpTable MakeTable() {
   for (auto& [name, kernel] : gpu::Kernels()) {
     table.at(name).kernels[static_cast<size_t>(DeviceType::kGpu)] = kernel;
   }
+  table.at("pardev.FillBeside").kernels = table.at("Fill").kernels;
   return table;
 }
 

@@ -58,11 +58,21 @@ absl::StatusOr<Tensor> DenseTensor::Create(EagerDevice& device,
 
 Tensor DenseTensor::View(EagerDevice& device, const Tensor& source,
                          Shape shape) {
+  return Slice(device, source, 0, Of(source).size_, std::move(shape));
+}
+
+Tensor DenseTensor::Slice(EagerDevice& device, const Tensor& source,
+                          size_t offset, size_t size, Shape shape) {
   const DenseTensor& dense = Of(source);
   auto view = std::make_shared<DenseTensor>(
       device.shared_from_this(), TensorSpec{dense.dtype(), std::move(shape)},
-      dense.size_);
+      size);
   view->memory_ = dense.memory_;
+  // The end of a GPU's memory is no address in it.
+  if (size > 0) {
+    view->memory_.data = static_cast<std::byte*>(dense.memory_.data) +
+                         (offset * ElementSize(dense.dtype()));
+  }
   view->owner_ = dense.owner_ != nullptr ? dense.owner_ : source;
   return view;
 }

@@ -50,6 +50,10 @@ class DenseTensor final : public TensorHandle {
   // many elements as `shape`.
   static Tensor View(EagerDevice& device, const Tensor& source, Shape shape);
 
+  // As View, but of the `size` elements from `offset` on.
+  static Tensor Slice(EagerDevice& device, const Tensor& source, size_t offset,
+                      size_t size, Shape shape);
+
   // Whether nothing but `tensor` can reach its memory, which may then be
   // written. Earlier reads by other threads happen before this returns true.
   static bool IsUnshared(const Tensor& tensor);

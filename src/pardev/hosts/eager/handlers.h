@@ -4,11 +4,23 @@
 #ifndef PARDEV_HOSTS_EAGER_HANDLERS_H_
 #define PARDEV_HOSTS_EAGER_HANDLERS_H_
 
+#include <cstddef>
+
 #include "absl/status/statusor.h"
+#include "pardev/hosts/eager/kernel.h"
 #include "pardev/hosts/eager/op_registry.h"
 #include "pardev/parallel_device/tensor.h"
 
+namespace pardev::internal {
+class Variable;
+}  // namespace pardev::internal
+
 namespace pardev::internal::handlers {
+
+// INVALID_ARGUMENT unless that input is a variable, or a value. The value is
+// ordered for reading.
+absl::StatusOr<const Variable*> VariableInput(const OpCall& call, size_t index);
+absl::StatusOr<KernelInput> ValueInput(const OpCall& call, size_t index);
 
 absl::StatusOr<Tensors> Identity(const OpCall& call);
 absl::StatusOr<Tensors> Alias(const OpCall& call);

@@ -88,6 +88,12 @@ absl::Status Variable::Assign(Tensor value) const {
   return absl::OkStatus();
 }
 
+absl::Status Variable::CheckAssignable(const TensorSpec& spec) const {
+  const std::scoped_lock lock(mutex_);
+  PARDEV_RETURN_IF_ERROR(CheckWritable());
+  return CheckFits(spec);
+}
+
 absl::Status Variable::Destroy() const {
   const std::scoped_lock lock(mutex_);
   PARDEV_RETURN_IF_ERROR(CheckWritable());

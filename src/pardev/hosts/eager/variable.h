@@ -41,6 +41,9 @@ class Variable final : public TensorHandle {
   absl::Status Assign(Tensor value) const;
   absl::Status Destroy() const;
 
+  // Fails as Assign would with a value of `spec`.
+  absl::Status CheckAssignable(const TensorSpec& spec) const;
+
   // A variable of `device` that has the present value and refuses writes.
   absl::StatusOr<Tensor> SnapshotOn(EagerDevice& device) const;
 

@@ -28,23 +28,6 @@
 namespace pardev::internal::handlers {
 namespace {
 
-absl::StatusOr<const Variable*> VariableInput(const OpCall& call,
-                                              size_t index) {
-  if (const Variable* variable = Variable::From(call.inputs[index])) {
-    return variable;
-  }
-  return absl::InvalidArgumentError(absl::StrCat(
-      "input ", index, " must be a variable, but is ",
-      DenseTensor::Of(call.inputs[index]).dense_spec().ToString()));
-}
-
-absl::StatusOr<KernelInput> ValueInput(const OpCall& call, size_t index) {
-  PARDEV_RETURN_IF_ERROR(CheckIsValue(call.inputs[index]));
-  const DenseTensor& value = DenseTensor::Of(call.inputs[index]);
-  PARDEV_RETURN_IF_ERROR(value.OrderRead());
-  return value.AsInput();
-}
-
 absl::StatusOr<Variable::Claim> ClaimInput(const OpCall& call, size_t index,
                                            const TensorSpec& spec) {
   PARDEV_ASSIGN_OR_RETURN(const Variable* variable, VariableInput(call, index));
@@ -81,6 +64,23 @@ absl::StatusOr<MomentumUpdate> PrepareMomentum(const OpCall& call,
 }
 
 }  // namespace
+
+absl::StatusOr<const Variable*> VariableInput(const OpCall& call,
+                                              size_t index) {
+  if (const Variable* variable = Variable::From(call.inputs[index])) {
+    return variable;
+  }
+  return absl::InvalidArgumentError(absl::StrCat(
+      "input ", index, " must be a variable, but is ",
+      DenseTensor::Of(call.inputs[index]).dense_spec().ToString()));
+}
+
+absl::StatusOr<KernelInput> ValueInput(const OpCall& call, size_t index) {
+  PARDEV_RETURN_IF_ERROR(CheckIsValue(call.inputs[index]));
+  const DenseTensor& value = DenseTensor::Of(call.inputs[index]);
+  PARDEV_RETURN_IF_ERROR(value.OrderRead());
+  return value.AsInput();
+}
 
 absl::StatusOr<Tensors> MakeVariable(const OpCall& call) {
   if (call.inputs.size() > 1) {

@@ -13,12 +13,14 @@ KernelList IndexingKernels();
 KernelList MatMulKernels();
 KernelList RandomKernels();
 KernelList ReductionKernels();
+KernelList TrainingKernels();
 
 inline KernelList Kernels() {
   KernelList all;
   for (const KernelList& part :
        {ConversionKernels(), ElementwiseKernels(), IndexingKernels(),
-        MatMulKernels(), RandomKernels(), ReductionKernels()}) {
+        MatMulKernels(), RandomKernels(), ReductionKernels(),
+        TrainingKernels()}) {
     all.insert(all.end(), part.begin(), part.end());
   }
   return all;

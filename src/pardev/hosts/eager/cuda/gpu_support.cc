@@ -76,8 +76,9 @@ absl::StatusOr<std::shared_ptr<Device>> CreateDevice(
 
 KernelList Kernels() {
   KernelList all;
-  for (const KernelList& part : {ConversionKernels(), ElementwiseKernels(),
-                                 IndexingKernels(), ReductionKernels()}) {
+  for (const KernelList& part :
+       {ConversionKernels(), ElementwiseKernels(), IndexingKernels(),
+        ReductionKernels(), TrainingKernels()}) {
     all.insert(all.end(), part.begin(), part.end());
   }
   return all;

@@ -14,6 +14,7 @@ KernelList ConversionKernels();
 KernelList ElementwiseKernels();
 KernelList IndexingKernels();
 KernelList ReductionKernels();
+KernelList TrainingKernels();
 
 // For a call that a GpuDevice makes.
 cuda::Stream& StreamOf(const KernelCall& call);

@@ -1,0 +1,30 @@
+// What replicas tell each other before they reduce gradients. It travels
+// between the hosts' threads, so none waits for its GPU. These are collectives.
+
+#ifndef PARDEV_TRAINING_CENSUS_H_
+#define PARDEV_TRAINING_CENSUS_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "pardev/parallel_device/replica.h"
+
+namespace pardev::internal {
+
+struct Census {
+  // Whether there is a gradient, for each variable.
+  std::vector<bool> present;
+  int64_t examples = 0;
+};
+
+// That of all replicas together. One exchange, if some replica has every
+// gradient.
+absl::StatusOr<Census> TakeCensus(Replica& replica, Census own);
+
+// Whether all replicas have the same low 48 bits of `value`.
+absl::StatusOr<bool> AllAgree(Replica& replica, uint64_t value);
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_TRAINING_CENSUS_H_
