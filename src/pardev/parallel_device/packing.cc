@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <numeric>
 #include <utility>
@@ -147,11 +148,16 @@ absl::StatusOr<Tensor> ParallelDevice::CopyIn(const Tensor& tensor) {
         absl::StrCat("a tensor cannot be copied onto the strict device ",
                      name(), "; pack one for each component"));
   }
-  // The others copy the first copy, so that all see one state of a variable.
+  // The others copy the first copy, so that all see one state of a variable. A
+  // device that repeats takes the copy that it already has.
   Tensor first;
+  std::map<const Device*, Tensor> copies;
   return PackEach(*this, [&](size_t rank, Device& device) {
-    absl::StatusOr<Tensor> copy = device.CopyIn(rank == 0 ? tensor : first);
-    if (rank == 0 && copy.ok()) first = *copy;
+    Tensor& own = copies[&device];
+    absl::StatusOr<Tensor> copy =
+        device.CopyIn(rank == 0 ? tensor : (own != nullptr ? own : first));
+    if (copy.ok()) own = *copy;
+    if (rank == 0) first = own;
     return copy;
   });
 }
