@@ -99,6 +99,21 @@ TEST_F(Double, RefusesToSynchronizeWhileACollectiveIsPending) {
   EXPECT_EQ(cudaDeviceSynchronize(), cudaSuccess);
 }
 
+TEST_F(Double, RefusesToLoadCodeDuringACollective) {
+  static char module = 0;
+  const auto pending = gpu_double::MarkCollectivePending();
+  cudaFuncAttributes attributes;
+  cudaFuncGetAttributes(&attributes, &module);
+  ExpectViolation("loads code");
+  EXPECT_OK(AddIndex(*stream_, Data(buffer_), 1));
+}
+
+TEST_F(Double, RefusesToOverfillAStream) {
+  gpu_double::Hang(0);
+  for (int i = 0; i < 1100; ++i) ASSERT_OK(stream_->MarkEnd());
+  ExpectViolation("queue is full");
+}
+
 TEST_F(Double, RefusesFreedMemory) {
   void* memory = nullptr;
   ASSERT_EQ(cudaMalloc(&memory, 4), cudaSuccess);

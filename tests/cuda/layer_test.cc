@@ -212,6 +212,18 @@ TEST(CudaStream, EachThreadHasItsOwnAndBuffersKeepItAlive) {
   EXPECT_THAT(ToHost(*mine, buffer).value(), ElementsAre(1, 2));
 }
 
+TEST(CudaStream, AThreadSwapsBetweenTwo) {
+  std::thread([] {
+    Stream* const first = CurrentStream(0).value();
+    EXPECT_EQ(SpareStream(0), nullptr);
+    ASSERT_OK(SwapCurrentStream(0));
+    EXPECT_NE(CurrentStream(0).value(), first);
+    EXPECT_EQ(SpareStream(0), first);
+    ASSERT_OK(SwapCurrentStream(0));
+    EXPECT_EQ(CurrentStream(0).value(), first);
+  }).join();
+}
+
 struct Monitor : StreamMonitor {
   absl::Status Poll() override {
     ++polls;
@@ -314,6 +326,20 @@ TEST(CudaStream, AFailureSpoilsExactlyWhatFollowsFromIt) {
   ASSERT_OK(output.Write(*other));
   ASSERT_OK(Fill(*other, output.get(), 0, 4));
   EXPECT_THAT(ToHost(*stream, output).value(), ElementsAre(0));
+}
+
+TEST(CudaStream, AFailureDuringAnUpdateIsNotForgotten) {
+  PARDEV_REQUIRE_DOUBLE();
+  const auto writer = NewStream();
+  const auto updater = NewStream();
+  const Stream::Position since = writer->Advance();
+  ASSERT_OK_AND_ASSIGN(const Buffer buffer, ToGpu(*writer, Ints{1}));
+  ASSERT_OK(buffer.Read(*updater));
+  gpu_double::BeforeCall("cudaStreamWaitEvent", [&] {
+    writer->Fail(absl::AbortedError("stopped"), since);
+  });
+  EXPECT_ERROR(buffer.Update(*updater), kAborted, "stopped");
+  EXPECT_ERROR(buffer.status(), kAborted, "stopped");
 }
 
 TEST(CudaStream, AFailureEndsAReadThatIsWaiting) {

@@ -17,6 +17,8 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "pardev/collectives/dtype.h"
+#include "pardev/cuda/buffer.h"
+#include "pardev/cuda/stream.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/hosts/eager/context.h"
 #include "pardev/hosts/eager/gpu.h"
@@ -376,21 +378,39 @@ TEST_F(GpuDeviceTest, WorkMayOutliveItsDeviceAndContext) {
 
 TEST_F(GpuDeviceTest, EachThreadHasACublasHandleThatALaterOneInherits) {
   PARDEV_REQUIRE_DOUBLE();
-  // No other test multiplies on this GPU, so it has no spare handle.
+  // No other test multiplies on this GPU, so its one spare handle is the one
+  // that was made with the device.
   const auto gpu = Must(context_->FindDevice("gpu:3"));
   const Tensor x = Make({3}, {1, 1});
   const auto multiply = [&] { return ops::MatMul(*gpu, x, x); };
+  const int made_before = gpu_double::CallCount("cublasCreate_v2");
   gpu_double::FailCall("cublasCreate_v2", kCublasAllocFailed);
-  EXPECT_ERROR(multiply(), kResourceExhausted, "MatMul", "cuBLAS");
-
   EXPECT_TRUE(Is(multiply(), {1, 1}, {9}));
+  EXPECT_ERROR(OnAnotherThread(multiply), kResourceExhausted, "MatMul",
+               "cuBLAS");
+
   for (int thread = 0; thread < 3; ++thread) {
     EXPECT_TRUE(Is(OnAnotherThread(multiply), {1, 1}, {9}));
     ASSERT_OK(gpu->Synchronize());
   }
   EXPECT_TRUE(Is(multiply(), {1, 1}, {9}));
-  EXPECT_EQ(gpu_double::CallCount("cublasCreate_v2"), 3);
+  EXPECT_EQ(gpu_double::CallCount("cublasCreate_v2"), made_before + 2);
   EXPECT_EQ(gpu_double::CallCount("cublasDestroy_v2"), 0);
+}
+
+TEST_F(GpuDeviceTest, AnAbortWhileAnOutputIsAllocatedFailsTheOp) {
+  PARDEV_REQUIRE_DOUBLE();
+  namespace cuda = internal::cuda;
+  std::shared_ptr<cuda::Stream> writer;
+  const Tensor x = OnAnotherThread([&] {
+    writer = Must(cuda::CurrentStream(0))->shared_from_this();
+    return OnGpu(std::vector<float>(77'777));
+  });
+  ASSERT_OK(cuda::ReleaseCachedMemory(0, absl::Minutes(1)));
+  gpu_double::BeforeCall(
+      "cudaMalloc", [&] { writer->Fail(absl::AbortedError("cut short"), 0); });
+  EXPECT_ERROR(OnAnotherThread([&] { return ops::Neg(*gpu_, x); }), kAborted,
+               "cut short");
 }
 
 TEST_F(GpuDeviceTest, ATrainingStepNeverWaitsForTheGpu) {

@@ -7,6 +7,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -42,6 +43,13 @@ void Resume(int gpu);
 // After `skip` more calls of `function`, such as "cudaMalloc", one call returns
 // the cudaError_t `error`.
 void FailCall(const std::string& function, int error, int skip = 0);
+
+// Runs `action` once, on the thread that next calls this function of the
+// runtime, before the call has any effect. It may block.
+void BeforeCall(const std::string& function, std::function<void()> action);
+
+// Whether a thread has made this GPU its current one in this test.
+bool WasSelected(int gpu);
 
 // The next kernel on a GPU hits an illegal address. Work there is then dropped,
 // and calls return that error, until the test ends.

@@ -116,6 +116,8 @@ cublasStatus_t Gemm(const std::string& function, cublasHandle_t handle, T alpha,
         !c.Check(function + ", C", handle->gpu)) {
       return CUBLAS_STATUS_INVALID_VALUE;
     }
+    static char module = 0;  // One for each type.
+    LoadModule(&module, function);
     const cudaError_t error =
         Enqueue(handle->stream, [=] { Multiply(alpha, a, b, beta, c); });
     return error == cudaSuccess ? CUBLAS_STATUS_SUCCESS

@@ -36,13 +36,18 @@ bool CheckDeviceMemory(const void* address, size_t bytes, int gpu,
                        const std::string& user);
 
 // While the result lives, a collective counts as pending, so that a free or a
-// synchronizing call is a violation. Capture it in the enqueued work.
-std::shared_ptr<void> MarkCollectivePending();
+// synchronizing call is a violation, and so is loading code on `gpu`. Capture
+// it in the enqueued work.
+std::shared_ptr<void> MarkCollectivePending(int gpu = 0);
+
+// Loads the code that `module` stands for on the current GPU, unless it is
+// there.
+void LoadModule(const void* module, const std::string& user);
 
 // A violation if a collective is pending: for calls such as cublasDestroy.
 void CheckMaySynchronize(const std::string& function);
 
-// While `reason` is not empty, it is a violation for the calling thread to
+// While `reason` is not empty, it is a violation for any thread to
 // enqueue work on `stream` or to query it, other than through Enqueue.
 void ForbidStream(cudaStream_t stream, const std::string& reason);
 

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,10 @@ void Delay(int /*gpu*/, std::chrono::microseconds /*delay*/) {}
 void Hang(int /*gpu*/) {}
 void Resume(int /*gpu*/) {}
 void FailCall(const std::string& /*function*/, int /*error*/, int /*skip*/) {}
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
+void BeforeCall(const std::string& /*function*/,
+                std::function<void()> /*action*/) {}
+bool WasSelected(int /*gpu*/) { return false; }
 void FailNextKernel(int /*gpu*/) {}
 int CallCount(const std::string& /*function*/) { return 0; }
 std::vector<std::string> TakeViolations() { return {}; }

@@ -14,7 +14,6 @@
 #include <memory>
 #include <mutex>
 #include <string>
-#include <thread>
 #include <utility>
 #include <vector>
 
@@ -83,6 +82,13 @@ void Machine::CheckMaySynchronize(const std::string& function) {
   }
 }
 
+void Machine::LoadModule(const void* module, const std::string& user) {
+  if (modules[current_gpu].insert(module).second &&
+      pending_collectives_on[current_gpu] > 0) {
+    Violation(user + " loads code, and so waits for a pending collective");
+  }
+}
+
 std::shared_ptr<Queue> Machine::FindQueue(cudaStream_t stream,
                                           const std::string& user) {
   const auto found = queues.find(stream);
@@ -104,6 +110,11 @@ Call::Call(const char* function)
     : machine(Machine::Get()), function(function), lock_(machine.mutex) {}
 
 cudaError_t Call::Run(const std::function<cudaError_t(Call&)>& body) {
+  if (const auto hook = machine.settings.before_call.extract(function)) {
+    lock_.unlock();
+    hook.mapped()();
+    lock_.lock();
+  }
   auto error = static_cast<cudaError_t>(CountCall(machine, function));
   if (machine.settings.gpu_count == 0) error = cudaErrorInsufficientDriver;
   if (error == cudaSuccess) error = body(*this);
@@ -118,15 +129,15 @@ cudaError_t Call::Refuse(const std::string& reason, cudaError_t error) {
 
 std::shared_ptr<Queue> Call::Use(cudaStream_t stream) {
   std::shared_ptr<Queue> queue = machine.FindQueue(stream, function);
-  if (queue != nullptr) {
-    const auto reason = queue->forbidden.find(std::this_thread::get_id());
-    if (reason != queue->forbidden.end()) Refuse(reason->second);
-  }
+  if (queue != nullptr && !queue->forbidden.empty()) Refuse(queue->forbidden);
   return queue;
 }
 
 cudaError_t Call::Add(Queue& queue, Item item) {
   if (StickyError(queue.gpu) != cudaSuccess) return StickyError(queue.gpu);
+  if (queue.items.size() == kQueueLength) {
+    Refuse("the stream's queue is full, so this would block with no deadline");
+  }
   queue.items.push_back(std::move(item));
   ++queue.enqueued;
   queue.wake.notify_one();
@@ -178,6 +189,16 @@ void FailCall(const std::string& function, int error, int skip) {
       [&](Machine& m) { m.settings.planned_errors[function] = {error, skip}; });
 }
 
+void BeforeCall(const std::string& function, std::function<void()> action) {
+  Locked([&](Machine& m) {
+    m.settings.before_call[function] = std::move(action);
+  });
+}
+
+bool WasSelected(int gpu) {
+  return Locked([&](Machine& m) { return m.settings.gpus.at(gpu).selected; });
+}
+
 void FailNextKernel(int gpu) {
   Locked([&](Machine& m) { m.settings.gpus.at(gpu).fail_next_kernel = true; });
 }
@@ -217,11 +238,19 @@ int BeginCall(const std::string& function) {
 
 int CurrentGpu() { return current_gpu; }
 
-std::shared_ptr<void> MarkCollectivePending() {
-  Locked([](Machine& m) { ++m.pending_collectives; });
-  return {&Machine::Get(), [](void* /*machine*/) {
-            Locked([](Machine& m) { --m.pending_collectives; });
-          }};
+std::shared_ptr<void> MarkCollectivePending(int gpu) {
+  const auto count = [gpu](int change) {
+    Locked([&](Machine& m) {
+      m.pending_collectives += change;
+      m.pending_collectives_on.at(gpu) += change;
+    });
+  };
+  count(1);
+  return {&Machine::Get(), [count](void* /*machine*/) { count(-1); }};
+}
+
+void LoadModule(const void* module, const std::string& user) {
+  Locked([&](Machine& m) { m.LoadModule(module, user); });
 }
 
 void CheckMaySynchronize(const std::string& function) {
@@ -277,6 +306,7 @@ cudaError_t cudaSetDevice(int gpu) {
   return Call(__func__).Run([&](Call& call) {
     if (!Exists(call, gpu)) return cudaErrorInvalidDevice;
     current_gpu = gpu;
+    call.machine.settings.gpus[gpu].selected = true;
     return cudaSuccess;
   });
 }

@@ -16,13 +16,16 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
-#include <thread>
 #include <vector>
 
 namespace pardev::gpu_double {
 
 inline constexpr int kMaxGpus = 8;
+
+// How many launches, copies and events a stream holds before CUDA would block.
+inline constexpr size_t kQueueLength = 1024;
 
 struct Queue;
 
@@ -48,7 +51,7 @@ struct Queue {
   uint64_t enqueued = 0;
   uint64_t completed = 0;
   bool destroyed = false;
-  std::map<std::thread::id, std::string> forbidden;
+  std::string forbidden;  // The reason, if it is.
   std::condition_variable wake;
 };
 
@@ -62,6 +65,7 @@ struct Settings {
     std::chrono::microseconds delay{0};
     bool hung = false;
     bool fail_next_kernel = false;
+    bool selected = false;
     cudaError_t sticky_error = cudaSuccess;
   };
   struct PlannedError {
@@ -75,6 +79,7 @@ struct Settings {
   std::array<Gpu, kMaxGpus> gpus;
   std::map<std::string, PlannedError> planned_errors;
   std::map<std::string, int> call_counts;
+  std::map<std::string, std::function<void()>> before_call;
 };
 
 struct Machine {
@@ -83,6 +88,7 @@ struct Machine {
 
   void Violation(const std::string& message);
   void CheckMaySynchronize(const std::string& function);
+  void LoadModule(const void* module, const std::string& user);
 
   // Null, after a violation, for a stream that does not exist.
   std::shared_ptr<Queue> FindQueue(cudaStream_t stream,
@@ -98,6 +104,8 @@ struct Machine {
   std::vector<std::string> violations;
   std::vector<std::function<void()>> resets;
   int pending_collectives = 0;
+  std::array<int, kMaxGpus> pending_collectives_on{};
+  std::array<std::set<const void*>, kMaxGpus> modules;
   std::array<std::array<bool, kMaxGpus>, kMaxGpus> peer_enabled{};
   // Destroyed streams stay here until their work has ended.
   std::map<cudaStream_t, std::shared_ptr<Queue>> queues;

@@ -29,6 +29,7 @@ namespace {
 struct World {
   std::shared_ptr<NcclFabric> fabric;
   size_t size = 0;
+  bool aborted = false;
   std::map<int, int> gpu_of_rank;
 };
 
@@ -41,10 +42,16 @@ struct Rank {
   bool blocking;
   std::thread::id thread = std::this_thread::get_id();
   Stage stage = Stage::kConnecting;
+  bool has_launched = false;
   bool gone = false;
   ncclResult_t error = ncclSuccess;
   std::vector<NcclCall> calls;  // Not enqueued yet.
   cudaStream_t stream = nullptr;
+};
+
+// Lives from a kernel's launch to its end.
+struct Kernel {
+  const Rank* rank;
 };
 
 // Nothing is ever freed, so that a late use is reported.
@@ -52,6 +59,7 @@ struct State {
   std::mutex mutex;
   std::deque<World> worlds;
   std::deque<Rank> ranks;
+  std::vector<std::weak_ptr<Kernel>> kernels;
   std::set<NcclStep> hung;
   bool force_blocking = false;
   int version = NCCL_VERSION_CODE;
@@ -138,13 +146,41 @@ ncclResult_t CheckBuffers(const std::string& function, const Rank& me,
   return ncclSuccess;
 }
 
+// Communicators that share a GPU must use it one after another. Kernels that
+// must wait for each other's end can only do so in one order on all GPUs.
+void CheckOrder(const std::vector<std::weak_ptr<Kernel>>& earlier) {
+  const std::scoped_lock lock(Global().mutex);
+  for (const std::weak_ptr<Kernel>& weak : earlier) {
+    const std::shared_ptr<Kernel> kernel = weak.lock();
+    if (kernel != nullptr && !kernel->rank->world->aborted) {
+      ReportViolation("the kernels of two NCCL communicators overlap on a GPU");
+    }
+  }
+}
+
 void EnqueueKernel(Rank& me) {
   ForbidStream(me.stream, "");
+  me.has_launched = true;
+  std::vector<std::weak_ptr<Kernel>>& kernels = Global().kernels;
+  std::erase_if(kernels, [](const auto& old) { return old.expired(); });
+  std::vector<std::weak_ptr<Kernel>> earlier;
+  for (const std::weak_ptr<Kernel>& weak : kernels) {
+    const std::shared_ptr<Kernel> other = weak.lock();
+    if (other != nullptr && other->rank->gpu == me.gpu &&
+        other->rank->world != me.world && !me.world->aborted) {
+      earlier.push_back(weak);
+    }
+  }
+  auto kernel = std::make_shared<Kernel>(Kernel{&me});
+  kernels.push_back(kernel);
   const cudaError_t error =
       Enqueue(me.stream, [fabric = me.world->fabric, rank = me.rank,
-                          calls = std::exchange(me.calls, {}),
-                          pending = MarkCollectivePending()]() mutable {
+                          calls = std::exchange(me.calls, {}), earlier,
+                          kernel = std::move(kernel),
+                          pending = MarkCollectivePending(me.gpu)]() mutable {
+        if (!earlier.empty()) CheckOrder(earlier);
         fabric->RunKernel(rank, calls);
+        kernel.reset();
         pending.reset();
       });
   if (error != cudaSuccess) me.error = ncclUnhandledCudaError;
@@ -165,7 +201,10 @@ ncclResult_t Progress(Rank& me) {
     if (gpus.size() < me.world->size) me.error = ncclInvalidUsage;
     me.stage = Stage::kReady;
   } else if (me.stage == Stage::kLaunching) {
-    if (hung.contains(NcclStep::kLaunch)) return ncclInProgress;
+    if (hung.contains(NcclStep::kLaunch) ||
+        (hung.contains(NcclStep::kTransport) && !me.has_launched)) {
+      return ncclInProgress;
+    }
     EnqueueKernel(me);
     me.stage = Stage::kReady;
   } else if (me.stage == Stage::kFinalizing) {
@@ -354,6 +393,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   const ncclResult_t error = CheckHandle("ncclCommAbort", comm);
   if (error != ncclSuccess) return error;
   Rank& me = RankOf(comm);
+  me.world->aborted = true;
   me.world->fabric->Abort(me.rank);
   // A launch in progress may get through at the last moment.
   if (me.stage == Stage::kLaunching) EnqueueKernel(me);

@@ -8,8 +8,9 @@ namespace pardev::gpu_double {
 
 enum class NcclStep {
   kConnect,    // A new communicator stays in progress.
-  kLaunch,     // A call stays in progress.
-  kAllReduce,  // An all-reduce holds its stream.
+  kTransport,  // A communicator's first call stays in progress.
+  kLaunch,     // Any call stays in progress.
+  kAllReduce,  // An all-reduce holds its stream, unless it is of bytes.
   kFinalize,   // ncclCommFinalize stays in progress.
   kAbort,      // ncclCommAbort blocks.
 };

@@ -125,8 +125,8 @@ void NcclFabric::RunKernel(int rank, const std::vector<NcclCall>& calls) {
     if (call.kind == NcclKind::kSend) MatchTransfer(rank, call.peer);
     if (call.kind == NcclKind::kReceive) MatchTransfer(call.peer, rank);
   }
-  MatchCollectives();
   changed_.wait(lock, [&] {
+    MatchCollectives();
     return aborted_[rank] ||
            std::ranges::all_of(mine, [](const auto& p) { return p->done; });
   });
@@ -147,7 +147,7 @@ void NcclFabric::Abort(int rank) {
 void NcclFabric::HoldAllReduces(bool hold) {
   const std::scoped_lock lock(mutex_);
   hold_all_reduces_ = hold;
-  MatchCollectives();
+  changed_.notify_all();  // Only a stream's thread may touch the buffers.
 }
 
 // All of a rank's collectives share one queue.
@@ -165,6 +165,7 @@ void NcclFabric::MatchCollectives() {
       postings.push_back(queue.front().get());
     }
     if (hold_all_reduces_ && postings[0]->call.kind == NcclKind::kAllReduce &&
+        postings[0]->call.type != ncclUint8 &&
         std::ranges::none_of(postings, &Posting::abandoned)) {
       return;
     }

@@ -105,12 +105,7 @@ cudaError_t Enqueue(cudaStream_t stream, std::function<void()> work) {
 void ForbidStream(cudaStream_t stream, const std::string& reason) {
   const Call call("a library call");
   const auto found = call.machine.queues.find(stream);
-  if (found == call.machine.queues.end()) return;
-  if (reason.empty()) {
-    found->second->forbidden.clear();
-  } else {
-    found->second->forbidden[std::this_thread::get_id()] = reason;
-  }
+  if (found != call.machine.queues.end()) found->second->forbidden = reason;
 }
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
@@ -207,6 +202,15 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
   });
 }
 
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes,
+                                  const void* kernel) {
+  return Call(__func__).Run([&](Call& call) {
+    *attributes = {};
+    call.machine.LoadModule(kernel, call.function);
+    return cudaSuccess;
+  });
+}
+
 cudaError_t cudaLaunchKernel(const void* kernel, dim3 /*grid*/, dim3 /*block*/,
                              void** arguments, size_t /*shared_bytes*/,
                              cudaStream_t stream) {
@@ -218,6 +222,7 @@ cudaError_t cudaLaunchKernel(const void* kernel, dim3 /*grid*/, dim3 /*block*/,
       return call.Refuse("the stream's GPU is not the current one", kBadHandle);
     }
     // The arguments are as pardev/cuda/launch.h describes them.
+    call.machine.LoadModule(arguments[3], call.function);
     const size_t violations = call.machine.violations.size();
     CheckKernelArgument(call, arguments[1],
                         *static_cast<size_t*>(arguments[2]));

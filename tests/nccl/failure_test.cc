@@ -40,13 +40,8 @@ using gpu_double::ResumeNccl;
 constexpr absl::Duration kShort = absl::Milliseconds(500);
 constexpr absl::Duration kLong = absl::Minutes(1);
 
-void WaitUntil(absl::FunctionRef<bool()> condition) {
-  const absl::Time limit = absl::Now() + kLong;
-  while (!condition()) {
-    ASSERT_LT(absl::Now(), limit);
-    absl::SleepFor(absl::Milliseconds(1));
-  }
-}
+// The all-reduces of two ranks that connect.
+constexpr int kTrials = 2;
 
 class NcclTest : public ::testing::Test {
   void TearDown() override {
@@ -147,7 +142,7 @@ TEST_P(FailureTest, AHungKernelTimesOutAndIsNeverRead) {
 TEST_P(FailureTest, AnErrorOnOneRankSpoilsThePeersResult) {
   HangNccl(NcclStep::kAllReduce);
   const std::jthread failer([] {
-    WaitUntil([] { return CallCount("ncclAllReduce") == 2; });
+    WaitUntil([] { return CallCount("ncclAllReduce") == kTrials + 2; });
     gpu_double::RaiseNcclError(1);
   });
   OnRanks(4 * kShort, [](Communicator& me) {
@@ -178,7 +173,8 @@ TEST_P(FailureTest, AnotherThreadCancelsHungWork) {
 }
 
 TEST_P(FailureTest, ACallThatNcclRefusesFailsEveryRank) {
-  gpu_double::FailCall("ncclAllReduce", ncclInternalError, /*skip=*/1);
+  gpu_double::FailCall("ncclAllReduce", ncclInternalError,
+                       /*skip=*/kTrials + 1);
   OnRanks(kShort, [](Communicator& me) {
     EXPECT_FALSE(AllReduce(me, {1}).ok());
     EXPECT_FALSE(me.status().ok());
@@ -224,6 +220,7 @@ TEST_F(NcclTest, ScratchThatDoesNotFitKeepsTheCommunicators) {
   const auto maker = MakerFor(2);
   std::barrier ready(2, []() noexcept { gpu_double::SetMemorySize(0); });
   OnTeam(*maker, 2, kLong, [&](Communicator& me) {
+    ExpectSumWorks(me);
     const GpuFloats x(Floats(300000, 1));
     const GpuFloats takes_any_cached_block(Floats(300000));
     ready.arrive_and_wait();
@@ -267,6 +264,17 @@ TEST_F(NcclTest, ACallThatGivesUpLeavesNcclConnecting) {
   EXPECT_EQ(CallCount("ncclGetUniqueId"), 1);
 }
 
+TEST_F(NcclTest, SlowTransportsDoNotCostTheCommunicators) {
+  const auto maker = MakerFor(2);
+  HangNccl(NcclStep::kTransport);
+  OnTeam(*maker, 2, kShort, [](Communicator& me) {
+    EXPECT_ERROR(AllReduce(me, {1}), kDeadlineExceeded, "connecting");
+  });
+  ResumeNccl(NcclStep::kTransport);
+  OnTeam(*maker, 2, kLong, ExpectSumWorks);
+  EXPECT_EQ(CallCount("ncclGetUniqueId"), 1);
+}
+
 TEST_F(NcclTest, AReadThatTimesOutAbortsTheWork) {
   HangNccl(NcclStep::kAllReduce);
   OnNcclRanks(
@@ -300,6 +308,26 @@ TEST_F(NcclTest, ARankThatIsDestroyedFailsItsPeer) {
     if (me.rank() == 1) return;
     EXPECT_ERROR(me.Barrier(), kFailedPrecondition, "rank 1", "destroyed");
   });
+}
+
+TEST_F(NcclTest, TheGravestFarewellIsReported) {
+  OnNcclRanks(Way::kFromId, 4, [](Communicator& me) {
+    if (me.rank() == 1) me.Abort();
+    if (me.rank() == 2) me.Abort(absl::DataLossError("a bad batch"));
+    if (me.rank() != 3) return;
+    EXPECT_ERROR(me.Barrier(), kDataLoss, "rank 2", "a bad batch");
+  });
+}
+
+TEST_F(NcclTest, ARankThatLeavesStaysOffOtherGpus) {
+  const NcclId id = CreateNcclId().value();
+  OnGpus(2, [&](int rank) {
+    ASSERT_OK(internal::cuda::MakeCurrent(rank + 1));
+    const auto me = CreateNcclCommunicator(id, rank, 2, rank + 1).value();
+    if (rank == 0) me->Abort();
+    EXPECT_ERROR(me->Barrier(), kCancelled);
+  });
+  EXPECT_FALSE(gpu_double::WasSelected(0));
 }
 
 TEST_F(NcclTest, RanksMustAgreeOnTheArithmetic) {

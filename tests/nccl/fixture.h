@@ -14,6 +14,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "gtest/gtest.h"
 #include "pardev/collectives/communicator.h"
@@ -38,6 +39,15 @@ enum class Way {
 
 inline std::string WayName(const ::testing::TestParamInfo<Way>& info) {
   return info.param == Way::kTeam ? "Team" : "FromId";
+}
+
+// Fails the test after a minute.
+inline void WaitUntil(absl::FunctionRef<bool()> condition) {
+  const absl::Time limit = absl::Now() + absl::Minutes(1);
+  while (!condition()) {
+    ASSERT_LT(absl::Now(), limit);
+    absl::SleepFor(absl::Milliseconds(1));
+  }
 }
 
 // Runs `body` on one thread per rank, whose GPU has the rank's number.
@@ -104,6 +114,7 @@ class GpuFloats {
   }
 
   void* data() const { return memory_.get(); }
+  const internal::cuda::Buffer& memory() const { return memory_; }
 
   absl::StatusOr<Floats> Read(absl::Duration timeout = absl::Minutes(1)) const {
     Floats values(spec.shape[0]);

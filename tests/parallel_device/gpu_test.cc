@@ -3,11 +3,13 @@
 
 #include <cuda_runtime_api.h>
 
+#include <barrier>
 #include <chrono>
 #include <cstdint>
 #include <cstdlib>
 #include <iostream>
 #include <memory>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -17,6 +19,8 @@
 #include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/nccl/nccl_team.h"
 #include "pardev/cuda/stream.h"
+#include "pardev/device_thread/status_macros.h"
+#include "pardev/hosts/eager/ops.h"
 #include "tests/gpu_double/control.h"
 #include "tests/parallel_device/failure_fixture.h"
 #include "tests/parallel_device/fixture.h"
@@ -212,6 +216,70 @@ TEST_F(GpuDeviceTest, SynchronizeGivesUpOnAGpuThatHangs) {
   EXPECT_ERROR(device->Synchronize(), kDeadlineExceeded, "GPU:0");
   gpu_double::Resume(0);
   EXPECT_EQ(ValuesOf(sum), Values(2, {3}));
+}
+
+TEST_F(GpuDeviceTest, AReadOnAHungGpuHasTheDevicesTimeout) {
+  PARDEV_REQUIRE_DOUBLE();
+  const auto device =
+      Create({"gpu:0", "gpu:0"}, {.timeout = absl::Seconds(3)}).value();
+  const Tensor x = PackValues(*device, {{1}, {2}});
+  gpu_double::Hang(0);
+  const auto sum = device->AllReduce(x);
+  EXPECT_ERROR(ToVector<int32_t>(device->Unpack(sum.value()).value()[0]),
+               kDeadlineExceeded, "gpu:0", "3s");
+  gpu_double::Resume(0);
+  EXPECT_EQ(ValuesOf(sum), Values(2, {3}));
+}
+
+TEST_F(GpuDeviceTest, ReadsAndPacingOnAHungGpuCanBeCancelled) {
+  PARDEV_REQUIRE_DOUBLE();
+  const auto device = Create({"gpu:0", "gpu:0"}).value();
+  const Tensor x = PackValues(*device, {{1}, {2}});
+  gpu_double::Hang(0);
+  std::stop_source stop;
+  std::barrier started(2, [&]() noexcept { stop.request_stop(); });
+  const auto work = [&](Replica& replica) {
+    const Tensor mine = replica.Local(x).value();
+    started.arrive_and_wait();
+    absl::Status status;
+    if (replica.rank() == 0) status = ToVector<int32_t>(mine).status();
+    while (status.ok()) status = ops::Neg(replica.device(), mine).status();
+    EXPECT_ERROR(status, kCancelled, "waited for gpu:0");
+    return status;
+  };
+  EXPECT_ERROR(device->Run(work, {.stop_token = stop.get_token()}), kCancelled);
+  gpu_double::Resume(0);
+  ExpectWorks(*device);
+}
+
+TEST_F(GpuDeviceTest, ARepeatedGpuGetsOneCopy) {
+  PARDEV_REQUIRE_GPUS(2);
+  const auto device = Create({"gpu:0", "gpu:1", "gpu:1"}).value();
+  const auto x = device->CopyIn(MakeTensor<int32_t>(*Cpu(0), {7}).value());
+  EXPECT_EQ(ValuesOf(x), Values(3, {7}));
+  const Tensors parts = device->Unpack(*x).value();
+  EXPECT_EQ(parts[1]->data(), parts[2]->data());
+}
+
+TEST_F(NcclDeviceTest, EachCallNamesItsAlgorithm) {
+  const auto algorithm = [&](BackendKind backend, int count, Reduction how) {
+    const auto device =
+        Create({"gpu:0", "gpu:1"}, {.backend = backend}).value();
+    const Tensor x = Zeros(*device, {DType::kFloat32, {count}});
+    std::string name;
+    EXPECT_OK(device->Run([&](Replica& replica) {
+      PARDEV_RETURN_IF_ERROR(replica.AllReduce(x, how).status());
+      if (replica.rank() == 0) {
+        name = std::string(replica.communicator().value()->last_algorithm());
+      }
+      return absl::OkStatus();
+    }));
+    return name;
+  };
+  EXPECT_EQ(algorithm(kCuda, 1, Reduction::kSum), "one_shot");
+  EXPECT_EQ(algorithm(kCuda, 5000, Reduction::kSum), "two_shot");
+  EXPECT_EQ(algorithm(kNccl, 1, Reduction::kSum), "nccl_native");
+  EXPECT_EQ(algorithm(kNccl, 1, Reduction::kMax), "nccl_rank_order");
 }
 
 TEST_F(GpuDeviceTest, AbortedWorkIsReportedOnceAndTheDeviceGoesOn) {

@@ -5,7 +5,7 @@ pardev_library(collectives
   HEADERS backend_kind.h communicator.h dtype.h float16.h nccl_communicator.h
           process_group.h reduction.h tensor_spec.h
   PUBLIC pardev::device_thread absl::inlined_vector absl::span
-  PRIVATE absl::fixed_array hwy::hwy)
+  PRIVATE absl::cleanup absl::fixed_array hwy::hwy)
 
 include(cuda/Cuda.cmake)
 include(shared_memory/Kernels.cmake)

@@ -1,7 +1,7 @@
 if(PARDEV_HAS_CUDA)
   pardev_library(cuda
-    SOURCES buffer.cc device.cc launch.cc runtime.cc shared_library.cc stream.cc
-            transfer.cc
+    SOURCES buffer.cc device.cc kernel_list.cc launch.cc runtime.cc
+            shared_library.cc stream.cc transfer.cc waiting.cc
     PUBLIC pardev::device_thread
     PRIVATE absl::inlined_vector CUDA::cudart_static ${CMAKE_DL_LIBS})
   # For the other folders. No installed header needs CUDA's.

@@ -18,6 +18,8 @@ absl::Status CheckDevice(int ordinal) {
 
 absl::Status MakeCurrent(int ordinal) { return CheckDevice(ordinal); }
 
+absl::Status SwapCurrentStream(int ordinal) { return CheckDevice(ordinal); }
+
 absl::StatusOr<bool> EnablePeerAccess(int from, int /*to*/) {
   return CheckDevice(from);
 }

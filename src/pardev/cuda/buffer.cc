@@ -21,6 +21,7 @@
 #include "absl/time/time.h"
 #include "pardev/cuda/runtime.h"
 #include "pardev/cuda/stream.h"
+#include "pardev/cuda/waiting.h"
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal::cuda {
@@ -44,6 +45,7 @@ struct Block {
   // The writer, then the streams that have read since.
   absl::InlinedVector<User, 2> users;
   Stream::Position written_at = 0;
+  absl::Duration timeout;  // The writer's.
 };
 
 namespace {
@@ -113,19 +115,19 @@ class Pool {
     if (released.empty()) return absl::OkStatus();
     // cudaFree waits for this GPU and its peers, with no deadline.
     const DeviceScope scope(ordinal_);
-    if (!scope.status().ok() || !AwaitAllStreamsIdle(timeout)) {
-      const std::lock_guard lock(mutex_);
-      for (Block* block : released) Shelve(block);
-      PARDEV_RETURN_IF_ERROR(scope.status());
-      return absl::DeadlineExceededError(absl::StrCat(
-          "cannot free the cache of gpu:", ordinal_, " while a GPU is busy"));
-    }
-    absl::Status status;
-    for (Block* block : released) {
-      const std::unique_ptr<Block> owned = Forget(block);
-      status.Update(Check(cudaFree(owned->data), "freeing GPU memory"));
-    }
-    return status;
+    absl::Status status = scope.status();
+    const auto free_all = [&] {
+      for (Block* block : released) {
+        const std::unique_ptr<Block> owned = Forget(block);
+        status.Update(Check(cudaFree(owned->data), "freeing GPU memory"));
+      }
+    };
+    if (status.ok() && WhileAllStreamsAreIdle(timeout, free_all)) return status;
+    const std::lock_guard lock(mutex_);
+    for (Block* block : released) Shelve(block);
+    PARDEV_RETURN_IF_ERROR(status);
+    return absl::DeadlineExceededError(absl::StrCat(
+        "cannot free the cache of gpu:", ordinal_, " while a GPU is busy"));
   }
 
   MemoryUse use() {
@@ -232,20 +234,50 @@ class Pool {
   size_t limit_ = std::numeric_limits<size_t>::max();
 };
 
-void SetWriter(Block& block, Stream& stream) {
+Block* FindBlock(const Stream& stream, const void* address) {
+  return address == nullptr ? nullptr
+                            : Pool::Of(stream.ordinal()).Find(address);
+}
+
+// These four need the block's mutex, once it is shared.
+void SetWriter(Block& block, Stream& stream, Stream::Position position) {
   if (block.users.size() != 1 || block.users[0].stream.get() != &stream) {
     block.users = {{stream.shared_from_this()}};
   }
-  block.written_at = stream.position();
+  block.written_at = position;
+  block.timeout = ThreadTimeout();
 }
 
-absl::Status WriteBlock(Block& block, Stream& stream) {
-  const std::lock_guard lock(block.mutex);
+absl::Status StatusOf(const Block& block) {
+  return block.users[0].stream->StatusAt(block.written_at);
+}
+
+absl::Status FollowWriter(Block& block, Stream& stream) {
+  for (const Block::User& user : block.users) {
+    if (user.stream.get() == &stream) return StatusOf(block);
+  }
+  absl::Status status =
+      stream.WaitFor(*block.users[0].stream, block.written_at);
+  // After a failed write the stream has still been ordered, and a caller that
+  // cannot report errors may go on to use the memory.
+  if (status.ok() || !StatusOf(block).ok()) {
+    block.users.push_back({stream.shared_from_this()});
+  }
+  return status;
+}
+
+absl::Status FollowUsers(const Block& block, Stream& stream) {
   for (const Block::User& user : block.users) {
     // What is overwritten may be garbage.
     PARDEV_RETURN_IF_ERROR(stream.WaitFor(*user.stream, /*needed=*/0));
   }
-  SetWriter(block, stream);
+  return absl::OkStatus();
+}
+
+absl::Status WriteBlock(Block& block, Stream& stream) {
+  const std::lock_guard lock(block.mutex);
+  PARDEV_RETURN_IF_ERROR(FollowUsers(block, stream));
+  SetWriter(block, stream, stream.position());
   return absl::OkStatus();
 }
 
@@ -262,7 +294,7 @@ absl::StatusOr<Buffer> Buffer::Allocate(Stream& stream, size_t bytes) {
   PARDEV_ASSIGN_OR_RETURN(
       Block* const block,
       Pool::Of(stream.ordinal()).Take(stream, RoundUp(bytes)));
-  SetWriter(*block, stream);
+  SetWriter(*block, stream, stream.position());
   buffer.block_.reset(block);
   buffer.data_ = block->data;
   buffer.size_ = bytes;
@@ -273,19 +305,7 @@ absl::Status Buffer::Read(Stream& stream) const {
   PARDEV_RETURN_IF_ERROR(CheckNotForked());
   if (block_ == nullptr) return absl::OkStatus();
   const std::lock_guard lock(block_->mutex);
-  Stream& writer = *block_->users[0].stream;
-  for (const Block::User& user : block_->users) {
-    if (user.stream.get() == &stream) {
-      return writer.StatusAt(block_->written_at);
-    }
-  }
-  absl::Status status = stream.WaitFor(writer, block_->written_at);
-  // After a failed write the stream has still been ordered, and a caller that
-  // cannot report errors may go on to use the memory.
-  if (status.ok() || !writer.StatusAt(block_->written_at).ok()) {
-    block_->users.push_back({stream.shared_from_this()});
-  }
-  return status;
+  return FollowWriter(*block_, stream);
 }
 
 absl::Status Buffer::Write(Stream& stream) const {
@@ -293,11 +313,30 @@ absl::Status Buffer::Write(Stream& stream) const {
   return block_ == nullptr ? absl::OkStatus() : WriteBlock(*block_, stream);
 }
 
+absl::Status Buffer::Update(Stream& stream) const {
+  PARDEV_RETURN_IF_ERROR(CheckNotForked());
+  if (block_ == nullptr) return absl::OkStatus();
+  const std::lock_guard lock(block_->mutex);
+  PARDEV_RETURN_IF_ERROR(FollowWriter(*block_, stream));
+  PARDEV_RETURN_IF_ERROR(FollowUsers(*block_, stream));
+  // In this order, a failure of the old value is either seen or inherited.
+  const Stream::Position position = stream.position();
+  PARDEV_RETURN_IF_ERROR(StatusOf(*block_));
+  SetWriter(*block_, stream, position);
+  return absl::OkStatus();
+}
+
 absl::Status Buffer::status() const {
   PARDEV_RETURN_IF_ERROR(CheckNotForked());
   if (block_ == nullptr) return absl::OkStatus();
   const std::lock_guard lock(block_->mutex);
-  return block_->users[0].stream->StatusAt(block_->written_at);
+  return StatusOf(*block_);
+}
+
+absl::Duration Buffer::timeout() const {
+  if (block_ == nullptr || !CheckNotForked().ok()) return kDefaultTimeout;
+  const std::lock_guard lock(block_->mutex);
+  return block_->timeout;
 }
 
 void Buffer::Recycle::operator()(Block* block) const {
@@ -306,8 +345,41 @@ void Buffer::Recycle::operator()(Block* block) const {
 
 absl::Status NoteWrite(Stream& stream, const void* address) {
   PARDEV_RETURN_IF_ERROR(CheckNotForked());
-  Block* block = Pool::Of(stream.ordinal()).Find(address);
+  Block* const block = FindBlock(stream, address);
   return block == nullptr ? absl::OkStatus() : WriteBlock(*block, stream);
+}
+
+absl::Status RecheckInput(const Stream& stream, const void* input) {
+  // Otherwise a failure of the input has yet to arrive.
+  if (!stream.ever_failed()) return absl::OkStatus();
+  PARDEV_RETURN_IF_ERROR(CheckNotForked());
+  Block* const block = FindBlock(stream, input);
+  if (block == nullptr) return absl::OkStatus();
+  const std::lock_guard lock(block->mutex);
+  return StatusOf(*block);
+}
+
+absl::StatusOr<Stream::Position> BeginUse(Stream& stream, const void* input,
+                                          const void* output) {
+  PARDEV_RETURN_IF_ERROR(CheckNotForked());
+  if (Block* const block = FindBlock(stream, input)) {
+    const std::lock_guard lock(block->mutex);
+    PARDEV_RETURN_IF_ERROR(FollowWriter(*block, stream));
+  }
+  if (Block* const block = FindBlock(stream, output)) {
+    const std::lock_guard lock(block->mutex);
+    PARDEV_RETURN_IF_ERROR(FollowUsers(*block, stream));
+  }
+  const Stream::Position position = stream.Advance();
+  PARDEV_RETURN_IF_ERROR(RecheckInput(stream, input));
+  return position;
+}
+
+void CommitUse(Stream& stream, const void* output, Stream::Position position) {
+  if (Block* const block = FindBlock(stream, output)) {
+    const std::lock_guard lock(block->mutex);
+    SetWriter(*block, stream, position);
+  }
 }
 
 MemoryUse GetMemoryUse(int ordinal) {

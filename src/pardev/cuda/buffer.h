@@ -8,6 +8,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "pardev/cuda/stream.h"
 
 namespace pardev::internal::cuda {
@@ -35,11 +36,17 @@ class Buffer {
   absl::Status Read(Stream& stream) const;
 
   // Orders later work on `stream` after every earlier use, and makes it the
-  // writer. Does not block. To update in place, call Read first.
+  // writer. Does not block.
   absl::Status Write(Stream& stream) const;
+
+  // Read and Write at once, for work in place.
+  absl::Status Update(Stream& stream) const;
 
   // The error of the last write, if it is known to have failed.
   absl::Status status() const;
+
+  // How long the thread that last wrote it would wait for its GPU.
+  absl::Duration timeout() const;
 
  private:
   struct Recycle {
@@ -51,8 +58,24 @@ class Buffer {
   size_t size_ = 0;
 };
 
-// Calls Write on the Buffer of this GPU that holds `address`, if one does.
+// The next four act on the Buffer of the stream's GPU that holds an address. If
+// none does, they leave that address out.
+
+// Calls Write.
 absl::Status NoteWrite(Stream& stream, const void* address);
+
+// Whether an input that `stream` has read is still good. Call it once the
+// outputs count as written: a failure before that would not have reached them.
+absl::Status RecheckInput(const Stream& stream, const void* input);
+
+// Orders later work on `stream` as Read and Write would, for work that may yet
+// be called off. Returns a new position, which inherits a failure of `input`.
+absl::StatusOr<Stream::Position> BeginUse(Stream& stream, const void* input,
+                                          const void* output);
+
+// Once that work is certain, makes `output` count as written at that position.
+// Calls no CUDA.
+void CommitUse(Stream& stream, const void* output, Stream::Position position);
 
 struct MemoryUse {
   size_t in_use = 0;

@@ -21,6 +21,10 @@ absl::Status CheckDevice(int ordinal);
 // pardev owns; elsewhere use a DeviceScope.
 absl::Status MakeCurrent(int ordinal);
 
+// Makes the calling thread's other stream on a GPU its current one. The other
+// is made on first use. Nothing orders the two but the buffers they share.
+absl::Status SwapCurrentStream(int ordinal);
+
 // Lets kernels on GPU `from` use every Buffer of GPU `to`. Returns false if the
 // hardware cannot. One-way, and may be repeated. May wait for both GPUs.
 absl::StatusOr<bool> EnablePeerAccess(int from, int to);

@@ -14,6 +14,7 @@
 
 #include "absl/status/status.h"
 #include "pardev/cuda/host_device.h"
+#include "pardev/cuda/kernel_list.h"
 #include "pardev/cuda/runtime.h"
 #include "pardev/cuda/stream.h"
 
@@ -69,19 +70,48 @@ __global__ void __launch_bounds__(kBlockSize)
 
 #endif
 
+// The kernel that applies a functor to indices, or to rows. Any program that
+// can launch it lists it when it starts.
+template <typename Functor, bool kReduces>
+struct Kernel {
+  static const void* Get() {
+    static_cast<void>(listed);  // Only a static that is used is initialized.
+    return Address();
+  }
+
+  static const void* Address() {
+#ifdef __CUDACC__
+    if constexpr (kReduces) {
+      return reinterpret_cast<const void*>(&ReduceKernel<Functor>);
+    } else {
+      return reinterpret_cast<const void*>(&ForEachKernel<Functor>);
+    }
+#else
+    return &listed;
+#endif
+  }
+
+  static const bool listed;
+};
+
+template <typename Functor, bool kReduces>
+const bool Kernel<Functor, kReduces>::listed = ListKernel(Address());
+
 absl::Status Launch(Stream& stream, const void* kernel, size_t blocks,
                     void** arguments);
 
 // The test double takes a null kernel to mean that the arguments are `loop`,
-// and the functor's bytes and size, in which it checks the pointers.
-template <typename Functor>
+// the functor's bytes and size, in which it checks the pointers, and the
+// kernel.
+template <bool kReduces, typename Functor>
 absl::Status LaunchOnHost(Stream& stream, Functor functor,
                           std::function<void()> loop) {
 #if !defined(__CUDACC__) && __has_builtin(__builtin_clear_padding)
   __builtin_clear_padding(&functor);  // Stale bytes could pass for a pointer.
 #endif
   size_t size = sizeof(functor);
-  void* arguments[] = {&loop, &functor, &size};
+  void* arguments[] = {&loop, &functor, &size,
+                       const_cast<void*>(Kernel<Functor, kReduces>::Get())};
   return Launch(stream, nullptr, 1, arguments);
 }
 
@@ -96,11 +126,10 @@ absl::Status ForEach(Stream& stream, size_t count, Functor functor) {
 #ifdef __CUDACC__
   void* arguments[] = {&functor, &count};
   return launch_detail::Launch(
-      stream,
-      reinterpret_cast<const void*>(&launch_detail::ForEachKernel<Functor>),
+      stream, launch_detail::Kernel<Functor, false>::Get(),
       (count - 1) / launch_detail::kBlockSize + 1, arguments);
 #else
-  return launch_detail::LaunchOnHost(stream, functor, [functor, count] {
+  return launch_detail::LaunchOnHost<false>(stream, functor, [functor, count] {
     // Backwards, so that a kernel that relies on the order fails its tests.
     for (size_t i = count; i-- > 0;) functor(i);
   });
@@ -124,21 +153,21 @@ absl::Status ReduceRows(Stream& stream, size_t rows, size_t length,
 #ifdef __CUDACC__
   void* arguments[] = {&reducer, &rows, &length};
   return launch_detail::Launch(
-      stream,
-      reinterpret_cast<const void*>(&launch_detail::ReduceKernel<Reducer>),
-      rows, arguments);
+      stream, launch_detail::Kernel<Reducer, true>::Get(), rows, arguments);
 #else
-  return launch_detail::LaunchOnHost(stream, reducer, [reducer, rows, length] {
-    const size_t lanes = std::min<size_t>(length, launch_detail::kBlockSize);
-    for (size_t row = rows; row-- > 0;) {
-      auto total = reducer.Identity();
-      for (size_t lane = 0; lane < lanes; ++lane) {
-        total = reducer.Combine(
-            total, launch_detail::ReduceLane(reducer, row, lane, length));
-      }
-      reducer.Store(row, total);
-    }
-  });
+  return launch_detail::LaunchOnHost<true>(
+      stream, reducer, [reducer, rows, length] {
+        const size_t lanes =
+            std::min<size_t>(length, launch_detail::kBlockSize);
+        for (size_t row = rows; row-- > 0;) {
+          auto total = reducer.Identity();
+          for (size_t lane = 0; lane < lanes; ++lane) {
+            total = reducer.Combine(
+                total, launch_detail::ReduceLane(reducer, row, lane, length));
+          }
+          reducer.Store(row, total);
+        }
+      });
 #endif
 }
 

@@ -1,13 +1,13 @@
 #include "pardev/cuda/stream.h"
 
 #include <cuda_runtime_api.h>
-#include <pthread.h>
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <shared_mutex>
 #include <utility>
 #include <vector>
 
@@ -16,12 +16,13 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
-#include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "pardev/cuda/device.h"
+#include "pardev/cuda/kernel_list.h"
+#include "pardev/cuda/per_thread.h"
 #include "pardev/cuda/runtime.h"
+#include "pardev/cuda/waiting.h"
 #include "pardev/device_thread/errors.h"
-#include "pardev/device_thread/notifier.h"
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal::cuda {
@@ -29,32 +30,14 @@ namespace {
 
 constexpr Stream::Position kForEver = ~Stream::Position{0};
 
-// The host runs at most twice this many pieces of work ahead of the GPU. CUDA's
-// queue holds about a thousand, of which events and libraries take their part.
+// The host runs about twice this many entries ahead of the GPU. CUDA's queue
+// holds about a thousand, of which libraries take their part.
 constexpr uint64_t kPaceInterval = 128;
 
 // Far more than the host can run ahead, so the oldest concern finished work.
 constexpr size_t kMaxDependents = 4096;
 
-// Paces a polling loop, so that it ends at most a sixteenth late.
-class Poller {
- public:
-  explicit Poller(absl::Duration timeout) : backoff_(timeout, true) {}
-
-  // Returns false once the time is up.
-  bool Pause() {
-    if (backoff_.Spin()) return true;
-    const absl::Duration remaining = backoff_.Remaining();
-    if (remaining <= absl::ZeroDuration()) return false;
-    const absl::Duration waited = absl::FromChrono(Clock::now() - start_);
-    absl::SleepFor(std::min({waited / 16, remaining, absl::Milliseconds(1)}));
-    return true;
-  }
-
- private:
-  Backoff backoff_;
-  Clock::time_point start_ = Clock::now();
-};
+absl::Status NoInterrupt() { return absl::OkStatus(); }
 
 absl::Status TimedOut(int ordinal, absl::Duration timeout) {
   return absl::DeadlineExceededError(
@@ -68,32 +51,67 @@ struct AllStreams {
     return *all;
   }
 
+  bool AreIdle() {
+    std::unique_lock lock(mutex);
+    const std::vector<std::weak_ptr<Stream>> known = streams;
+    lock.unlock();
+    return std::ranges::all_of(known, [](const auto& weak) {
+      const std::shared_ptr<Stream> stream = weak.lock();
+      return stream == nullptr || stream->IsIdle();
+    });
+  }
+
+  std::shared_mutex launching;
   std::mutex mutex;
   std::vector<std::weak_ptr<Stream>> streams;
 };
 
-using ThreadStreams = std::vector<std::shared_ptr<Stream>>;
+// One thread's streams on one GPU.
+struct OwnStreams {
+  std::shared_ptr<Stream> current;
+  std::shared_ptr<Stream> spare;
+};
 
-// A thread_local vector would be gone before the destructors of statics run.
-thread_local ThreadStreams* thread_streams = nullptr;
-
-ThreadStreams& StreamsOfThisThread() {
-  if (thread_streams == nullptr) {
-    static const pthread_key_t key = [] {
-      pthread_key_t created{};
-      pthread_key_create(&created, [](void* streams) {
-        thread_streams = nullptr;
-        delete static_cast<ThreadStreams*>(streams);
-      });
-      return created;
-    }();
-    thread_streams = new ThreadStreams;
-    pthread_setspecific(key, thread_streams);
+absl::StatusOr<OwnStreams*> OwnStreamsOn(int ordinal) {
+  PARDEV_RETURN_IF_ERROR(CheckNotForked());
+  auto& all = PerThread<std::vector<OwnStreams>>();
+  for (OwnStreams& own : all) {
+    if (own.current->ordinal() == ordinal) return &own;
   }
-  return *thread_streams;
+  PARDEV_ASSIGN_OR_RETURN(std::shared_ptr<Stream> stream,
+                          Stream::Create(ordinal));
+  all.push_back({std::move(stream), nullptr});
+  return &all.back();
 }
 
 }  // namespace
+
+// The events of marks that nobody holds any more.
+class Stream::EventPool {
+ public:
+  EventPool() { events_.reserve(2 * kPaceInterval); }
+
+  std::unique_ptr<Event> Take() {
+    const std::lock_guard lock(mutex_);
+    if (events_.empty()) return nullptr;
+    std::unique_ptr<Event> event = std::move(events_.back());
+    events_.pop_back();
+    return event;
+  }
+
+  void Put(std::unique_ptr<Event> event) {
+    if (!CheckNotForked().ok()) return;
+    const std::lock_guard lock(mutex_);
+    // This runs in a destructor, so it must not allocate.
+    if (events_.size() < events_.capacity()) {
+      events_.push_back(std::move(event));
+    }
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Event>> events_;
+};
 
 absl::StatusOr<Event> Event::Create(int ordinal) {
   const DeviceScope scope(ordinal);
@@ -120,6 +138,7 @@ Event::~Event() {
 absl::Status Event::Record(Stream& stream) {
   const DeviceScope scope(stream.ordinal());
   PARDEV_RETURN_IF_ERROR(scope.status());
+  ++stream.unpaced_;
   return Check(cudaEventRecord(event_, stream.get()), "recording a GPU event");
 }
 
@@ -136,11 +155,12 @@ absl::StatusOr<std::shared_ptr<Stream>> Stream::Create(int ordinal) {
   PARDEV_RETURN_IF_ERROR(CheckDevice(ordinal));
   const DeviceScope scope(ordinal);
   PARDEV_RETURN_IF_ERROR(scope.status());
+  PARDEV_RETURN_IF_ERROR(LoadKernels(ordinal));
   std::shared_ptr<Stream> stream(new Stream(ordinal));
   PARDEV_RETURN_IF_ERROR(
       Check(cudaStreamCreateWithFlags(&stream->stream_, cudaStreamNonBlocking),
             absl::StrCat("creating a stream on gpu:", ordinal)));
-  PARDEV_ASSIGN_OR_RETURN(stream->handover_, Event::Create(ordinal));
+  stream->event_pool_ = std::make_shared<EventPool>();
   PARDEV_ASSIGN_OR_RETURN(stream->fence_, Event::Create(ordinal));
 
   AllStreams& all = AllStreams::Get();
@@ -154,9 +174,42 @@ Stream::~Stream() {
   if (stream_ != nullptr && CheckNotForked().ok()) cudaStreamDestroy(stream_);
 }
 
+absl::StatusOr<Mark> Stream::RecordMark() {
+  if (lent_at_ != nullptr) return lent_at_;
+  std::unique_ptr<Event> event = event_pool_->Take();
+  if (event == nullptr) {
+    event = std::make_unique<Event>();
+    PARDEV_ASSIGN_OR_RETURN(*event, Event::Create(ordinal_));
+  }
+  PARDEV_RETURN_IF_ERROR(event->Record(*this));
+  return Mark(event.release(), [pool = event_pool_](Event* spare) {
+    pool->Put(std::unique_ptr<Event>(spare));
+  });
+}
+
+absl::StatusOr<Mark> Stream::MarkEnd() {
+  PARDEV_RETURN_IF_ERROR(CheckNotForked());
+  const std::lock_guard lock(event_mutex_);
+  return RecordMark();
+}
+
+absl::StatusOr<Mark> Stream::Lend() {
+  PARDEV_RETURN_IF_ERROR(CheckNotForked());
+  const std::lock_guard lock(event_mutex_);
+  PARDEV_ASSIGN_OR_RETURN(lent_at_, RecordMark());
+  ++unpaced_;  // For the library's work.
+  return lent_at_;
+}
+
+void Stream::Reclaim() {
+  const std::lock_guard lock(event_mutex_);
+  lent_at_ = nullptr;
+}
+
 absl::Status Stream::WaitFor(const Event& event) {
   const DeviceScope scope(ordinal_);
   PARDEV_RETURN_IF_ERROR(scope.status());
+  ++unpaced_;
   return Check(cudaStreamWaitEvent(stream_, event.get(), 0),
                "ordering work on a GPU");
 }
@@ -164,34 +217,39 @@ absl::Status Stream::WaitFor(const Event& event) {
 absl::Status Stream::WaitFor(Stream& other, Position needed) {
   PARDEV_RETURN_IF_ERROR(CheckNotForked());
   if (&other == this) return absl::OkStatus();
-  {
-    const std::lock_guard lock(other.event_mutex_);
-    PARDEV_RETURN_IF_ERROR(other.handover_.Record(other));
-    PARDEV_RETURN_IF_ERROR(WaitFor(other.handover_));
-  }
+  PARDEV_ASSIGN_OR_RETURN(const Mark end, other.MarkEnd());
+  PARDEV_RETURN_IF_ERROR(WaitFor(*end));
   for (Watcher& watcher : other.Watchers()) {
     AddWatcher({std::move(watcher.monitor), /*inherited=*/true});
   }
   if (needed == 0) return absl::OkStatus();
   needed = std::min(needed, other.position());
   // In this order, a failure is either seen here or passed on later.
-  other.AddDependent(*this, needed);
+  other.AddDependent({weak_from_this(), needed, position()});
   return other.StatusAt(needed);
 }
 
+void Stream::DependOn(Stream& other, Position needed, Position since) {
+  if (&other == this) return;
+  other.AddDependent({weak_from_this(), needed, since});
+  if (const absl::Status failure = other.StatusAt(needed); !failure.ok()) {
+    Spoil(failure, since, /*lasting=*/false);
+  }
+}
+
 absl::Status Stream::Synchronize(absl::Duration timeout) {
-  return Synchronize(timeout, [] { return absl::OkStatus(); });
+  return Synchronize(timeout, NoInterrupt);
 }
 
 absl::Status Stream::Synchronize(absl::Duration timeout,
                                  absl::FunctionRef<absl::Status()> interrupt) {
   const Position last = position();
-  PARDEV_ASSIGN_OR_RETURN(const Event event, RecordNewEvent());
+  PARDEV_ASSIGN_OR_RETURN(const Mark end, MarkEnd());
   const auto failure = [&] {
     PARDEV_RETURN_IF_ERROR(status());
     return StatusAt(last);
   };
-  const absl::Status waited = Wait(event, timeout, [&] {
+  const absl::Status waited = Wait(*end, timeout, [&] {
     PARDEV_RETURN_IF_ERROR(failure());
     return interrupt();
   });
@@ -199,17 +257,28 @@ absl::Status Stream::Synchronize(absl::Duration timeout,
 }
 
 absl::Status Stream::Await(const Event& event, absl::Duration timeout) {
-  return Wait(event, timeout, [] { return absl::OkStatus(); });
+  return Wait(event, timeout, NoInterrupt);
 }
 
 absl::Status Stream::Drain(absl::Duration timeout) {
-  PARDEV_ASSIGN_OR_RETURN(const Event event, RecordNewEvent());
+  PARDEV_ASSIGN_OR_RETURN(const Mark end, MarkEnd());
   Poller poller(timeout);
   do {
-    PARDEV_ASSIGN_OR_RETURN(const bool done, event.IsDone());
+    PARDEV_ASSIGN_OR_RETURN(const bool done, end->IsDone());
     if (done) return absl::OkStatus();
   } while (poller.Pause());
   return TimedOut(ordinal_, timeout);
+}
+
+void Stream::AwaitSettled() const {
+  for (const Watcher& watcher : Watchers()) {
+    if (watcher.inherited) continue;
+    const std::shared_ptr<StreamMonitor> monitor = watcher.monitor.lock();
+    if (monitor == nullptr || monitor->IsSettled()) continue;
+    Poller poller(ThreadTimeout());
+    while (!ThreadShouldStop() && poller.Pause() && !monitor->IsSettled()) {
+    }
+  }
 }
 
 absl::Status Stream::Wait(const Event& event, absl::Duration timeout,
@@ -224,6 +293,11 @@ absl::Status Stream::Wait(const Event& event, absl::Duration timeout,
     PARDEV_RETURN_IF_ERROR(PollMonitors());
     if (*done) return absl::OkStatus();
     PARDEV_RETURN_IF_ERROR(interrupt());
+    if (poller.IsCancelled()) {
+      return absl::CancelledError(absl::StrCat(
+          "the execution was asked to stop while it waited for gpu:",
+          ordinal_));
+    }
   } while (poller.Pause());
 
   absl::Status error = TimedOut(ordinal_, timeout);
@@ -233,41 +307,46 @@ absl::Status Stream::Wait(const Event& event, absl::Duration timeout,
   return error;
 }
 
-absl::StatusOr<Event> Stream::RecordNewEvent() {
-  PARDEV_ASSIGN_OR_RETURN(Event event, Event::Create(ordinal_));
-  PARDEV_RETURN_IF_ERROR(event.Record(*this));
-  return event;
+bool Stream::IsIdle() const {
+  const std::lock_guard lock(event_mutex_);
+  return QueryIdle();
 }
 
-bool Stream::IsIdle() const {
-  return cudaStreamQuery(stream_) != cudaErrorNotReady;
+bool Stream::QueryIdle() const {
+  return lent_at_ == nullptr && cudaStreamQuery(stream_) != cudaErrorNotReady;
 }
 
 absl::Status Stream::Enqueue(absl::string_view action,
                              absl::FunctionRef<cudaError_t()> enqueue) {
   const DeviceScope scope(ordinal_);
   PARDEV_RETURN_IF_ERROR(scope.status());
-  if (++enqueued_ % kPaceInterval == 0) {
-    if (absl::Status paced = Pace(); !paced.ok()) {
-      --enqueued_;
-      return paced;
-    }
-  }
+  PARDEV_RETURN_IF_ERROR(Pace(ThreadTimeout()));
+  ++unpaced_;
   const cudaError_t error = enqueue();
   Advance();
   if (error == cudaSuccess) return absl::OkStatus();
   return ErrorAsStatus(error, absl::StrCat(action, " on gpu:", ordinal_));
 }
 
-absl::Status Stream::Pace() {
-  PARDEV_ASSIGN_OR_RETURN(Event event, RecordNewEvent());
-  {
-    const std::lock_guard lock(event_mutex_);
-    std::swap(event, pace_);
-  }
+absl::Status Stream::Pace(absl::Duration timeout) {
+  return Pace(timeout, NoInterrupt);
+}
+
+absl::Status Stream::Pace(absl::Duration timeout,
+                          absl::FunctionRef<absl::Status()> interrupt) {
+  if (unpaced_.load() < kPaceInterval) return absl::OkStatus();
+  PARDEV_RETURN_IF_ERROR(CheckNotForked());
+  std::unique_lock lock(event_mutex_);
+  const Mark previous = pace_;
+  lock.unlock();
   // A monitor's old error must not stop work that has nothing to wait for.
-  if (event.IsDone().value_or(false)) return absl::OkStatus();
-  return Await(event, kDefaultTimeout);
+  if (previous != nullptr && !previous->IsDone().value_or(false)) {
+    PARDEV_RETURN_IF_ERROR(Wait(*previous, timeout, interrupt));
+  }
+  lock.lock();
+  PARDEV_ASSIGN_OR_RETURN(pace_, RecordMark());
+  unpaced_.store(0);
+  return absl::OkStatus();
 }
 
 bool Stream::HasPassed(uint64_t fence) {
@@ -276,8 +355,8 @@ bool Stream::HasPassed(uint64_t fence) {
   if (fences_passed_ >= fence) return true;
   const bool may_be_recorded = fence_.IsDone().value_or(false);
   if (may_be_recorded) fences_passed_ = fences_recorded_.load();
-  if (fences_passed_ >= fence || IsIdle()) return true;
-  if (may_be_recorded) {
+  if (fences_passed_ >= fence || QueryIdle()) return true;
+  if (may_be_recorded && lent_at_ == nullptr) {
     // Counted first, so that later work gets the next fence. If the record
     // fails, the old one must not pass for it.
     ++fences_recorded_;
@@ -319,13 +398,13 @@ absl::Status Stream::PollMonitors() const {
   return absl::OkStatus();
 }
 
-void Stream::AddDependent(Stream& stream, Position needed) {
+void Stream::AddDependent(Dependent dependent) {
   const std::lock_guard lock(mutex_);
   if (dependents_.size() >= kMaxDependents) {
     dependents_.erase(dependents_.begin(),
                       dependents_.begin() + kMaxDependents / 2);
   }
-  dependents_.push_back({stream.weak_from_this(), needed, stream.position()});
+  dependents_.push_back(std::move(dependent));
 }
 
 void Stream::Fail(const absl::Status& error, Position since) {
@@ -346,7 +425,8 @@ void Stream::Spoil(const absl::Status& error, Position since, bool lasting) {
       return dependent.needed >= since;
     });
   }
-  // A stream's first entry is its earliest, and covers the others.
+  // A stream's earliest entry covers its others.
+  std::ranges::sort(affected, {}, &Dependent::since);
   std::vector<std::shared_ptr<Stream>> spoiled;
   for (const Dependent& dependent : affected) {
     std::shared_ptr<Stream> stream = dependent.stream.lock();
@@ -384,32 +464,42 @@ absl::Status Stream::StatusAt(Position position) const {
 }
 
 absl::StatusOr<Stream*> CurrentStream(int ordinal) {
-  PARDEV_RETURN_IF_ERROR(CheckNotForked());
-  ThreadStreams& streams = StreamsOfThisThread();
-  for (const std::shared_ptr<Stream>& stream : streams) {
-    if (stream->ordinal() == ordinal) return stream.get();
-  }
-  PARDEV_ASSIGN_OR_RETURN(std::shared_ptr<Stream> stream,
-                          Stream::Create(ordinal));
-  return streams.emplace_back(std::move(stream)).get();
+  PARDEV_ASSIGN_OR_RETURN(const OwnStreams* const own, OwnStreamsOn(ordinal));
+  return own->current.get();
 }
 
-bool AwaitAllStreamsIdle(absl::Duration timeout) {
+absl::Status SwapCurrentStream(int ordinal) {
+  PARDEV_ASSIGN_OR_RETURN(OwnStreams* const own, OwnStreamsOn(ordinal));
+  if (own->spare == nullptr) {
+    PARDEV_ASSIGN_OR_RETURN(own->spare, Stream::Create(ordinal));
+  }
+  std::swap(own->current, own->spare);
+  return absl::OkStatus();
+}
+
+Stream* SpareStream(int ordinal) {
+  const absl::StatusOr<OwnStreams*> own = OwnStreamsOn(ordinal);
+  return own.ok() ? (*own)->spare.get() : nullptr;
+}
+
+// The lock is never held while this waits: a collective that one rank has
+// launched can end only if the others launch theirs.
+bool WhileAllStreamsAreIdle(absl::Duration timeout,
+                            absl::FunctionRef<void()> action) {
   AllStreams& all = AllStreams::Get();
   Poller poller(timeout);
   do {
-    std::vector<std::weak_ptr<Stream>> streams;
-    {
-      const std::lock_guard lock(all.mutex);
-      streams = all.streams;
+    const std::unique_lock lock(all.launching, std::try_to_lock);
+    if (lock.owns_lock() && all.AreIdle()) {
+      action();
+      return true;
     }
-    const bool idle = std::ranges::all_of(streams, [](const auto& weak) {
-      const std::shared_ptr<Stream> stream = weak.lock();
-      return stream == nullptr || stream->IsIdle();
-    });
-    if (idle) return true;
   } while (poller.Pause());
   return false;
+}
+
+std::shared_lock<std::shared_mutex> PermitCollective() {
+  return std::shared_lock(AllStreams::Get().launching);
 }
 
 }  // namespace pardev::internal::cuda

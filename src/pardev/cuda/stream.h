@@ -1,4 +1,5 @@
 // Streams and events. The host waits for them only by polling, with a deadline.
+// A thread that is asked to stop gives up with CANCELLED; see waiting.h.
 
 #ifndef PARDEV_CUDA_STREAM_H_
 #define PARDEV_CUDA_STREAM_H_
@@ -9,6 +10,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <shared_mutex>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -16,10 +18,9 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
+#include "pardev/cuda/waiting.h"
 
 namespace pardev::internal::cuda {
-
-inline constexpr absl::Duration kDefaultTimeout = absl::Minutes(10);
 
 class Stream;
 
@@ -45,6 +46,9 @@ class Event {
   cudaEvent_t event_ = nullptr;
 };
 
+// An event that has been recorded, and will not be again while it is held.
+using Mark = std::shared_ptr<const Event>;
+
 // Watches work that can hang or fail unknown to CUDA. Called by any thread
 // that waits for the stream, or for one that waits for it; under no lock, and
 // possibly by several threads at once.
@@ -58,6 +62,10 @@ class StreamMonitor {
 
   // The wait is about to return `error`, because its deadline has passed.
   virtual void OnTimeout(const absl::Status& error) = 0;
+
+  // False while it is failing streams, or has yet to decide whether work that
+  // was asked to stop must be aborted.
+  virtual bool IsSettled() { return true; }
 };
 
 // A non-blocking stream. Thread-safe. Destroying it never blocks.
@@ -69,6 +77,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
  public:
   using Position = uint64_t;
 
+  // The first on a GPU loads pardev's kernels there.
   static absl::StatusOr<std::shared_ptr<Stream>> Create(int ordinal);
 
   Stream(const Stream&) = delete;
@@ -78,6 +87,15 @@ class Stream : public std::enable_shared_from_this<Stream> {
   int ordinal() const { return ordinal_; }
   cudaStream_t get() const { return stream_; }
 
+  // The end of the work enqueued so far.
+  absl::StatusOr<Mark> MarkEnd();
+
+  // For a library that enqueues work in the background, during which nothing
+  // may touch the stream. The borrower enqueues nothing else until Reclaim, and
+  // other threads take the result for the end of the stream's work.
+  absl::StatusOr<Mark> Lend();
+  void Reclaim();
+
   // Makes later work wait for `event`, of any GPU. Does not block.
   absl::Status WaitFor(const Event& event);
 
@@ -86,9 +104,13 @@ class Stream : public std::enable_shared_from_this<Stream> {
   // block.
   absl::Status WaitFor(Stream& other, Position needed = ~Position{0});
 
+  // Makes what is written from `since` on inherit a failure, past or future, of
+  // the work of `other` up to `needed`. Orders nothing, and calls no CUDA.
+  void DependOn(Stream& other, Position needed, Position since);
+
   // Blocks until the work enqueued so far has ended. Returns status(), a
   // monitor's or CUDA's error, or DEADLINE_EXCEEDED; the work may then go on.
-  absl::Status Synchronize(absl::Duration timeout = kDefaultTimeout);
+  absl::Status Synchronize(absl::Duration timeout = ThreadTimeout());
 
   // The same, but an error from `interrupt`, which is polled, ends the wait.
   absl::Status Synchronize(absl::Duration timeout,
@@ -100,12 +122,20 @@ class Stream : public std::enable_shared_from_this<Stream> {
   // Blocks until the work has ended, even if it failed. Calls no monitor.
   absl::Status Drain(absl::Duration timeout);
 
+  // Blocks until its own monitors are settled, or the thread's limits end that.
+  void AwaitSettled() const;
+
   // Whether all work has ended, or has been dropped after a fault.
   bool IsIdle() const;
 
-  // Calls `enqueue`, with this GPU current, to add one piece of work. Blocks
-  // first if the GPU is hundreds of pieces behind, since CUDA would otherwise
-  // block with no deadline once its queue is full.
+  // Blocks if the GPU is hundreds of launches and events behind, since CUDA
+  // would block with no deadline once its queue is full. Fails as Await does,
+  // or with an error from `interrupt`, which is polled.
+  absl::Status Pace(absl::Duration timeout);
+  absl::Status Pace(absl::Duration timeout,
+                    absl::FunctionRef<absl::Status()> interrupt);
+
+  // Paces, then calls `enqueue`, with this GPU current, to add a piece of work.
   absl::Status Enqueue(absl::string_view action,
                        absl::FunctionRef<cudaError_t()> enqueue);
 
@@ -136,7 +166,13 @@ class Stream : public std::enable_shared_from_this<Stream> {
   // Whether what was written at `position` is good, as far as is known.
   absl::Status StatusAt(Position position) const;
 
+  // Whether anything written here has ever been found to be garbage.
+  bool ever_failed() const { return ever_failed_.load(); }
+
  private:
+  friend class Event;
+  class EventPool;
+
   struct Failure {
     Position begin;
     Position end;
@@ -158,12 +194,13 @@ class Stream : public std::enable_shared_from_this<Stream> {
   explicit Stream(int ordinal) : ordinal_(ordinal) {}
 
   void Spoil(const absl::Status& error, Position since, bool lasting);
-  void AddDependent(Stream& stream, Position needed);
+  void AddDependent(Dependent dependent);
   void AddWatcher(Watcher watcher);
   std::vector<Watcher> Watchers() const;
   absl::Status PollMonitors() const;
-  absl::Status Pace();
-  absl::StatusOr<Event> RecordNewEvent();
+  // These two need `event_mutex_`.
+  absl::StatusOr<Mark> RecordMark();
+  bool QueryIdle() const;
   absl::Status Wait(const Event& event, absl::Duration timeout,
                     absl::FunctionRef<absl::Status()> interrupt);
 
@@ -171,15 +208,16 @@ class Stream : public std::enable_shared_from_this<Stream> {
   cudaStream_t stream_ = nullptr;
   std::atomic<Position> position_ = 1;
   std::atomic<bool> ever_failed_ = false;
-  std::atomic<uint64_t> enqueued_ = 0;
+  std::atomic<uint64_t> unpaced_ = 0;  // Entries in the queue since `pace_`.
   std::atomic<uint64_t> fences_recorded_ = 0;
 
   // Held while an event below is recorded, and taken before `mutex_`.
-  std::mutex event_mutex_;
-  Event handover_;
+  mutable std::mutex event_mutex_;
+  std::shared_ptr<EventPool> event_pool_;
+  Mark lent_at_;
   Event fence_;
   uint64_t fences_passed_ = 0;
-  Event pace_;
+  Mark pace_;
 
   // Never held during a call to CUDA.
   mutable std::mutex mutex_;
@@ -193,8 +231,18 @@ class Stream : public std::enable_shared_from_this<Stream> {
 // thread ends; shared_from_this() keeps it longer. Fails as CheckDevice does.
 absl::StatusOr<Stream*> CurrentStream(int ordinal);
 
-// Blocks until no stream of any GPU has work left. False after `timeout`.
-bool AwaitAllStreamsIdle(absl::Duration timeout);
+// The calling thread's other stream on a GPU, or null if it has never called
+// SwapCurrentStream.
+Stream* SpareStream(int ordinal);
+
+// Calls `action` once no stream of any GPU has work left, and keeps collectives
+// from starting meanwhile. Returns false instead after `timeout`.
+bool WhileAllStreamsAreIdle(absl::Duration timeout,
+                            absl::FunctionRef<void()> action);
+
+// To be held while launching a kernel that waits for another GPU's. Blocks
+// while such an `action` runs.
+std::shared_lock<std::shared_mutex> PermitCollective();
 
 }  // namespace pardev::internal::cuda
 

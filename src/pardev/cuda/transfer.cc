@@ -115,6 +115,7 @@ absl::Status Upload(Stream& stream, void* device, const void* host,
   for (size_t done = 0; done < bytes; done += kSegmentSize) {
     const size_t size = std::min(kSegmentSize, bytes - done);
     PARDEV_ASSIGN_OR_RETURN(char* const pinned, staging->Take(size, timeout));
+    PARDEV_RETURN_IF_ERROR(stream.Pace(timeout));
     std::memcpy(pinned, static_cast<const char*>(host) + done, size);
     PARDEV_RETURN_IF_ERROR(
         Copy(stream, static_cast<char*>(device) + done, pinned, size));
@@ -130,6 +131,7 @@ absl::Status Download(Stream& stream, void* host, const void* device,
   for (size_t done = 0; done < bytes; done += kSegmentSize) {
     const size_t size = std::min(kSegmentSize, bytes - done);
     PARDEV_ASSIGN_OR_RETURN(char* const pinned, staging->Take(size, timeout));
+    PARDEV_RETURN_IF_ERROR(stream.Pace(timeout));
     PARDEV_RETURN_IF_ERROR(
         Copy(stream, pinned, static_cast<const char*>(device) + done, size));
     PARDEV_RETURN_IF_ERROR(
@@ -142,9 +144,13 @@ absl::Status Download(Stream& stream, void* host, const void* device,
 
 absl::Status Download(Stream& stream, void* host, const Buffer& buffer,
                       absl::Duration timeout) {
+  return Download(stream, host, buffer, buffer.get(), buffer.size(), timeout);
+}
+
+absl::Status Download(Stream& stream, void* host, const Buffer& buffer,
+                      const void* part, size_t bytes, absl::Duration timeout) {
   PARDEV_RETURN_IF_ERROR(buffer.Read(stream));
-  PARDEV_RETURN_IF_ERROR(
-      Download(stream, host, buffer.get(), buffer.size(), timeout));
+  PARDEV_RETURN_IF_ERROR(Download(stream, host, part, bytes, timeout));
   return buffer.status();
 }
 

@@ -1,5 +1,6 @@
 #include "pardev/parallel_device/launch.h"
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <stop_token>
@@ -74,7 +75,7 @@ void Launch::RunReplica(int rank) {
   Replica replica(*this, launcher_.first_rank() + rank, rank);
   const absl::Status status = CatchExceptions([&] {
     if (ReplicaStream* const stream = launcher_.stream(rank))
-      stream->BeginWork();
+      stream->BeginWork(std::max(timeout_, launcher_.timeout()), stop_token_);
     return task_.RunReplica(replica);
   });
   current_launch = outer;

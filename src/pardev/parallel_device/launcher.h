@@ -47,6 +47,7 @@ class Launcher {
   absl::Span<const std::string> warnings() const { return {}; }
   std::string Label(int rank) const { return RankLabel(rank, names_[rank]); }
   BackendKind backend() const { return team_maker_->backend(); }
+  absl::Duration timeout() const { return timeout_; }
   const ForkGuard& fork_guard() const { return fork_guard_; }
 
   // Null unless the replica is on a GPU. For that replica's thread only.

@@ -25,7 +25,10 @@ Team CreateCudaTeam(absl::Span<const int> /*gpus*/,
   return {};
 }
 
-void ReplicaStream::BeginWork() { is_current_ = cuda::MakeCurrent(gpu_).ok(); }
+void ReplicaStream::BeginWork(absl::Duration /*timeout*/,
+                              const std::stop_token& /*stop*/) {
+  is_current_ = cuda::MakeCurrent(gpu_).ok();
+}
 
 absl::Status ReplicaStream::Synchronize(absl::Duration /*timeout*/,
                                         const std::stop_token& /*stop*/) {

@@ -13,6 +13,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "pardev/collectives/combine_integers.h"
 #include "pardev/collectives/float16.h"
 #include "pardev/collectives/reduction.h"
 #include "pardev/cuda/host_device.h"
@@ -34,21 +35,10 @@ struct IntegerArithmetic {
 
   template <Reduction kReduction>
   PARDEV_HOST_DEVICE static Wide Combine(Wide a, Wide b) {
-    if constexpr (kReduction == Reduction::kSum) {
-      return a + b;
-    } else if constexpr (kReduction == Reduction::kProd) {
-      return Widen(
-          static_cast<T>(static_cast<uint64_t>(a) * static_cast<uint64_t>(b)));
-    } else if constexpr (kReduction == Reduction::kMin) {
-      return a < b ? a : b;
-    } else if constexpr (kReduction == Reduction::kMax) {
-      return a > b ? a : b;
-    } else if constexpr (kReduction == Reduction::kAnd) {
-      return a & b;
-    } else if constexpr (kReduction == Reduction::kOr) {
-      return a | b;
+    if constexpr (kReduction == Reduction::kProd) {
+      return Widen(CombineIntegers<kReduction>(Narrow(a), Narrow(b)));
     } else {
-      return a ^ b;
+      return CombineIntegers<kReduction>(a, b);
     }
   }
 };

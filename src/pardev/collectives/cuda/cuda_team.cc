@@ -20,7 +20,7 @@
 #include "pardev/collectives/backend.h"
 #include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/call.h"
-#include "pardev/collectives/cuda/pointers.h"
+#include "pardev/collectives/cuda/stream_use.h"
 #include "pardev/collectives/cuda/verdict.h"
 #include "pardev/collectives/cuda/work_share.h"
 #include "pardev/collectives/group.h"
@@ -39,7 +39,7 @@ namespace {
 // What a rank shows its peers during a call. It writes the first two before
 // they meet; the rank that receives from it writes the rest.
 struct alignas(kCacheAlignment) Seat {
-  std::shared_ptr<cuda::Stream> stream;
+  StreamUse use;
   cuda::Event ready;  // After the work that came before the call.
   std::map<int, cuda::Event> copied_on;  // By the receiver's GPU.
   const cuda::Event* copied = nullptr;
@@ -73,8 +73,10 @@ class CudaBackend final : public Backend {
 
   absl::Status Prepare(const Call& call, std::byte* note) override {
     cuda::PostBuffers(call, note);
+    set_algorithm("none");
     if (!MovesData(call)) return absl::OkStatus();
-    return CatchExceptions([&] { return TakeSeat(call.input, call.output); });
+    return CatchExceptions(
+        [&] { return TakeSeat(call.input, WrittenBy(call)); });
   }
 
   // Every rank takes every step, whatever has failed: its peers wait for it,
@@ -92,6 +94,7 @@ class CudaBackend final : public Backend {
   }
 
   absl::Status PrepareTransfer(const Call* send, const Call* receive) override {
+    set_algorithm("pull");
     return CatchExceptions([&] {
       const std::byte* input = send != nullptr ? send->input : nullptr;
       const std::byte* output = receive != nullptr ? receive->output : nullptr;
@@ -120,20 +123,15 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  cuda::Stream& stream() const { return *seat_.stream; }
+  cuda::Stream& stream() const { return seat_.use.stream(); }
 
   absl::Status TakeSeat(const void* input, const void* output) {
-    PARDEV_ASSIGN_OR_RETURN(cuda::Stream* const current,
-                            cuda::CurrentStream(gpu_));
-    PARDEV_RETURN_IF_ERROR(current->status());
-    PARDEV_RETURN_IF_ERROR(cuda::CheckPointers(input, output, gpu_));
-    if (seat_.stream.get() != current) {
-      seat_.stream = current->shared_from_this();
-    }
+    PARDEV_RETURN_IF_ERROR(
+        seat_.use.Prepare(gpu_, input, output, *shared_->group, timeout()));
     if (seat_.ready.get() == nullptr) {
       PARDEV_ASSIGN_OR_RETURN(seat_.ready, cuda::Event::Create(gpu_));
     }
-    return seat_.ready.Record(*current);
+    return seat_.ready.Record(stream());
   }
 
   // Tells the other ranks if `step` fails.
@@ -147,17 +145,19 @@ class CudaBackend final : public Backend {
   }
 
   absl::Status Contribute(const Call& call, const Meeting& meeting) {
+    seat_.use.DependOn(shared_->seats[(rank_ + 1) % meeting.size()].use);
     for (const Seat& peer : shared_->seats) {
       if (&peer != &seat_) PARDEV_RETURN_IF_ERROR(stream().WaitFor(peer.ready));
     }
-    return cuda::EnqueueShare(stream(), call, meeting);
+    return cuda::EnqueueShare(stream(), call, meeting, *this);
   }
 
   // Keeps this rank's later work, and so the reuse of its buffers, behind what
-  // `peer` has enqueued. If that turns out to be garbage, so is this rank's.
+  // `peer` has enqueued.
   absl::Status Follow(const Seat& peer) {
-    const absl::Status status = stream().WaitFor(*peer.stream);
-    if (!status.ok()) Settle(*peer.stream);
+    const absl::Status status =
+        stream().WaitFor(peer.use.stream(), /*needed=*/0);
+    if (!status.ok()) Settle(peer.use.stream());
     return status;
   }
 
@@ -173,6 +173,7 @@ class CudaBackend final : public Backend {
       PARDEV_ASSIGN_OR_RETURN(copied, cuda::Event::Create(gpu_));
     }
     sender.copied = &copied;
+    seat_.use.DependOn(sender.use);
     PARDEV_RETURN_IF_ERROR(stream().WaitFor(sender.ready));
     PARDEV_RETURN_IF_ERROR(
         cuda::Copy(stream(), receive.output, send.input, receive.bytes));
@@ -182,15 +183,12 @@ class CudaBackend final : public Backend {
   }
 
   absl::Status Finish(const Call& call) {
+    // Only now, since readers on other streams must wait for the peers too.
+    cuda::CommitUse(stream(), WrittenBy(call), seat_.use.position());
     if (shared_->completion == Completion::kFinished) {
-      return stream().Synchronize(timeout());
+      PARDEV_RETURN_IF_ERROR(stream().Synchronize(timeout()));
     }
-    const bool unwritten =
-        call.output == nullptr ||
-        (call.kind == CallKind::kBroadcast && call.output == call.input);
-    // Readers on other streams must now wait for the peers' work too.
-    return unwritten ? absl::OkStatus()
-                     : cuda::NoteWrite(stream(), call.output);
+    return stream().StatusAt(seat_.use.position());
   }
 
   std::shared_ptr<Shared> shared_;

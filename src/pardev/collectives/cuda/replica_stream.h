@@ -8,7 +8,7 @@
 
 namespace pardev::internal {
 
-// Looks after the stream of one replica on a GPU. For its own thread only.
+// Looks after the streams of one replica on a GPU. For its own thread only.
 //
 // Aborted work fails a stream until it is recovered. What that work wrote stays
 // unreadable, so the next execution may safely go on; the error is kept for
@@ -17,8 +17,10 @@ class ReplicaStream {
  public:
   explicit ReplicaStream(int gpu) : gpu_(gpu) {}
 
-  // Before each execution: makes the GPU current, and recovers the stream.
-  void BeginWork();
+  // Before each execution: makes the GPU current, has `timeout` and `stop`
+  // bound the thread's waits for it, and recovers the streams. Blocks first
+  // while the work of a cancelled execution may yet be aborted.
+  void BeginWork(absl::Duration timeout, const std::stop_token& stop);
 
   // Blocks until the enqueued work has ended, `timeout` has passed or `stop`
   // asks. Returns the first error since the last call.

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdint>
 #include <cstring>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
+#include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "pardev/collectives/backend.h"
+#include "pardev/collectives/byte_range.h"
 #include "pardev/collectives/call.h"
 #include "pardev/collectives/cuda/reduce.h"
 #include "pardev/collectives/dtype.h"
@@ -33,18 +34,6 @@ struct Buffers {
   const std::byte* input;
   std::byte* output;
 };
-
-struct ByteRange {
-  size_t begin;
-  size_t size;
-};
-
-ByteRange PartOf(size_t bytes, int index, int parts) {
-  const size_t lines = (bytes + kLineBytes - 1) / kLineBytes;
-  const Shard shard = ShardOf(static_cast<int64_t>(lines), index, parts);
-  const size_t begin = std::min(bytes, shard.begin * kLineBytes);
-  return {begin, std::min(bytes - begin, shard.size * kLineBytes)};
-}
 
 class Share {
  public:
@@ -71,15 +60,25 @@ class Share {
       case CallKind::kAllToAll:
         return TradeBlocks();
       default:
-        // In one shot, an output would overwrite what a peer has yet to read.
-        return call_.bytes <= kMaxOneShotBytes &&
-                       std::ranges::none_of(buffers_, &Buffers::in_place)
-                   ? ReduceForSelf({0, call_.bytes})
-                   : ReduceInTwoShots();
+        return TakesOneShot() ? ReduceForSelf({0, call_.bytes})
+                              : ReduceInTwoShots();
     }
   }
 
+  absl::string_view algorithm() const {
+    if (!Reduces(call_.kind)) return "pull";
+    return call_.kind == CallKind::kReduceScatter || TakesOneShot()
+               ? "one_shot"
+               : "two_shot";
+  }
+
  private:
+  // In one shot, an output would overwrite what a peer has yet to read.
+  bool TakesOneShot() const {
+    return call_.bytes <= kMaxOneShotBytes &&
+           std::ranges::none_of(buffers_, &Buffers::in_place);
+  }
+
   absl::Status Reduce(ByteRange range,
                       absl::Span<std::byte* const> outputs) const {
     absl::InlinedVector<const std::byte*, 8> inputs;
@@ -109,7 +108,7 @@ class Share {
   // Both shots are one kernel, which reduces this rank's part of the elements
   // and writes it to every output.
   absl::Status ReduceInTwoShots() const {
-    const ByteRange part = PartOf(call_.bytes, rank_, size_);
+    const ByteRange part = SplitOnLines(call_.bytes, kLineBytes, rank_, size_);
     if (size_ == 1) return ReduceForSelf(part);
     absl::InlinedVector<std::byte*, 8> outputs;
     for (const Buffers& peer : buffers_) {
@@ -151,7 +150,8 @@ class Share {
     if (peer == rank_ || !(theirs.in_place() || buffers_[rank_].in_place())) {
       return Fetch(peer * block, theirs.input + (rank_ * block), block);
     }
-    const ByteRange half = PartOf(block, rank_ < peer ? 0 : 1, 2);
+    const ByteRange half =
+        SplitOnLines(block, kLineBytes, rank_ < peer ? 0 : 1, 2);
     const size_t here = (peer * block) + half.begin;
     const size_t there = (rank_ * block) + half.begin;
     return EnqueueExchange(stream_, {theirs.input + there, call_.output + here},
@@ -175,8 +175,10 @@ void PostBuffers(const Call& call, std::byte* note) {
 }
 
 absl::Status EnqueueShare(Stream& stream, const Call& call,
-                          const Meeting& meeting) {
-  return Share(stream, call, meeting).Enqueue();
+                          const Meeting& meeting, Backend& backend) {
+  const Share share(stream, call, meeting);
+  backend.set_algorithm(share.algorithm());
+  return share.Enqueue();
 }
 
 }  // namespace pardev::internal::cuda

@@ -17,8 +17,9 @@ void PostBuffers(const Call& call, std::byte* note);
 
 // Enqueues this rank's share, which reads and writes its peers' buffers. No
 // share touches what another writes, so all may run at once, in place too.
+// Tells `backend` the algorithm.
 absl::Status EnqueueShare(Stream& stream, const Call& call,
-                          const Meeting& meeting);
+                          const Meeting& meeting, Backend& backend);
 
 }  // namespace pardev::internal::cuda
 

@@ -42,17 +42,24 @@ absl::StatusOr<std::unique_ptr<Channel>> Channel::Create(
   return channel;
 }
 
-absl::Status Channel::Run(const void* output, const Deadline& deadline,
+absl::Status Channel::Run(const void* input, const void* output,
+                          const Deadline& deadline,
                           absl::FunctionRef<absl::Status()> enqueue) {
   absl::Status status = CatchExceptions([&] {
-    PARDEV_RETURN_IF_ERROR(ledger_->Open(0, *stream_, output, deadline));
+    PARDEV_ASSIGN_OR_RETURN(const cuda::Stream::Position position,
+                            cuda::BeginUse(*stream_, input, output));
+    PARDEV_RETURN_IF_ERROR(ledger_->Open(0, *stream_, position, deadline));
+    cuda::CommitUse(*stream_, output, position);
     PARDEV_RETURN_IF_ERROR(enqueue());
-    PARDEV_RETURN_IF_ERROR(ledger_->Close(0));
-    // The ledger holds this wait's deadline.
-    return stream_->Synchronize(absl::InfiniteDuration(), [&] {
+    PARDEV_RETURN_IF_ERROR(ledger_->Close(0, *stream_).status());
+    // An abort is final here, so progress earns the work no longer grace.
+    Deadline waiting = deadline;
+    PARDEV_RETURN_IF_ERROR(stream_->Synchronize(absl::InfiniteDuration(), [&] {
       ledger_->Review(0);
-      return ledger_->status();
-    });
+      PARDEV_RETURN_IF_ERROR(ledger_->status());
+      return waiting.Check(ledger_->label(0));
+    }));
+    return stream_->StatusAt(position);
   });
   if (status.ok()) return status;
   status = ledger_->Fail(status);
@@ -96,7 +103,7 @@ absl::Status Channel::Exchange(absl::Span<const Operation> operations,
   const absl::Status status = CatchExceptions([&] {
     PARDEV_RETURN_IF_ERROR(cuda::Upload(*stream_, Slot(0), outgoing.data(),
                                         outgoing.size() * sizeof(Message)));
-    PARDEV_RETURN_IF_ERROR(Run(nullptr, deadline, [&] {
+    PARDEV_RETURN_IF_ERROR(Run(nullptr, nullptr, deadline, [&] {
       return link_->Enqueue(operations, *stream_, deadline);
     }));
     return cuda::Download(*stream_, incoming.data(), Slot(outgoing.size()),

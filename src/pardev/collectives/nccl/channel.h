@@ -33,8 +33,10 @@ class Channel {
   Ledger& ledger() const { return *ledger_; }
   Link& link() const { return *link_; }
 
-  // Runs what `enqueue` puts on the stream, which writes `output`.
-  absl::Status Run(const void* output, const Deadline& deadline,
+  // Runs what `enqueue` puts on the stream, which reads `input` and writes
+  // `output`. Either may be null.
+  absl::Status Run(const void* input, const void* output,
+                   const Deadline& deadline,
                    absl::FunctionRef<absl::Status()> enqueue);
 
   // Returns the message of each rank, valid until the next exchange.

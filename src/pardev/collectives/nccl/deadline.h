@@ -2,6 +2,7 @@
 #define PARDEV_COLLECTIVES_NCCL_DEADLINE_H_
 
 #include <algorithm>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -16,10 +17,6 @@
 
 namespace pardev::internal::nccl {
 
-// How long work that all ranks have agreed on may go on once asked to stop.
-// Stopping it costs its results and the communicator.
-inline constexpr absl::Duration kGrace = absl::Seconds(1);
-
 // Says when one wait must end. Its time runs from the first Check.
 class Deadline {
  public:
@@ -27,31 +24,37 @@ class Deadline {
   // aborted. `activity` must be a literal.
   static Deadline ForPeers(std::shared_ptr<Group> group, absl::Duration timeout,
                            absl::string_view activity) {
-    return {std::move(group), timeout, activity, /*agreed=*/false};
+    return {std::move(group), timeout, activity, /*grace=*/std::nullopt};
   }
 
-  // For a call that the ranks have agreed on. It outlives an abort of `group`,
-  // but a cancellation or a timeout there leaves it only kGrace.
+  // For a call that the ranks have agreed on. Stopping it costs its results and
+  // the communicator, so it outlives an abort of `group`. A cancellation or a
+  // timeout there leaves it a grace, which is longer for a larger call.
   static Deadline ForWork(std::shared_ptr<Group> group, absl::Duration timeout,
-                          CallKind kind) {
-    return {std::move(group), timeout, CallKindName(kind), /*agreed=*/true};
-  }
+                          const Call& call);
+
+  // Whether the work has only its grace left.
+  bool IsAskedToStop() const;
+
+  // Starts the grace anew if `signs_of_life` has changed since the last call.
+  void NoteProgress(uint64_t signs_of_life);
 
   // OK while the wait of the rank called `label` may go on.
   absl::Status Check(absl::string_view label);
 
  private:
   Deadline(std::shared_ptr<Group> group, absl::Duration timeout,
-           absl::string_view activity, bool agreed)
+           absl::string_view activity, std::optional<absl::Duration> grace)
       : group_(std::move(group)),
         timeout_(timeout),
         activity_(activity),
-        agreed_(agreed) {}
+        grace_(grace) {}
 
   std::shared_ptr<Group> group_;
   absl::Duration timeout_;
   absl::string_view activity_;
-  bool agreed_;
+  std::optional<absl::Duration> grace_;
+  uint64_t signs_of_life_ = 0;
   std::optional<Clock::time_point> started_;
   std::optional<Clock::time_point> asked_to_stop_;
 };

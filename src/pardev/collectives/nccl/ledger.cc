@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "pardev/collectives/group.h"
 #include "pardev/collectives/nccl/deadline.h"
-#include "pardev/cuda/buffer.h"
 #include "pardev/cuda/stream.h"
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/status_macros.h"
@@ -26,7 +26,8 @@ bool Ledger::Serve(std::shared_ptr<Group> group) {
   return true;
 }
 
-absl::Status Ledger::Open(int account, cuda::Stream& stream, const void* output,
+absl::Status Ledger::Open(int account, cuda::Stream& stream,
+                          cuda::Stream::Position position,
                           const Deadline& deadline) {
   Account& mine = accounts_[account];
   std::unique_lock lock(mine.mutex);
@@ -39,41 +40,36 @@ absl::Status Ledger::Open(int account, cuda::Stream& stream, const void* output,
     stream.AddMonitor(weak_from_this());
     mine.monitored = shared;
   }
-  mine.work.push_back({std::move(shared), stream.Advance(), deadline});
+  mine.work.push_back({std::move(shared), position, deadline});
   mine.busy.store(true);
-  lock.unlock();
-  if (output == nullptr) return absl::OkStatus();
-  const absl::Status noted = cuda::NoteWrite(stream, output);
-  return noted.ok() ? noted : Fail(noted);
-}
-
-absl::Status Ledger::Close(int account) {
-  const absl::Status recorded = RecordEnd(accounts_[account]);
-  return recorded.ok() ? status() : Fail(recorded);
-}
-
-absl::Status Ledger::RecordEnd(Account& account) {
-  const std::scoped_lock lock(account.mutex);
-  if (account.work.empty()) return absl::OkStatus();  // Fail has cleared it.
-  if (account.spare_events.empty()) PARDEV_RETURN_IF_ERROR(account.DropEnded());
-  Work& work = account.work.back();
-  cuda::Event event;
-  if (account.spare_events.empty()) {
-    PARDEV_ASSIGN_OR_RETURN(event, cuda::Event::Create(work.stream->ordinal()));
-  } else {
-    event = std::move(account.spare_events.back());
-    account.spare_events.pop_back();
-  }
-  PARDEV_RETURN_IF_ERROR(event.Record(*work.stream));
-  work.end = std::move(event);
   return absl::OkStatus();
+}
+
+// Here and in Close, Fail may have cleared the work.
+void Ledger::NoteStart(int account, cuda::Mark start) {
+  Account& mine = accounts_[account];
+  const std::scoped_lock lock(mine.mutex);
+  if (mine.work.empty() || mine.work.back().start != nullptr) return;
+  mine.work.back().start = std::move(start);
+}
+
+absl::StatusOr<cuda::Mark> Ledger::Close(int account, cuda::Stream& stream) {
+  absl::StatusOr<cuda::Mark> end = stream.MarkEnd();
+  if (!end.ok()) return Fail(end.status());
+  {
+    Account& mine = accounts_[account];
+    const std::scoped_lock lock(mine.mutex);
+    if (!mine.work.empty()) mine.work.back().end = *end;
+  }
+  PARDEV_RETURN_IF_ERROR(status());
+  return end;
 }
 
 absl::Status Ledger::Account::DropEnded() {
   while (!work.empty() && work.front().end) {
-    PARDEV_ASSIGN_OR_RETURN(const bool ended, work.front().end->IsDone());
-    if (!ended) break;
-    spare_events.push_back(*std::move(work.front().end));
+    PARDEV_ASSIGN_OR_RETURN(const bool done, work.front().end->IsDone());
+    if (!done) break;
+    ++ended;
     work.pop_front();
   }
   busy.store(!work.empty());
@@ -84,10 +80,16 @@ void Ledger::Review(int account) {
   Account& mine = accounts_[account];
   std::unique_lock lock(mine.mutex);
   absl::Status status = mine.DropEnded();
+  if (std::exchange(mine.ended, 0) > 0) ++signs_of_life_;
   if (!status.ok()) {
     status = WithContext(status, labels_[account]);
   } else if (!mine.work.empty()) {
-    status = mine.work.front().deadline.Check(labels_[account]);
+    Work& oldest = mine.work.front();
+    if (oldest.start != nullptr && !oldest.start->IsDone().value_or(true)) {
+      ++signs_of_life_;
+    }
+    oldest.deadline.NoteProgress(signs_of_life_.load());
+    status = oldest.deadline.Check(labels_[account]);
   }
   lock.unlock();
   if (!status.ok()) Fail(status).IgnoreError();
@@ -116,6 +118,20 @@ absl::Status Ledger::status() const {
   if (!failing_.load()) return absl::OkStatus();
   const std::scoped_lock lock(mutex_);
   return cause_;
+}
+
+bool Ledger::IsSettled() {
+  for (Account& account : accounts_) {
+    if (!account.busy.load()) continue;
+    const std::scoped_lock lock(account.mutex);
+    // The work of a team that was asked to stop is the oldest or the newest.
+    if (!account.work.empty() &&
+        (account.work.front().deadline.IsAskedToStop() ||
+         account.work.back().deadline.IsAskedToStop())) {
+      return false;
+    }
+  }
+  return !failing_.load() || failed_.load();
 }
 
 void Ledger::OnTimeout(const absl::Status& error) {

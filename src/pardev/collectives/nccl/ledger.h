@@ -2,14 +2,15 @@
 #define PARDEV_COLLECTIVES_NCCL_LEDGER_H_
 
 #include <atomic>
+#include <cstdint>
 #include <deque>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "pardev/collectives/group.h"
 #include "pardev/collectives/nccl/deadline.h"
 #include "pardev/cuda/stream.h"
@@ -38,13 +39,18 @@ class Ledger final : public cuda::StreamMonitor,
   bool Serve(std::shared_ptr<Group> group);
 
   // All NCCL work is enqueued between these two, by one thread at a time for
-  // each account. `output` is what the work writes, or null. The deadline's
-  // time runs once the account's earlier work has ended.
-  absl::Status Open(int account, cuda::Stream& stream, const void* output,
-                    const Deadline& deadline);
-  absl::Status Close(int account);
+  // each account. It counts as written at `position`. The deadline's time runs
+  // once the account's earlier work has ended. Close returns the work's end.
+  absl::Status Open(int account, cuda::Stream& stream,
+                    cuda::Stream::Position position, const Deadline& deadline);
+  absl::StatusOr<cuda::Mark> Close(int account, cuda::Stream& stream);
+
+  // Says where the open work starts, unless an earlier call has.
+  void NoteStart(int account, cuda::Mark start);
 
   // Forgets the work that has ended, and fails if the oldest left is overdue.
+  // Work that is asked to stop spends its grace only while no rank is getting
+  // anywhere: none ends a call, or is still busy with what precedes one.
   void Review(int account);
 
   bool IsBusy(int account) const { return accounts_[account].busy.load(); }
@@ -57,33 +63,35 @@ class Ledger final : public cuda::StreamMonitor,
   // The accounts' threads watch the work, whether or not anyone waits for it.
   absl::Status Poll() override { return absl::OkStatus(); }
   void OnTimeout(const absl::Status& error) override;
+  bool IsSettled() override;
 
  private:
   struct Work {
     std::shared_ptr<cuda::Stream> stream;
     cuda::Stream::Position since;
     Deadline deadline;
-    std::optional<cuda::Event> end;  // Unset until Close.
+    cuda::Mark start = nullptr;
+    cuda::Mark end = nullptr;  // Null until Close.
   };
 
   struct alignas(kCacheAlignment) Account {
     // Needs the mutex.
     absl::Status DropEnded();
 
+    // Fail needs it, so it is never held during a call that could block.
     std::mutex mutex;
     std::deque<Work> work;  // Oldest first.
-    std::vector<cuda::Event> spare_events;
+    uint64_t ended = 0;     // Since the last review.
     std::weak_ptr<cuda::Stream> monitored;
     std::atomic<bool> busy = false;
     Notifier notifier;
   };
 
-  absl::Status RecordEnd(Account& account);
-
   const std::vector<std::string> labels_;
   std::vector<Account> accounts_;
   std::atomic<bool> failing_ = false;  // No more work is accepted.
   std::atomic<bool> failed_ = false;
+  std::atomic<uint64_t> signs_of_life_ = 0;
 
   mutable std::mutex mutex_;  // Taken before an account's.
   absl::Status cause_;

@@ -6,22 +6,29 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <stop_token>
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
+#include "pardev/collectives/call.h"
 #include "pardev/collectives/nccl/deadline.h"
 #include "pardev/collectives/nccl/ledger.h"
 #include "pardev/collectives/nccl/library.h"
 #include "pardev/collectives/nccl/operation.h"
+#include "pardev/collectives/nccl/turn.h"
+#include "pardev/cuda/buffer.h"
 #include "pardev/cuda/device.h"
 #include "pardev/cuda/stream.h"
+#include "pardev/cuda/transfer.h"
 #include "pardev/device_thread/device_thread.h"
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/fork_guard.h"
@@ -51,6 +58,7 @@ class Link::Owner {
       ledger().Fail(status).IgnoreError();
       if (communicator_ != nullptr) nccl().abort(communicator_);
     }
+    EndTrial();
     Enter(Stage::kEnded);
   }
 
@@ -102,9 +110,10 @@ class Link::Owner {
     return result == ncclSuccess ? state : result;
   }
 
+  using Interrupt = absl::FunctionRef<absl::Status()>;
+
   // Polls until the call that gave `result` is no longer in progress, or until
   // the ledger fails or `interrupt` gives an error.
-  template <typename Interrupt>
   absl::Status Settle(ncclResult_t result, absl::string_view doing,
                       Interrupt interrupt) {
     if (result != ncclSuccess && result != ncclInProgress) {
@@ -127,12 +136,49 @@ class Link::Owner {
     // Longer than a short call may wait, or it might never get to the end.
     Deadline deadline = Deadline::ForPeers(
         nullptr, std::max(config.timeout, absl::Minutes(2)), "connecting");
-    return Settle(nccl().init_rank(&communicator_, config.size, config.id,
-                                   config.rank, &options),
-                  "connecting", [&] {
-                    return closing.load() ? absl::CancelledError("shut down")
-                                          : deadline.Check(label());
-                  });
+    const auto interrupt = [&] {
+      return closing.load() ? absl::CancelledError("shut down")
+                            : deadline.Check(label());
+    };
+    PARDEV_RETURN_IF_ERROR(
+        Settle(nccl().init_rank(&communicator_, config.size, config.id,
+                                config.rank, &options),
+               "connecting", interrupt));
+    return config.size == 1 ? absl::OkStatus() : RunTrial(interrupt);
+  }
+
+  // Nobody reads the result, so the ledger need not know of it. It ends only
+  // once every rank has launched it, and so has claimed the turn.
+  absl::Status RunTrial(Interrupt interrupt) {
+    PARDEV_ASSIGN_OR_RETURN(trial_stream_, cuda::Stream::Create(config.gpu));
+    PARDEV_ASSIGN_OR_RETURN(trial_byte_,
+                            cuda::Buffer::Allocate(*trial_stream_, 1));
+    void* const byte = trial_byte_.get();
+    PARDEV_RETURN_IF_ERROR(cuda::Fill(*trial_stream_, byte, 0, 1));
+    std::optional<Turn::Claim> claim;
+    if (config.turn != nullptr) {
+      PARDEV_RETURN_IF_ERROR(claim.emplace(*config.turn).Await(interrupt));
+      PARDEV_RETURN_IF_ERROR(claim->Follow(*trial_stream_));
+    }
+    PARDEV_RETURN_IF_ERROR(trial_stream_->Lend().status());
+    PARDEV_RETURN_IF_ERROR(Launch({{CallKind::kAllReduce, byte, byte, 1}},
+                                  *trial_stream_, "connecting", interrupt));
+    trial_stream_->Reclaim();
+    PARDEV_RETURN_IF_ERROR(
+        trial_stream_->Synchronize(absl::InfiniteDuration(), [&] {
+          PARDEV_RETURN_IF_ERROR(ledger().status());
+          PARDEV_RETURN_IF_ERROR(Check(State(), "connecting"));
+          return interrupt();
+        }));
+    EndTrial();
+    return absl::OkStatus();
+  }
+
+  // Only once NCCL can launch nothing more there.
+  void EndTrial() {
+    if (trial_stream_ != nullptr) trial_stream_->Reclaim();
+    trial_byte_ = {};
+    trial_stream_ = nullptr;
   }
 
   // Returns OK when it is time to close.
@@ -153,7 +199,8 @@ class Link::Owner {
       PARDEV_RETURN_IF_ERROR(ledger().status());
       just_served = stage.load() == Stage::kEnqueuing;
       if (just_served) {
-        PARDEV_RETURN_IF_ERROR(Enqueue());
+        PARDEV_RETURN_IF_ERROR(Launch(operations, *stream, "moving data",
+                                      [] { return absl::OkStatus(); }));
         Enter(Stage::kIdle);
       } else if (closing.load()) {
         return absl::OkStatus();
@@ -166,9 +213,11 @@ class Link::Owner {
     }
   }
 
-  absl::Status Enqueue() {
-    return Settle(Issue(nccl(), operations, communicator_, stream->get()),
-                  "moving data", [] { return absl::OkStatus(); });
+  absl::Status Launch(absl::Span<const Operation> group, cuda::Stream& target,
+                      absl::string_view doing, Interrupt interrupt) {
+    const auto permit = cuda::PermitCollective();
+    return Settle(Issue(nccl(), group, communicator_, target.get()), doing,
+                  interrupt);
   }
 
   absl::Status Finalize() {
@@ -182,6 +231,8 @@ class Link::Owner {
   }
 
   ncclComm_t communicator_ = nullptr;
+  std::shared_ptr<cuda::Stream> trial_stream_;
+  cuda::Buffer trial_byte_;
 };
 
 Link::Link(std::shared_ptr<Owner> owner, std::unique_ptr<DeviceThread> thread)
@@ -207,6 +258,10 @@ Link::~Link() {
   ShutDown();
   // Time to finalize, and then to abort.
   if (!thread_->Join(2 * owner_->teardown_limit).ok()) {
+    // Or else it might keep the turn for ever.
+    owner_->ledger()
+        .Fail(absl::DeadlineExceededError("NCCL did not shut down"))
+        .IgnoreError();
     Abandon(std::move(thread_));
   }
 }
@@ -219,9 +274,19 @@ void Link::Submit(absl::Span<const Operation> operations,
                   cuda::Stream& stream) {
   // Otherwise the ledger has failed, which AwaitEnqueued reports.
   if (owner_->stage.load() != Owner::Stage::kIdle) return;
-  owner_->operations.assign(operations.begin(), operations.end());
-  if (owner_->stream.get() != &stream) {
-    owner_->stream = stream.shared_from_this();
+  const absl::Status status = CatchExceptions([&] {
+    owner_->operations.assign(operations.begin(), operations.end());
+    if (owner_->stream.get() != &stream) {
+      owner_->stream = stream.shared_from_this();
+    }
+    PARDEV_ASSIGN_OR_RETURN(cuda::Mark start, stream.Lend());
+    borrowed_ = &stream;
+    owner_->ledger().NoteStart(owner_->config.account, std::move(start));
+    return absl::OkStatus();
+  });
+  if (!status.ok()) {
+    owner_->ledger().Fail(status).IgnoreError();
+    return;
   }
   Owner::Stage idle = Owner::Stage::kIdle;
   owner_->stage.compare_exchange_strong(idle, Owner::Stage::kEnqueuing);
@@ -229,6 +294,9 @@ void Link::Submit(absl::Span<const Operation> operations,
 }
 
 absl::Status Link::AwaitEnqueued(Deadline deadline) {
+  const absl::Cleanup reclaim = [this] {
+    if (borrowed_ != nullptr) std::exchange(borrowed_, nullptr)->Reclaim();
+  };
   absl::Status status = owner_->AwaitEndOf(Owner::Stage::kEnqueuing, deadline);
   if (status.ok()) return status;
   status = owner_->ledger().Fail(status);

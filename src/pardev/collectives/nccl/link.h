@@ -13,6 +13,7 @@
 #include "pardev/collectives/nccl/ledger.h"
 #include "pardev/collectives/nccl/library.h"
 #include "pardev/collectives/nccl/operation.h"
+#include "pardev/collectives/nccl/turn.h"
 #include "pardev/cuda/stream.h"
 #include "pardev/device_thread/device_thread.h"
 #include "pardev/device_thread/fork_guard.h"
@@ -37,9 +38,12 @@ class Link {
     int account;
     // Kept between 2 and 10 seconds, it bounds each step of the teardown.
     absl::Duration timeout;
+    // Null if some ranks are in other processes.
+    std::shared_ptr<Turn> turn = nullptr;
   };
 
-  // Starts to connect. Does not block.
+  // Starts to connect, which ends with one small all-reduce, since NCCL sets up
+  // its transports only then. Does not block.
   static absl::StatusOr<std::unique_ptr<Link>> Create(const Config& config);
 
   // Shuts down, and waits for that. A thread stuck in NCCL is left behind.
@@ -49,7 +53,7 @@ class Link {
   absl::Status AwaitConnection(Deadline deadline);
 
   // Has the operations enqueued on `stream` as one group, within an open entry
-  // of the ledger. Nothing else may be enqueued there until AwaitEnqueued.
+  // of the ledger. The stream is lent to NCCL until AwaitEnqueued.
   void Submit(absl::Span<const Operation> operations, cuda::Stream& stream);
 
   // An error has failed the ledger, and NCCL will enqueue nothing more.
@@ -79,6 +83,7 @@ class Link {
   ForkGuard fork_guard_;
   std::shared_ptr<Owner> owner_;
   std::unique_ptr<DeviceThread> thread_;
+  cuda::Stream* borrowed_ = nullptr;
 };
 
 }  // namespace pardev::internal::nccl

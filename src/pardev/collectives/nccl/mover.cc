@@ -2,11 +2,10 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdint>
-#include <iterator>
 
 #include "absl/status/status.h"
 #include "pardev/collectives/backend.h"
+#include "pardev/collectives/byte_range.h"
 #include "pardev/collectives/call.h"
 #include "pardev/collectives/cuda/reduce.h"
 #include "pardev/collectives/dtype.h"
@@ -47,27 +46,23 @@ Mover::Mover(int rank, int size, NcclArithmetic arithmetic)
 }
 
 // The bytes of a reduction that `rank` computes. Rank 0's are the most.
-Mover::Range Mover::ShareOf(const Call& call, int rank) const {
+ByteRange Mover::ShareOf(const Call& call, int rank) const {
   if (call.kind == CallKind::kReduceScatter) {
     const Shard rows = ShardOf(call.rows(), rank, size_);
     return {rows.begin * call.row_bytes, rows.size * call.row_bytes};
   }
-  const Shard lines =
-      ShardOf(static_cast<int64_t>(Lines(call.bytes)), rank, size_);
-  const size_t begin = std::min(call.bytes, lines.begin * kLineBytes);
-  return {begin, std::min(call.bytes - begin, lines.size * kLineBytes)};
+  return SplitOnLines(call.bytes, kLineBytes, rank, size_);
 }
 
 absl::Status Mover::Prepare(const Call& call, cuda::Stream& stream) {
   stream_ = &stream;
   size_t scratch_bytes = 0;
+  algorithm_ = "nccl_native";
   if (Reduces(call.kind)) {
     native_ =
         FindNativeReduction(call.dtype, call.reduction, arithmetic_, size_);
-    if (!native_ || native_->then_divide) {
-      PARDEV_RETURN_IF_ERROR(LoadKernel(call));
-    }
     if (!native_) {
+      algorithm_ = "nccl_rank_order";
       slot_bytes_ = kLineBytes * std::min(Lines(ShareOf(call, 0).size),
                                           Lines(kMaxScratchBytes / size_));
       scratch_bytes = slot_bytes_ * size_;
@@ -79,28 +74,6 @@ absl::Status Mover::Prepare(const Call& call, cuda::Stream& stream) {
     PARDEV_ASSIGN_OR_RETURN(scratch_,
                             cuda::Buffer::Allocate(stream, scratch_bytes));
   }
-  return absl::OkStatus();
-}
-
-// CUDA loads a kernel at its first launch.
-absl::Status Mover::LoadKernel(const Call& call) {
-  static_assert(std::size(kDataTypes) * std::size(kReductions) <= 128);
-  const size_t kernel =
-      (static_cast<size_t>(call.dtype) * std::size(kReductions)) +
-      static_cast<size_t>(call.reduction);
-  if (loaded_[kernel]) return absl::OkStatus();
-  PARDEV_ASSIGN_OR_RETURN(const cuda::Buffer line,
-                          cuda::Buffer::Allocate(*stream_, kLineBytes));
-  auto* const zeros = static_cast<std::byte*>(line.get());
-  const size_t count = kLineBytes / ElementSize(call.dtype);
-  PARDEV_RETURN_IF_ERROR(cuda::Fill(*stream_, zeros, 0, kLineBytes));
-  std::fill(inputs_.begin(), inputs_.end(), zeros);
-  PARDEV_RETURN_IF_ERROR(
-      native_ ? EnqueueDivide(*stream_, call.dtype, zeros, count, size_)
-              : cuda::EnqueueReduce(
-                    *stream_,
-                    {call.dtype, call.reduction, inputs_, {&zeros, 1}, count}));
-  loaded_[kernel] = true;
   return absl::OkStatus();
 }
 
@@ -144,7 +117,7 @@ absl::Status Mover::ReduceNatively(const Call& call,
       (scatters ? ShareOf(call, rank_).size : call.bytes) / element;
   if (scatters && call.rows() % size_ != 0) {
     for (int root = 0; root < size_; ++root) {
-      const Range share = ShareOf(call, root);
+      const ByteRange share = ShareOf(call, root);
       Add({CallKind::kReduce, call.input + share.begin,
            root == rank_ ? call.output : nullptr, share.size / element, root,
            native.type, native.reduction});
@@ -163,12 +136,12 @@ absl::Status Mover::ReduceNatively(const Call& call,
 // read.
 absl::Status Mover::ReducePiece(const Call& call, size_t offset) {
   for (int rank = 0; rank < size_; ++rank) {
-    const Range share = ShareOf(call, rank);
+    const ByteRange share = ShareOf(call, rank);
     const size_t skipped = std::min(offset, share.size);
     ranges_[rank] = {share.begin + skipped,
                      std::min(slot_bytes_, share.size - skipped)};
   }
-  const Range mine = ranges_[rank_];
+  const ByteRange mine = ranges_[rank_];
   for (int peer = 0; peer < size_; ++peer) {
     inputs_[peer] = peer == rank_ ? call.input + mine.begin : Slot(peer);
     if (peer == rank_) continue;
@@ -223,7 +196,7 @@ absl::Status Mover::AllToAll(const Call& call) {
 }
 
 absl::Status Mover::Gather(const std::byte* part, std::byte* output) {
-  const Range first = ranges_[0];
+  const ByteRange first = ranges_[0];
   bool regular = true;
   for (int rank = 1; rank < size_; ++rank) {
     regular = regular && ranges_[rank].size == first.size &&
@@ -233,7 +206,7 @@ absl::Status Mover::Gather(const std::byte* part, std::byte* output) {
     Add({CallKind::kAllGather, part, output + first.begin, first.size});
     return Flush();
   }
-  const Range mine = ranges_[rank_];
+  const ByteRange mine = ranges_[rank_];
   if (mine.size != 0 && part != output + mine.begin) {
     PARDEV_RETURN_IF_ERROR(
         cuda::Copy(*stream_, output + mine.begin, part, mine.size));

@@ -1,13 +1,14 @@
 #ifndef PARDEV_COLLECTIVES_NCCL_MOVER_H_
 #define PARDEV_COLLECTIVES_NCCL_MOVER_H_
 
-#include <bitset>
 #include <cstddef>
 #include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/strings/string_view.h"
 #include "pardev/collectives/backend.h"
+#include "pardev/collectives/byte_range.h"
 #include "pardev/collectives/call.h"
 #include "pardev/collectives/nccl/deadline.h"
 #include "pardev/collectives/nccl/link.h"
@@ -18,34 +19,24 @@
 
 namespace pardev::internal::nccl {
 
-// The buffer that a call changes on this rank, or null.
-inline const void* WrittenBy(const Call& call) {
-  const bool is_source =
-      call.kind == CallKind::kBroadcast && call.output == call.input;
-  return is_source ? nullptr : call.output;
-}
-
 // Turns one rank's collectives that move data into NCCL operations and kernels.
 class Mover {
  public:
   Mover(int rank, int size, NcclArithmetic arithmetic);
 
-  // Before the ranks meet: allocates the scratch, and loads the kernel, since
-  // either could wait for a peer's NCCL kernel that waits for this rank.
+  // Before the ranks meet: allocates the scratch, since that could wait for a
+  // peer's NCCL kernel that waits for this rank.
   absl::Status Prepare(const Call& call, cuda::Stream& stream);
+
+  // How the call last prepared is moved.
+  absl::string_view algorithm() const { return algorithm_; }
 
   // Enqueues the call last prepared, within an open entry of the ledger.
   absl::Status Move(const Call& call, const Meeting& meeting, Link& link,
                     const Deadline& deadline);
 
  private:
-  struct Range {
-    size_t begin;
-    size_t size;
-  };
-
-  Range ShareOf(const Call& call, int rank) const;
-  absl::Status LoadKernel(const Call& call);
+  ByteRange ShareOf(const Call& call, int rank) const;
 
   absl::Status Dispatch(const Call& call, const Meeting& meeting);
   absl::Status ReduceNatively(const Call& call, const NativeReduction& native);
@@ -62,17 +53,17 @@ class Mover {
   const int rank_;
   const int size_;
   const NcclArithmetic arithmetic_;
-  std::bitset<128> loaded_;  // The kernels, by type and reduction.
 
   // Of the current call.
   cuda::Stream* stream_ = nullptr;
   Link* link_ = nullptr;
   const Deadline* deadline_ = nullptr;
   std::optional<NativeReduction> native_;
+  absl::string_view algorithm_;
   cuda::Buffer scratch_;
   size_t slot_bytes_ = 0;  // Of scratch, for each rank.
   std::vector<Operation> operations_;
-  std::vector<Range> ranges_;
+  std::vector<ByteRange> ranges_;
   std::vector<const std::byte*> inputs_;
 };
 

@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -21,7 +22,7 @@
 #include "pardev/collectives/backend.h"
 #include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/call.h"
-#include "pardev/collectives/cuda/pointers.h"
+#include "pardev/collectives/cuda/stream_use.h"
 #include "pardev/collectives/group.h"
 #include "pardev/collectives/nccl/deadline.h"
 #include "pardev/collectives/nccl/ledger.h"
@@ -29,6 +30,7 @@
 #include "pardev/collectives/nccl/link.h"
 #include "pardev/collectives/nccl/mover.h"
 #include "pardev/collectives/nccl/operation.h"
+#include "pardev/collectives/nccl/turn.h"
 #include "pardev/collectives/team.h"
 #include "pardev/cuda/buffer.h"
 #include "pardev/cuda/device.h"
@@ -48,8 +50,9 @@ class Clique {
   Clique(std::vector<int> gpus, std::vector<std::string> labels)
       : gpus_(std::move(gpus)),
         ledger_(std::make_shared<Ledger>(std::move(labels))),
+        turn_(std::make_shared<Turn>(gpus_, ledger_)),
         links_(gpus_.size()),
-        senders_(gpus_.size()) {}
+        uses_(gpus_.size()) {}
 
   ~Clique() {
     for (const std::unique_ptr<Link>& link : links_) {
@@ -60,6 +63,8 @@ class Clique {
   int gpu(int rank) const { return gpus_[rank]; }
   Ledger& ledger() const { return *ledger_; }
   Link& link(int rank) const { return *links_[rank]; }
+  Turn& turn() const { return *turn_; }
+  StreamUse& use(int rank) { return uses_[rank]; }
 
   // Makes all ranks connect, whether or not their replicas have come.
   absl::Status Start(absl::Duration timeout) {
@@ -74,27 +79,46 @@ class Clique {
     return absl::OkStatus();
   }
 
-  // Before `rank` offers a send.
-  void SetSender(int rank, cuda::Stream& stream) { senders_[rank] = &stream; }
+  // A rank's work is enqueued between these two, under one claim.
+  absl::Status Open(int rank, const Turn::Claim& claim,
+                    const Deadline& deadline) {
+    Deadline waiting = deadline;
+    PARDEV_RETURN_IF_ERROR(
+        claim.Await([&] { return waiting.Check(ledger_->label(rank)); }));
+    const StreamUse& mine = uses_[rank];
+    PARDEV_RETURN_IF_ERROR(claim.Follow(mine.stream()));
+    return ledger_->Open(rank, mine.stream(), mine.position(), deadline);
+  }
+
+  absl::Status Close(int rank, const Turn::Claim& claim) {
+    cuda::Stream& stream = uses_[rank].stream();
+    PARDEV_ASSIGN_OR_RETURN(cuda::Mark end, ledger_->Close(rank, stream));
+    claim.Lead(stream, std::move(end));
+    return absl::OkStatus();
+  }
 
   // Enqueues both ends of a matched transfer. The lock gives the transfers one
   // order on all streams; otherwise a ring of them would deadlock on the GPUs.
   absl::Status Transfer(const Call& send, const Call& receive,
-                        cuda::Stream& stream, const Deadline& deadline) {
+                        const Deadline& deadline) {
     const int from = receive.peer;
     const int to = send.peer;
-    cuda::Stream& source = *senders_[from];
+    cuda::Stream& source = uses_[from].stream();
+    cuda::Stream& stream = uses_[to].stream();
     const std::scoped_lock lock(mutex_);
-    PARDEV_RETURN_IF_ERROR(ledger_->Open(from, source, nullptr, deadline));
-    PARDEV_RETURN_IF_ERROR(ledger_->Open(to, stream, receive.output, deadline));
+    const Turn::Claim claim(*turn_);
+    PARDEV_RETURN_IF_ERROR(Open(from, claim, deadline));
+    PARDEV_RETURN_IF_ERROR(Open(to, claim, deadline));
+    uses_[to].DependOn(uses_[from]);
+    cuda::CommitUse(stream, receive.output, uses_[to].position());
     // NCCL connects two ranks on first use, so each end may wait for the other.
     link(from).Submit({Send(send.input, send.bytes, to)}, source);
     link(to).Submit({Receive(receive.output, receive.bytes, from)}, stream);
     absl::Status status = link(from).AwaitEnqueued(deadline);
     status.Update(link(to).AwaitEnqueued(deadline));
     PARDEV_RETURN_IF_ERROR(status);
-    PARDEV_RETURN_IF_ERROR(ledger_->Close(from));
-    return ledger_->Close(to);
+    PARDEV_RETURN_IF_ERROR(Close(from, claim));
+    return Close(to, claim);
   }
 
  private:
@@ -112,15 +136,17 @@ class Clique {
                                                           .gpu = gpus_[rank],
                                                           .ledger = ledger_,
                                                           .account = rank,
-                                                          .timeout = timeout}));
+                                                          .timeout = timeout,
+                                                          .turn = turn_}));
     }
     return absl::OkStatus();
   }
 
   const std::vector<int> gpus_;
   const std::shared_ptr<Ledger> ledger_;
+  const std::shared_ptr<Turn> turn_;
   std::vector<std::unique_ptr<Link>> links_;
-  std::vector<cuda::Stream*> senders_;
+  std::vector<StreamUse> uses_;
   std::atomic<bool> started_ = false;
   std::mutex mutex_;
 };
@@ -139,22 +165,27 @@ class TeamBackend final : public Backend {
   }
 
   absl::Status Prepare(const Call& call, std::byte* /*note*/) override {
+    set_algorithm("none");
     if (!MovesData(call)) return absl::OkStatus();
     return CatchExceptions([&] {
-      PARDEV_RETURN_IF_ERROR(GetReady(call));
-      return mover_.Prepare(call, *stream_);
+      PARDEV_RETURN_IF_ERROR(GetReady(call.input, WrittenBy(call)));
+      return mover_.Prepare(call, use().stream());
     });
   }
 
   absl::Status Move(const Call& call, Meeting& meeting) override {
     if (!MovesData(call)) return absl::OkStatus();
+    set_algorithm(mover_.algorithm());
+    std::optional<Turn::Claim> claim;  // Until every rank has launched.
     Commit([&] {
-      const Deadline deadline = Deadline::ForWork(group_, timeout(), call.kind);
+      const Deadline deadline = Deadline::ForWork(group_, timeout(), call);
       PARDEV_RETURN_IF_ERROR(
-          ledger().Open(rank_, *stream_, WrittenBy(call), deadline));
+          clique_->Open(rank_, claim.emplace(clique_->turn()), deadline));
+      use().DependOn(clique_->use((rank_ + 1) % meeting.size()));
+      cuda::CommitUse(use().stream(), WrittenBy(call), use().position());
       PARDEV_RETURN_IF_ERROR(
           mover_.Move(call, meeting, clique_->link(rank_), deadline));
-      return ledger().Close(rank_);
+      return clique_->Close(rank_, *claim);
     }).IgnoreError();
     // A CUDA call that waited for this rank's kernel, cudaMalloc say, could
     // hold a lock that a peer needs to launch its own. So none goes on until
@@ -164,26 +195,23 @@ class TeamBackend final : public Backend {
   }
 
   absl::Status PrepareTransfer(const Call* send, const Call* receive) override {
-    return CatchExceptions([&] {
-      for (const Call* call : {send, receive}) {
-        if (call == nullptr || !MovesData(*call)) continue;
-        PARDEV_RETURN_IF_ERROR(GetReady(*call));
-        clique_->SetSender(rank_, *stream_);
-      }
-      return absl::OkStatus();
-    });
+    set_algorithm("nccl_native");
+    const std::byte* input = send != nullptr ? send->input : nullptr;
+    const std::byte* output = receive != nullptr ? receive->output : nullptr;
+    if (input == nullptr && output == nullptr) return absl::OkStatus();
+    return CatchExceptions([&] { return GetReady(input, output); });
   }
 
   absl::Status Receive(const Call& send, const Call& receive) override {
     if (!MovesData(receive)) return absl::OkStatus();
     return Commit([&] {
       if (receive.peer != rank_) {
-        return clique_->Transfer(
-            send, receive, *stream_,
-            Deadline::ForWork(group_, timeout(), receive.kind));
+        return clique_->Transfer(send, receive,
+                                 Deadline::ForWork(group_, timeout(), receive));
       }
-      PARDEV_RETURN_IF_ERROR(cuda::NoteWrite(*stream_, receive.output));
-      return cuda::Copy(*stream_, receive.output, send.input, receive.bytes);
+      cuda::CommitUse(use().stream(), receive.output, use().position());
+      return cuda::Copy(use().stream(), receive.output, send.input,
+                        receive.bytes);
     });
   }
 
@@ -193,13 +221,11 @@ class TeamBackend final : public Backend {
 
  private:
   Ledger& ledger() const { return clique_->ledger(); }
+  StreamUse& use() const { return clique_->use(rank_); }
 
-  absl::Status GetReady(const Call& call) {
-    const int gpu = clique_->gpu(rank_);
-    PARDEV_ASSIGN_OR_RETURN(stream_, cuda::CurrentStream(gpu));
-    // Otherwise the peers would take this rank's garbage for data.
-    PARDEV_RETURN_IF_ERROR(stream_->status());
-    PARDEV_RETURN_IF_ERROR(cuda::CheckPointers(call.input, call.output, gpu));
+  absl::Status GetReady(const void* input, const void* output) {
+    PARDEV_RETURN_IF_ERROR(
+        use().Prepare(clique_->gpu(rank_), input, output, *group_, timeout()));
     if (connected_) return absl::OkStatus();
     PARDEV_RETURN_IF_ERROR(clique_->Start(timeout()));
     PARDEV_RETURN_IF_ERROR(clique_->link(rank_).AwaitConnection(
@@ -220,7 +246,6 @@ class TeamBackend final : public Backend {
   const int rank_;
   Mover mover_;
   bool connected_ = false;
-  cuda::Stream* stream_ = nullptr;  // Of the current call.
 };
 
 class Maker final : public NcclTeamMaker {

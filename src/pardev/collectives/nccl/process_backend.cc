@@ -4,6 +4,7 @@
 
 #include <nccl.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -28,6 +29,7 @@
 #include "pardev/collectives/call.h"
 #include "pardev/collectives/communicator.h"
 #include "pardev/collectives/cuda/pointers.h"
+#include "pardev/collectives/cuda/stream_use.h"
 #include "pardev/collectives/endpoint.h"
 #include "pardev/collectives/group.h"
 #include "pardev/collectives/nccl/channel.h"
@@ -43,6 +45,7 @@
 #include "pardev/cuda/device.h"
 #include "pardev/cuda/stream.h"
 #include "pardev/cuda/transfer.h"
+#include "pardev/cuda/waiting.h"
 #include "pardev/device_thread/device_thread.h"
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/fork_guard.h"
@@ -51,6 +54,18 @@
 namespace pardev {
 namespace internal::nccl {
 namespace {
+
+absl::Status Destroyed() {
+  return absl::FailedPreconditionError(
+      "it destroyed its communicator; make the call on every rank");
+}
+
+// How much a farewell says of why the group broke up.
+int Weight(const absl::Status& cause) {
+  if (cause.ok()) return 0;
+  if (cause == Destroyed()) return 1;
+  return absl::IsCancelled(cause) ? 2 : 3;
+}
 
 class ProcessBackend final : public Backend {
  public:
@@ -67,11 +82,7 @@ class ProcessBackend final : public Backend {
       Abandon(std::move(channel_));
       return;
     }
-    if (!group_->aborted()) {
-      const absl::Status gone = absl::FailedPreconditionError(
-          "it destroyed its communicator; make the call on every rank");
-      group_->Abort(gone).IgnoreError();
-    }
+    if (!group_->aborted()) group_->Abort(Destroyed()).IgnoreError();
     herald_.reset();
     SayFarewell();
   }
@@ -83,6 +94,8 @@ class ProcessBackend final : public Backend {
     return herald_->StartExecute([this](const std::stop_token&) {
       group_->arrivals().Wait([&] { return group_->aborted(); },
                               absl::InfiniteDuration(), /*may_spin=*/false);
+      // Or else this thread would start a context on GPU 0.
+      PARDEV_RETURN_IF_ERROR(cuda::MakeCurrent(channel_->stream().ordinal()));
       SayFarewell();
       return absl::OkStatus();
     });
@@ -96,9 +109,11 @@ class ProcessBackend final : public Backend {
   absl::Status Prepare(const Call& call, std::byte* /*note*/) override {
     return Exclusively([&] {
       PARDEV_RETURN_IF_ERROR(group_->status());
+      set_algorithm("none");
       if (MovesData(call)) {
         PARDEV_RETURN_IF_ERROR(CheckBuffers(call));
         PARDEV_RETURN_IF_ERROR(mover_.Prepare(call, channel_->stream()));
+        set_algorithm(mover_.algorithm());
       }
       in_step_ = false;
       return Meet(call);
@@ -108,12 +123,12 @@ class ProcessBackend final : public Backend {
   absl::Status Move(const Call& call, Meeting& meeting) override {
     return Exclusively([&] {
       if (MovesData(call)) {
-        const Deadline deadline =
-            Deadline::ForWork(group_, timeout(), call.kind);
-        PARDEV_RETURN_IF_ERROR(channel_->Run(WrittenBy(call), deadline, [&] {
-          PARDEV_RETURN_IF_ERROR(FollowCaller());
-          return mover_.Move(call, meeting, channel_->link(), deadline);
-        }));
+        const Deadline deadline = Deadline::ForWork(group_, timeout(), call);
+        PARDEV_RETURN_IF_ERROR(
+            channel_->Run(call.input, WrittenBy(call), deadline, [&] {
+              PARDEV_RETURN_IF_ERROR(FollowCaller());
+              return mover_.Move(call, meeting, channel_->link(), deadline);
+            }));
         PARDEV_RETURN_IF_ERROR(
             channel_->ExchangeWithAll({}, deadline).status());
       }
@@ -123,6 +138,7 @@ class ProcessBackend final : public Backend {
   }
 
   absl::Status PrepareTransfer(const Call* send, const Call* receive) override {
+    set_algorithm("nccl_native");
     return Exclusively([&] { return Transfer(send, receive); });
   }
 
@@ -166,11 +182,12 @@ class ProcessBackend final : public Backend {
         channel_->ExchangeWithAll(
             Message::Announcing(&call, nullptr, arithmetic_), ForPeers(call)));
     ++number_;
-    for (int peer = 0; peer < group_->size(); ++peer) {
-      if (absl::Status cause = messages[peer].cause(); !cause.ok()) {
-        return group_->Abort(
-            WithContext(cause, absl::StrCat(Label(peer), " left the group")));
-      }
+    const auto gravest = std::ranges::max_element(
+        messages, {}, [](const Message& m) { return Weight(m.cause()); });
+    if (const absl::Status cause = gravest->cause(); !cause.ok()) {
+      const auto peer = static_cast<int>(gravest - messages.begin());
+      return group_->Abort(
+          WithContext(cause, absl::StrCat(Label(peer), " left the group")));
     }
     for (int peer = 0; peer < group_->size(); ++peer) {
       if (peer == rank_) continue;
@@ -206,8 +223,9 @@ class ProcessBackend final : public Backend {
           nccl::Receive(output, receive->bytes, receive->peer));
     }
     const Deadline deadline = Deadline::ForWork(
-        group_, timeout(), (receive != nullptr ? receive : send)->kind);
-    PARDEV_RETURN_IF_ERROR(channel_->Run(output, deadline, [&] {
+        group_, timeout(), receive != nullptr ? *receive : *send);
+    const void* const input = send != nullptr ? send->input : nullptr;
+    PARDEV_RETURN_IF_ERROR(channel_->Run(input, output, deadline, [&] {
       PARDEV_RETURN_IF_ERROR(FollowCaller());
       return channel_->link().Enqueue(operations, channel_->stream(), deadline);
     }));
@@ -262,13 +280,13 @@ class ProcessBackend final : public Backend {
     }
     PARDEV_RETURN_IF_ERROR(CheckBuffers(*receive));
     PARDEV_RETURN_IF_ERROR(CheckTransfer(group_->roster(), *send, *receive));
-    return channel_->Run(
-        receive->output, Deadline::ForWork(group_, timeout(), receive->kind),
-        [&] {
-          PARDEV_RETURN_IF_ERROR(FollowCaller());
-          return cuda::Copy(channel_->stream(), receive->output, send->input,
-                            receive->bytes);
-        });
+    return channel_->Run(send->input, receive->output,
+                         Deadline::ForWork(group_, timeout(), *receive), [&] {
+                           PARDEV_RETURN_IF_ERROR(FollowCaller());
+                           return cuda::Copy(channel_->stream(),
+                                             receive->output, send->input,
+                                             receive->bytes);
+                         });
   }
 
   // Takes this rank's place in the next collective, so that the peers fail
@@ -279,8 +297,9 @@ class ProcessBackend final : public Backend {
       // If nobody answers, that must not replace the group's cause.
       channel_->ledger().Serve(nullptr);
       return channel_
-          ->ExchangeWithAll(Message::Farewell(group_->status()),
-                            Deadline::ForPeers(nullptr, kGrace, "leaving"))
+          ->ExchangeWithAll(
+              Message::Farewell(group_->status()),
+              Deadline::ForPeers(nullptr, cuda::kGrace, "leaving"))
           .status();
     }).IgnoreError();
   }

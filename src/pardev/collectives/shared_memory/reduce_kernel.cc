@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "absl/types/span.h"
+#include "pardev/collectives/combine_integers.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/float16.h"
 #include "pardev/collectives/reduction.h"
@@ -256,27 +257,8 @@ BlockKernel FloatKernel(Reduction reduction) {
   }
 }
 
-// T is unsigned, so that it wraps, except for min and max.
-template <Reduction kReduction, typename T>
-HWY_INLINE T CombineIntegers(T a, T b) {
-  if constexpr (kReduction == Reduction::kSum) {
-    return a + b;
-  } else if constexpr (kReduction == Reduction::kProd) {
-    return 1U * a * b;  // Alone, uint16_t would be promoted to int.
-  } else if constexpr (kReduction == Reduction::kMin) {
-    return std::min(a, b);
-  } else if constexpr (kReduction == Reduction::kMax) {
-    return std::max(a, b);
-  } else if constexpr (kReduction == Reduction::kAnd) {
-    return a & b;
-  } else if constexpr (kReduction == Reduction::kOr) {
-    return a | b;
-  } else {
-    return a ^ b;
-  }
-}
-
 // Highway lacks some integer operations, so the compiler vectorizes these.
+// T is unsigned, so that it wraps, except for min and max.
 template <typename T, Reduction kReduction>
 void ReduceIntegers(Inputs inputs, size_t begin, size_t count,
                     std::byte* block) {

@@ -11,6 +11,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "pardev/collectives/backend.h"
+#include "pardev/collectives/byte_range.h"
 #include "pardev/collectives/call.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/rendezvous.h"
@@ -46,17 +47,9 @@ void Copy(std::byte* to, const std::byte* from, size_t bytes) {
   if (bytes != 0 && to != from) std::memcpy(to, from, bytes);
 }
 
-struct ByteRange {
-  size_t begin;
-  size_t size;
-};
-
 // Splits on cache lines, so that no two ranks write to one.
 ByteRange ShareOf(size_t bytes, int index, int parts) {
-  const size_t lines = (bytes + kCacheAlignment - 1) / kCacheAlignment;
-  const Shard shard = ShardOf(static_cast<int64_t>(lines), index, parts);
-  const size_t begin = std::min(bytes, shard.begin * kCacheAlignment);
-  return {begin, std::min(bytes - begin, shard.size * kCacheAlignment)};
+  return SplitOnLines(bytes, kCacheAlignment, index, parts);
 }
 
 class alignas(kCacheAlignment) SharedMemoryBackend final : public Backend {

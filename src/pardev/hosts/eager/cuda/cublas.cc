@@ -2,9 +2,12 @@
 
 #include <cublas_v2.h>
 
+#include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -14,11 +17,15 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
+#include "pardev/cuda/buffer.h"
+#include "pardev/cuda/per_thread.h"
+#include "pardev/cuda/runtime.h"
 #include "pardev/cuda/shared_library.h"
 #include "pardev/cuda/stream.h"
+#include "pardev/cuda/transfer.h"
+#include "pardev/cuda/waiting.h"
 #include "pardev/device_thread/fork_guard.h"
 #include "pardev/device_thread/status_macros.h"
-#include "pardev/hosts/eager/cuda/per_thread.h"
 #include "pardev/hosts/eager/op_attributes.h"
 
 namespace pardev::internal::gpu {
@@ -131,12 +138,12 @@ class ThreadHandles {
 };
 
 template <typename T, typename Gemm>
-absl::Status RunGemm(Gemm Library::* gemm, cuda::Stream& stream,
-                     const MatMulSizes& sizes, const T* a, const T* b, T* out) {
+absl::Status RunGemm(Gemm Library::* gemm, ThreadHandles& handles,
+                     cuda::Stream& stream, const MatMulSizes& sizes, const T* a,
+                     const T* b, T* out) {
   const absl::StatusOr<Library>& api = GetLibrary();
   PARDEV_RETURN_IF_ERROR(api.status());
-  PARDEV_ASSIGN_OR_RETURN(cublasHandle_t handle,
-                          PerThread<ThreadHandles>().For(*api, stream));
+  PARDEV_ASSIGN_OR_RETURN(cublasHandle_t handle, handles.For(*api, stream));
   const auto [transpose_a, transpose_b, m, k, n] = sizes;
   const T one = 1;
   const T zero = 0;
@@ -148,16 +155,56 @@ absl::Status RunGemm(Gemm Library::* gemm, cuda::Stream& stream,
       "to multiply");
 }
 
+// cuBLAS picks its kernels by type, layout and size, so this loads only some.
+absl::Status MultiplyZeros(int ordinal) {
+  constexpr int64_t kSide = 16;
+  constexpr size_t kElements = kSide * kSide;
+  PARDEV_ASSIGN_OR_RETURN(const std::shared_ptr<cuda::Stream> stream,
+                          cuda::Stream::Create(ordinal));
+  PARDEV_ASSIGN_OR_RETURN(
+      const cuda::Buffer zeros,
+      cuda::Buffer::Allocate(*stream, 2 * kElements * sizeof(double)));
+  PARDEV_RETURN_IF_ERROR(cuda::Fill(*stream, zeros.get(), 0, zeros.size()));
+  auto* const floats = static_cast<float*>(zeros.get());
+  auto* const doubles = static_cast<double*>(zeros.get());
+  ThreadHandles handles;  // Leaves its handle to the first thread in need.
+  for (const bool transpose_a : {false, true}) {
+    for (const bool transpose_b : {false, true}) {
+      const MatMulSizes sizes = {transpose_a, transpose_b, kSide, kSide, kSide};
+      PARDEV_RETURN_IF_ERROR(RunGemm(&Library::sgemm, handles, *stream, sizes,
+                                     floats, floats, floats + kElements));
+      PARDEV_RETURN_IF_ERROR(RunGemm(&Library::dgemm, handles, *stream, sizes,
+                                     doubles, doubles, doubles + kElements));
+    }
+  }
+  return stream->Synchronize(cuda::kGrace);
+}
+
 }  // namespace
+
+absl::Status WarmUpCublas(int ordinal) {
+  static std::mutex mutex;
+  static auto& warm = *new std::set<int>;
+  const cuda::DeviceScope scope(ordinal);
+  PARDEV_RETURN_IF_ERROR(scope.status());
+  PARDEV_RETURN_IF_ERROR(GetLibrary().status());
+  const std::scoped_lock lock(mutex);
+  if (warm.contains(ordinal)) return absl::OkStatus();
+  PARDEV_RETURN_IF_ERROR(MultiplyZeros(ordinal));
+  warm.insert(ordinal);
+  return absl::OkStatus();
+}
 
 absl::Status Multiply(cuda::Stream& stream, const MatMulSizes& sizes,
                       const float* a, const float* b, float* out) {
-  return RunGemm(&Library::sgemm, stream, sizes, a, b, out);
+  return RunGemm(&Library::sgemm, cuda::PerThread<ThreadHandles>(), stream,
+                 sizes, a, b, out);
 }
 
 absl::Status Multiply(cuda::Stream& stream, const MatMulSizes& sizes,
                       const double* a, const double* b, double* out) {
-  return RunGemm(&Library::dgemm, stream, sizes, a, b, out);
+  return RunGemm(&Library::dgemm, cuda::PerThread<ThreadHandles>(), stream,
+                 sizes, a, b, out);
 }
 
 }  // namespace pardev::internal::gpu

@@ -1,4 +1,4 @@
-// Products of float matrices. cuBLAS is loaded by the first of them.
+// Products of float matrices.
 
 #ifndef PARDEV_HOSTS_EAGER_CUDA_CUBLAS_H_
 #define PARDEV_HOSTS_EAGER_CUDA_CUBLAS_H_
@@ -8,6 +8,10 @@
 #include "pardev/hosts/eager/op_attributes.h"
 
 namespace pardev::internal::gpu {
+
+// Loads cuBLAS, and has it load its code on a GPU, which could later wait for a
+// collective. Does nothing after its first success there.
+absl::Status WarmUpCublas(int ordinal);
 
 // Enqueues a product of row-major matrices, none of them empty, at the full
 // precision of the type. `stream` is the calling thread's, on the current GPU.

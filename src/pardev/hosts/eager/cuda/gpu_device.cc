@@ -18,14 +18,15 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "pardev/cuda/buffer.h"
+#include "pardev/cuda/per_thread.h"
 #include "pardev/cuda/stream.h"
 #include "pardev/cuda/transfer.h"
+#include "pardev/cuda/waiting.h"
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/hosts/eager/cuda/fault_record.h"
 #include "pardev/hosts/eager/cuda/kernels.h"
 #include "pardev/hosts/eager/cuda/late_errors.h"
-#include "pardev/hosts/eager/cuda/per_thread.h"
 #include "pardev/hosts/eager/dense_tensor.h"
 #include "pardev/hosts/eager/kernel.h"
 #include "pardev/hosts/eager/op_registry.h"
@@ -36,8 +37,9 @@ namespace {
 
 std::atomic<uint64_t> devices_made = 0;
 
-// The id of the device to which this thread last added its stream.
+// The id of the device to which this thread last added a stream, and that one.
 thread_local uint64_t last_device = 0;
+thread_local const cuda::Stream* last_stream = nullptr;
 
 struct ThreadToken {
   std::shared_ptr<void> alive = std::make_shared<bool>();
@@ -59,9 +61,10 @@ absl::StatusOr<cuda::Stream*> GpuDevice::ThreadStream() {
   PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
   PARDEV_ASSIGN_OR_RETURN(cuda::Stream* const stream,
                           cuda::CurrentStream(ordinal_));
-  if (last_device != id_) {
+  if (last_device != id_ || last_stream != stream) {
     AddLane(*stream);
     last_device = id_;
+    last_stream = stream;
   }
   return stream;
 }
@@ -77,7 +80,8 @@ void GpuDevice::AddLane(cuda::Stream& stream) {
     return lane.thread.expired() && lane.stream->status().ok() &&
            lane.stream->IsIdle();
   });
-  lanes_.push_back({stream.shared_from_this(), PerThread<ThreadToken>().alive});
+  lanes_.push_back(
+      {stream.shared_from_this(), cuda::PerThread<ThreadToken>().alive});
 }
 
 absl::Status GpuDevice::Synchronize() {
@@ -131,8 +135,10 @@ absl::Status GpuDevice::Upload(const DenseTensor& to, const void* host) {
 
 absl::Status GpuDevice::Download(void* host, const DenseTensor& from) {
   PARDEV_ASSIGN_OR_RETURN(cuda::Stream* const stream, ThreadStream());
+  const cuda::Buffer& buffer = *from.memory().buffer;
   const absl::Status read =
-      cuda::Download(*stream, host, *from.memory().buffer);
+      cuda::Download(*stream, host, buffer, from.memory().data,
+                     from.byte_size(), cuda::ThreadTimeout(buffer.timeout()));
   if (!read.ok()) return WithContext(read, "reading from " + name());
   return late_errors_->Check();
 }
@@ -149,18 +155,21 @@ absl::Status GpuDevice::Copy(const DenseTensor& to, const DenseTensor& from) {
   PARDEV_RETURN_IF_ERROR(from.memory().buffer->Read(*stream));
   // So that the copy inherits a failure of the work behind `from`.
   PARDEV_RETURN_IF_ERROR(to.memory().buffer->Write(*stream));
+  PARDEV_RETURN_IF_ERROR(from.memory().buffer->status());
   return cuda::Copy(*stream, to.memory().data, from.memory().data,
                     to.byte_size());
 }
 
 absl::Status GpuDevice::Order(const cuda::Buffer& buffer, bool update) {
   PARDEV_ASSIGN_OR_RETURN(cuda::Stream* const stream, ThreadStream());
-  PARDEV_RETURN_IF_ERROR(buffer.Read(*stream));
-  return update ? buffer.Write(*stream) : absl::OkStatus();
+  return update ? buffer.Update(*stream) : buffer.Read(*stream);
 }
 
 absl::Status GpuDevice::Enqueue(const Kernel& kernel, KernelCall call) {
   PARDEV_ASSIGN_OR_RETURN(cuda::Stream* const stream, ThreadStream());
+  for (const KernelInput& input : call.inputs) {
+    PARDEV_RETURN_IF_ERROR(cuda::RecheckInput(*stream, input.data()));
+  }
   call.stream = stream->get();
   absl::Status status;
   const absl::Status launched = stream->Enqueue("launching a kernel", [&] {

@@ -10,10 +10,12 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "pardev/cuda/device.h"
+#include "pardev/cuda/kernel_list.h"
 #include "pardev/cuda/runtime.h"
 #include "pardev/cuda/stream.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/hosts/eager/builtin_kernels.h"
+#include "pardev/hosts/eager/cuda/cublas.h"
 #include "pardev/hosts/eager/cuda/gpu_device.h"
 #include "pardev/hosts/eager/cuda/kernels.h"
 #include "pardev/hosts/eager/cuda/late_errors.h"
@@ -67,6 +69,9 @@ absl::StatusOr<std::shared_ptr<Device>> CreateDevice(
     std::optional<size_t> memory_limit,
     std::shared_ptr<LateErrors>& late_errors) {
   PARDEV_RETURN_IF_ERROR(cuda::CheckDevice(ordinal));
+  PARDEV_RETURN_IF_ERROR(cuda::LoadKernels(ordinal));
+  // All else works without cuBLAS, and a product will say what is wrong.
+  WarmUpCublas(ordinal).IgnoreError();
   if (late_errors == nullptr) {
     PARDEV_ASSIGN_OR_RETURN(late_errors, LateErrors::Create(ordinal));
   }

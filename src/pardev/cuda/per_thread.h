@@ -1,9 +1,9 @@
-#ifndef PARDEV_HOSTS_EAGER_CUDA_PER_THREAD_H_
-#define PARDEV_HOSTS_EAGER_CUDA_PER_THREAD_H_
+#ifndef PARDEV_CUDA_PER_THREAD_H_
+#define PARDEV_CUDA_PER_THREAD_H_
 
 #include <pthread.h>
 
-namespace pardev::internal::gpu {
+namespace pardev::internal::cuda {
 
 // The calling thread's T, destroyed when the thread ends. Unlike a thread_local
 // T, it is there for the destructors of statics and of other thread_locals.
@@ -25,6 +25,6 @@ T& PerThread() {
   return *own;
 }
 
-}  // namespace pardev::internal::gpu
+}  // namespace pardev::internal::cuda
 
-#endif  // PARDEV_HOSTS_EAGER_CUDA_PER_THREAD_H_
+#endif  // PARDEV_CUDA_PER_THREAD_H_
