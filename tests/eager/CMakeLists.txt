@@ -8,3 +8,8 @@ if(PARDEV_HAS_CUDA)
     SOURCES gpu_device_test.cc gpu_ops_test.cc
     LIBRARIES pardev::eager pardev::training)
 endif()
+
+pardev_test(dlpack_test SOURCES dlpack_test.cc LIBRARIES pardev::eager)
+if(PARDEV_HAS_CUDA)
+  pardev_gpu_test(dlpack_gpu_test SOURCES dlpack_gpu_test.cc LIBRARIES pardev::eager)
+endif()

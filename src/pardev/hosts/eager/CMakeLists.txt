@@ -15,10 +15,12 @@ pardev_library(eager
           shape_functions.cc value_handlers.cc variable.cc variable_handlers.cc
           training/arguments.cc training/handlers.cc training/ops.cc
           ${kernel_sources} ${gpu_sources}
-  HEADERS context.h gpu.h kernel.h ops.h
+  HEADERS context.h dlpack.h gpu.h kernel.h ops.h
   PUBLIC pardev::parallel_device
   PRIVATE absl::algorithm_container absl::cleanup absl::int128 hwy::hwy
           pardev::cuda pardev_dnnl)
+
+include(dlpack/DLPack.cmake)
 
 if(PARDEV_HAS_CUDA)
   pardev_cuda_kernels(pardev_eager cuda/conversion.cu cuda/elementwise.cu

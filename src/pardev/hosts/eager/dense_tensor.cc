@@ -40,7 +40,9 @@ absl::StatusOr<Tensor> DenseTensor::Create(EagerDevice& device,
                                               std::move(spec), size);
   const size_t bytes = tensor->byte_size();
   if (bytes == 0 || (bytes <= kInlineBytes && device.traits().host_memory)) {
-    tensor->memory_.data = tensor->inline_;
+    void* start = tensor->inline_;
+    size_t room = sizeof(tensor->inline_);
+    tensor->memory_.data = std::align(kAlignment, bytes, start, room);
     return Tensor(std::move(tensor));
   }
   const absl::StatusOr<DeviceMemory> memory = device.AllocateMemory(bytes);
@@ -73,7 +75,21 @@ Tensor DenseTensor::Slice(EagerDevice& device, const Tensor& source,
     view->memory_.data = static_cast<std::byte*>(dense.memory_.data) +
                          (offset * ElementSize(dense.dtype()));
   }
+  view->borrowed_ = dense.borrowed_;
+  view->read_only_ = dense.read_only_;
   view->owner_ = dense.owner_ != nullptr ? dense.owner_ : source;
+  return view;
+}
+
+Tensor DenseTensor::Borrow(EagerDevice& device, TensorSpec spec, void* data,
+                           std::shared_ptr<const void> lender, bool read_only) {
+  const int64_t size = *ElementCount(spec.shape);
+  auto view = std::make_shared<DenseTensor>(device.shared_from_this(),
+                                            std::move(spec), size);
+  view->memory_.data = data;
+  view->borrowed_ = true;
+  view->read_only_ = read_only;
+  view->owner_ = std::move(lender);
   return view;
 }
 

@@ -31,6 +31,8 @@ struct DeviceMemory {
 class DenseTensor final : public TensorHandle {
  public:
   static constexpr size_t kInlineBytes = 64;
+  // Of host memory. TensorFlow aborts on a DLPack tensor that has less.
+  static constexpr size_t kAlignment = 64;
 
   // Null unless `tensor`, which is not null, is one.
   static const DenseTensor* From(const Tensor& tensor) {
@@ -57,6 +59,15 @@ class DenseTensor final : public TensorHandle {
   // Whether nothing but `tensor` can reach its memory, which may then be
   // written. Earlier reads by other threads happen before this returns true.
   static bool IsUnshared(const Tensor& tensor);
+
+  // A tensor of `device` over another library's host memory, which `lender`
+  // keeps alive. `spec` must be valid. It is never unshared.
+  static Tensor Borrow(EagerDevice& device, TensorSpec spec, void* data,
+                       std::shared_ptr<const void> lender, bool read_only);
+
+  // Whether the memory is borrowed, and whether its lender forbids writes.
+  bool borrowed() const { return borrowed_; }
+  bool read_only() const { return read_only_; }
 
   // For Create and View.
   DenseTensor(std::shared_ptr<Device> device, TensorSpec&& spec, size_t size);
@@ -96,8 +107,13 @@ class DenseTensor final : public TensorHandle {
   size_t size_;
   DeviceMemory memory_;
   bool owns_device_memory_ = false;
-  Tensor owner_;  // Set in a view, and never itself a view.
-  alignas(std::max_align_t) std::byte inline_[kInlineBytes];
+  bool borrowed_ = false;
+  bool read_only_ = false;
+  // Set in a view: a lender, or a tensor that is not itself a view.
+  std::shared_ptr<const void> owner_;
+  // Padded, since allocating an over-aligned object is slow.
+  alignas(std::max_align_t)
+      std::byte inline_[kInlineBytes + kAlignment - alignof(std::max_align_t)];
 };
 
 }  // namespace pardev::internal

@@ -79,7 +79,8 @@ absl::Status Variable::Assign(Tensor value) const {
   const std::scoped_lock lock(mutex_);
   PARDEV_RETURN_IF_ERROR(CheckWritable());
   PARDEV_RETURN_IF_ERROR(CheckFits(DenseTensor::Of(value).dense_spec()));
-  if (claims_ > 0) {
+  // The lender of borrowed memory may go on writing to it.
+  if (claims_ > 0 || DenseTensor::Of(value).borrowed()) {
     PARDEV_ASSIGN_OR_RETURN(value, eager_device().Clone(value));
   }
   value_shape_ = DenseTensor::Of(value).dense_spec().shape;
