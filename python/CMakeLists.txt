@@ -34,9 +34,12 @@ endfunction()
 # Declares the extension module `name` in `folder` of the package.
 function(pardev_python_module name folder)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "SOURCES;LIBRARIES")
-  nanobind_add_module(${name} NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP ${arg_SOURCES})
+  nanobind_add_module(${name} NB_DOMAIN pardev NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP
+    ${arg_SOURCES})
   pardev_set_options(${name})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES})
   pardev_python_library(${name} ${folder})
 endfunction()
+
+add_subdirectory(src/core)

@@ -61,7 +61,7 @@ install_venv() {
   echo "Installing Python packages in $1" >&2
   install_packages python3-venv
   python3 -m venv "$1"
-  "$1/bin/pip" install --quiet --no-compile -r "$2" >&2
+  "$1/bin/pip" install --quiet -r "$2" >&2
   cp "$2" "$1/installed.txt"
 }
 
@@ -75,10 +75,17 @@ install_python() {
   python_options=(-DPARDEV_PYTHON=ON -DPython_EXECUTABLE="$python")
 }
 
-# Usage: configure PRESET [CMAKE_ARGUMENT...]
-configure() {
+use_ccache() {
   if command -v ccache >/dev/null; then
     export CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER-ccache}
+    export CMAKE_CUDA_COMPILER_LAUNCHER=${CMAKE_CUDA_COMPILER_LAUNCHER-ccache}
+    # Paths become relative, so that a copy of the checkout finds its results.
+    export CCACHE_BASEDIR=${CCACHE_BASEDIR-/}
   fi
+}
+
+# Usage: configure PRESET [CMAKE_ARGUMENT...]
+configure() {
+  use_ccache
   cmake -S "$root" --log-level=WARNING --preset "$@"
 }

@@ -1,0 +1,158 @@
+#include "python/src/core/collective.h"
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/types/span.h"
+#include "pardev/collectives/call.h"
+#include "pardev/collectives/communicator.h"
+#include "pardev/collectives/tensor_spec.h"
+#include "pardev/device_thread/errors.h"
+#include "pardev/device_thread/status_macros.h"
+#include "pardev/hosts/eager/dlpack/foreign_array.h"
+#include "pardev/parallel_device/device.h"
+#include "pardev/parallel_device/replica.h"
+#include "pardev/parallel_device/tensor.h"
+
+namespace pardev::python {
+namespace {
+
+using internal::dlpack::ForeignArray;
+using Kind = Collective::Kind;
+
+absl::Status CheckFits(const ForeignArray& out, const TensorSpec& result) {
+  if (out.spec() == result) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("out is ", out.spec().ToString(), ", but the result is ",
+                   result.ToString()));
+}
+
+absl::StatusOr<Tensor> OnTensors(Replica& replica, const Collective& call,
+                                 const Tensor& input) {
+  switch (call.kind) {
+    case Kind::kAllReduce:
+      return replica.AllReduce(input, call.reduction);
+    case Kind::kReduce:
+      return replica.Reduce(input, call.reduction, call.root);
+    case Kind::kBroadcast:
+      return replica.Broadcast(input, call.root);
+    case Kind::kAllGather:
+      return replica.AllGather(input);
+    case Kind::kReduceScatter:
+      return replica.ReduceScatter(input, call.reduction);
+    case Kind::kAllToAll:
+      return replica.AllToAll(input);
+    case Kind::kSendReceive:
+      return replica.SendReceive(input, call.to, call.source);
+    case Kind::kReceive:
+      return replica.Receive(call.received, call.source);
+    case Kind::kKeep:
+      break;
+  }
+  return input;
+}
+
+absl::Status OnBuffers(Communicator& peers, const Collective& call,
+                       const void* input, void* output, const TensorSpec& spec,
+                       absl::Span<const int64_t> rows) {
+  switch (call.kind) {
+    case Kind::kAllReduce:
+      return peers.AllReduce(input, output, spec, call.reduction);
+    case Kind::kReduce:
+      PARDEV_RETURN_IF_ERROR(
+          peers.Reduce(input, output, spec, call.reduction, call.root));
+      if (peers.rank() == call.root) return absl::OkStatus();
+      break;
+    case Kind::kBroadcast:
+      return peers.Broadcast(input, output, spec, call.root);
+    case Kind::kAllGather:
+      return peers.AllGather(input, output, spec, rows);
+    case Kind::kReduceScatter:
+      return peers.ReduceScatter(input, output, spec, call.reduction);
+    case Kind::kAllToAll:
+      return peers.AllToAll(input, output, spec);
+    case Kind::kSendReceive:
+      return peers.SendReceive(input, spec, call.to, output, spec, call.source);
+    case Kind::kReceive:
+      return peers.Receive(output, spec, call.source);
+    case Kind::kKeep:
+      break;
+  }
+  const size_t bytes = *spec.ByteSize();
+  if (output != input && bytes != 0) std::memcpy(output, input, bytes);
+  return absl::OkStatus();
+}
+
+// Whether the collective can write straight to `out`.
+bool IsDirect(const ForeignArray& out, Kind kind, const void* input,
+              size_t input_bytes) {
+  if (!out.IsDense()) return false;
+  if (out.data() == input && out.byte_size() == input_bytes) {
+    return kind != Kind::kSendReceive;
+  }
+  return input == nullptr ||
+         !internal::Overlap(input, input_bytes, out.data(), out.byte_size());
+}
+
+absl::StatusOr<Tensor> OnHost(Replica& replica, const Collective& call,
+                              const Tensor& input, const ForeignArray* out) {
+  PARDEV_ASSIGN_OR_RETURN(Communicator* const peers, replica.communicator());
+  TensorSpec spec = call.received;
+  const void* data = nullptr;
+  if (input != nullptr) {
+    PARDEV_ASSIGN_OR_RETURN(spec, input->spec());
+    data = input->data();
+  }
+  PARDEV_ASSIGN_OR_RETURN(const size_t bytes, spec.ByteSize());
+
+  TensorSpec result = spec;
+  std::vector<int64_t> rows;
+  if (call.kind == Kind::kAllGather) {
+    PARDEV_ASSIGN_OR_RETURN(rows, peers->AllGatherRows(spec));
+    if (result.shape.empty()) result.shape.resize(1);
+    result.shape[0] = std::reduce(rows.begin(), rows.end());
+  } else if (call.kind == Kind::kReduceScatter && !spec.shape.empty()) {
+    result.shape[0] = ShardOf(spec.shape[0], peers->rank(), peers->size()).size;
+  }
+
+  if (out != nullptr) {
+    PARDEV_RETURN_IF_ERROR(CheckFits(*out, result));
+    if (IsDirect(*out, call.kind, data, bytes)) {
+      PARDEV_RETURN_IF_ERROR(
+          OnBuffers(*peers, call, data, out->data(), spec, rows));
+      return Tensor();
+    }
+  }
+  PARDEV_ASSIGN_OR_RETURN(Allocation output, replica.device().Allocate(result));
+  PARDEV_RETURN_IF_ERROR(
+      OnBuffers(*peers, call, data, output.data, spec, rows));
+  return std::move(output.tensor);
+}
+
+}  // namespace
+
+absl::StatusOr<Tensor> Perform(Replica& replica, const Collective& call,
+                               const Tensor& input, const ForeignArray* out) {
+  if (out != nullptr) {
+    const absl::Status status = out->CheckAssignableFrom(replica.device());
+    if (!status.ok()) return internal::WithContext(status, "out");
+  }
+  PARDEV_ASSIGN_OR_RETURN(Tensor result,
+                          replica.device().traits().host_memory
+                              ? OnHost(replica, call, input, out)
+                              : OnTensors(replica, call, input));
+  if (out == nullptr || result == nullptr) return result;
+  PARDEV_ASSIGN_OR_RETURN(const TensorSpec spec, result->spec());
+  PARDEV_RETURN_IF_ERROR(CheckFits(*out, spec));
+  PARDEV_RETURN_IF_ERROR(out->Assign(result));
+  return Tensor();
+}
+
+}  // namespace pardev::python

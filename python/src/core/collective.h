@@ -1,0 +1,49 @@
+// One replica's part in a collective, for both Replica and ParallelDevice.
+
+#ifndef PARDEV_PYTHON_SRC_CORE_COLLECTIVE_H_
+#define PARDEV_PYTHON_SRC_CORE_COLLECTIVE_H_
+
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "pardev/collectives/reduction.h"
+#include "pardev/collectives/tensor_spec.h"
+#include "pardev/hosts/eager/dlpack/foreign_array.h"
+#include "pardev/parallel_device/replica.h"
+#include "pardev/parallel_device/tensor.h"
+
+namespace pardev::python {
+
+struct Collective {
+  enum class Kind : uint8_t {
+    kAllReduce,
+    kReduce,
+    kBroadcast,
+    kAllGather,
+    kReduceScatter,
+    kAllToAll,
+    kSendReceive,
+    kReceive,
+    // The result is the input, and no peer takes part.
+    kKeep,
+  };
+
+  Kind kind;
+  Reduction reduction = Reduction::kSum;
+  int root = 0;
+  int to = 0;
+  int source = 0;
+  // Only for kReceive, which has no input.
+  TensorSpec received = {};
+};
+
+// Returns a result that shares no host memory with `input`, a tensor of the
+// replica's device; or writes it to `out`, if that is not null, and returns
+// null. Blocks. The caller must fail the execution after an error.
+absl::StatusOr<Tensor> Perform(Replica& replica, const Collective& call,
+                               const Tensor& input,
+                               const internal::dlpack::ForeignArray* out);
+
+}  // namespace pardev::python
+
+#endif  // PARDEV_PYTHON_SRC_CORE_COLLECTIVE_H_

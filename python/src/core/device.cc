@@ -1,0 +1,298 @@
+#include "python/src/core/device.h"
+
+#include <nanobind/nanobind.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/types/span.h"
+#include "pardev/collectives/tensor_spec.h"
+#include "pardev/device_thread/status_macros.h"
+#include "pardev/hosts/eager/dense_tensor.h"
+#include "pardev/parallel_device/mirror.h"
+#include "pardev/parallel_device/op.h"
+#include "pardev/parallel_device/parallel_device.h"
+#include "pardev/parallel_device/parallel_tensor.h"
+#include "pardev/parallel_device/replica.h"
+#include "pardev/parallel_device/tensor.h"
+#include "python/src/core/arguments.h"
+#include "python/src/core/collective.h"
+#include "python/src/core/errors.h"
+#include "python/src/core/interpreter.h"
+#include "python/src/core/session.h"
+#include "python/src/core/tensor.h"
+
+namespace pardev::python {
+namespace {
+
+using Kind = Collective::Kind;
+
+// Work on up to this many bytes, over all replicas, ends so soon that Ctrl-C
+// can wait for it. An op's cost may grow faster than its inputs.
+constexpr size_t kBriefCollectiveBytes = size_t{128} << 20;
+constexpr size_t kBriefOpBytes = size_t{2} << 20;
+
+// `tensors` are parallel tensors.
+size_t BytesOf(absl::Span<const Tensor> tensors) {
+  size_t bytes = 0;
+  for (const Tensor& tensor : tensors) {
+    for (const Tensor& part :
+         static_cast<const ParallelTensor&>(*tensor).replicas()) {
+      if (const auto* dense = internal::DenseTensor::From(part)) {
+        bytes += dense->byte_size();
+      }
+    }
+  }
+  return bytes;
+}
+
+bool IsBrief(const Op& op, absl::Span<const Tensor> inputs) {
+  const Attribute* const attribute = op.attributes.Find("shape");
+  const Shape* const shape = attribute ? attribute->As<Shape>() : nullptr;
+  const int64_t made = shape ? ElementCount(*shape).value_or(0) : 0;
+  return BytesOf(inputs) + static_cast<size_t>(made) <= kBriefOpBytes;
+}
+
+// NumPy would stack such a list, where the caller means one array per replica.
+void CheckIsNotUnpacked(nb::handle input) {
+  if ((PyList_Check(input.ptr()) || PyTuple_Check(input.ptr())) &&
+      nb::len(input) > 0 && nb::hasattr(input[0], "__dlpack__")) {
+    Raise(absl::InvalidArgumentError(
+        "the input is a list of arrays; pack them, one for each component"));
+  }
+}
+
+std::vector<ForeignArray> ReadDestinations(const ParallelDevice& device,
+                                           nb::handle out) {
+  std::vector<ForeignArray> destinations;
+  const PyTensor* const own = PyTensor::From(out);
+  if (own != nullptr && own->tensor->device().get() == &device) {
+    for (const Tensor& part : ParallelTensor::From(own->tensor)->replicas()) {
+      destinations.push_back(DestinationOf(part));
+    }
+  } else if (PyList_Check(out.ptr()) || PyTuple_Check(out.ptr())) {
+    for (const nb::handle array : nb::tuple(out)) {
+      destinations.push_back(ReadDestination(array));
+    }
+  }
+  if (std::cmp_not_equal(destinations.size(), device.size())) {
+    Raise(absl::InvalidArgumentError(
+        absl::StrCat("out must be a tensor of ", device.name(),
+                     ", or a list of ", device.size(), " arrays")));
+  }
+  return destinations;
+}
+
+// What each replica does for a collective of the device.
+struct CollectiveBody {
+  absl::StatusOr<Tensors> operator()(Replica& replica) const {
+    const int local_rank = replica.local_rank();
+    const Tensor& own = internal::ComponentOf(input, local_rank);
+    PARDEV_ASSIGN_OR_RETURN(
+        Tensor result,
+        call.kind == Kind::kSendReceive
+            ? Transfer(replica, own)
+            : Perform(replica, call, own, DestinationAt(local_rank)));
+    return result == nullptr ? Tensors() : Tensors{std::move(result)};
+  }
+
+  absl::StatusOr<Tensor> Transfer(Replica& replica, const Tensor& own) const {
+    if (std::min(call.source, call.to) < 0 ||
+        std::max(call.source, call.to) >= replica.size()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("cannot send from rank ", call.source, " to rank ",
+                       call.to, "; the ranks are 0 to ", replica.size() - 1));
+    }
+    const ForeignArray* const out = DestinationAt(replica.local_rank());
+    if (call.source != call.to && replica.rank() == call.to) {
+      // The shape of a sender in another process is taken to be the receiver's.
+      const auto parts = ParallelTensor::From(input)->replicas();
+      const size_t sender =
+          call.source - (replica.rank() - replica.local_rank());
+      Collective receive = {.kind = Kind::kReceive, .source = call.source};
+      PARDEV_ASSIGN_OR_RETURN(
+          receive.received, (sender < parts.size() ? parts[sender] : own)->spec());
+      return Perform(replica, receive, nullptr, out);
+    }
+    if (call.source != call.to && replica.rank() == call.source) {
+      PARDEV_RETURN_IF_ERROR(replica.Send(own, call.to));
+    }
+    return Perform(replica, {Kind::kKeep}, own, out);
+  }
+
+  const ForeignArray* DestinationAt(int local_rank) const {
+    return destinations.empty() ? nullptr : &destinations[local_rank];
+  }
+
+  Collective call;
+  Tensor input;
+  std::vector<ForeignArray> destinations;
+};
+
+}  // namespace
+
+nb::list PyExecution::Join() {
+  if (pending_ != nullptr) pending_->session()->CheckCaller();
+  if (std::exchange(joining_, true)) {
+    Raise(absl::FailedPreconditionError(
+        "this execution has been joined already"));
+  }
+  // Other threads may cancel until then. A signal cancels too.
+  const absl::Cleanup finish = [this] { pending_.reset(); };
+  return ToPython(ValueOrRaise(pending_->Join()), pending_->session());
+}
+
+void PyExecution::Cancel() const {
+  if (pending_ != nullptr) pending_->Cancel();
+}
+
+bool PyExecution::IsDone() const {
+  if (pending_ == nullptr) return true;
+  pending_->session()->CheckCaller();
+  return pending_->IsFinished();
+}
+
+// The other processes are starting this execution, and must not pair it with
+// this one's next.
+template <typename Read>
+auto PyDevice::ReadOrFailEverywhere(Read read) const {
+  try {
+    return read();
+  } catch (const nb::python_error& error) {
+    if (!session_->spans_processes()) throw;
+    const auto fail = [cause = StatusOf(error)](ParallelDevice& device,
+                                                const CallOptions& options) {
+      return device.StartRun([cause](Replica&) { return cause; }, options);
+    };
+    session_->Start(std::nullopt, fail)->Join().IgnoreError();
+    throw;
+  }
+}
+
+template <typename Body>
+Tensors PyDevice::RunOnReplicas(Body body, bool brief, Timeout timeout) const {
+  const CallOptions options = {ReadTimeout(timeout)};
+  if (brief && session_->IsIdle()) {
+    return ValueOrRaise(session_->CallWhileIdle(
+        [&] { return device().RunAndPack(body, options); }));
+  }
+  const auto start = [body = std::move(body)](ParallelDevice& device,
+                                              const CallOptions& options) {
+    return device.StartRunAndPack(body, options);
+  };
+  return ValueOrRaise(session_->Start(options.timeout, start)->Join());
+}
+
+Tensors PyDevice::Mirror(const Operands& operands) const {
+  Tensors tensors;
+  for (const Operand& operand : operands) tensors.push_back(operand.tensor);
+  if (internal::AllBelongTo(device(), tensors)) return tensors;
+  return ValueOrRaise(WithoutGil([&]() -> absl::StatusOr<Tensors> {
+    const auto devices = device().replica_devices();
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      PARDEV_ASSIGN_OR_RETURN(tensors[i],
+                              operands[i].Place(*devices[0], devices));
+    }
+    return internal::MirrorInputs(device(), tensors);
+  }));
+}
+
+nb::object PyDevice::Pack(nb::handle values) const {
+  const Operands operands = ReadOperands(nb::tuple(values), true);
+  const auto pack = [&]() -> absl::StatusOr<Tensor> {
+    const auto devices = device().replica_devices();
+    Tensors tensors(operands.size());
+    // With the wrong number, Pack says so before it looks at them.
+    for (size_t i = 0; i < std::min(tensors.size(), devices.size()); ++i) {
+      PARDEV_ASSIGN_OR_RETURN(tensors[i],
+                              operands[i].Place(*devices[i], devices));
+    }
+    return device().Pack(tensors);
+  };
+  return ToPython(ValueOrRaise(WithoutGil(pack)), session_);
+}
+
+nb::list PyDevice::Unpack(nb::handle value) const {
+  const PyTensor* const own = PyTensor::From(value);
+  if (own == nullptr) {
+    Raise(absl::InvalidArgumentError(
+        absl::StrCat("expected a tensor of ", device().name(), ", but got a ",
+                     Py_TYPE(value.ptr())->tp_name)));
+  }
+  return ToPython(ValueOrRaise(device().Unpack(own->tensor)));
+}
+
+std::pair<Op, Tensors> PyDevice::ReadOp(std::string_view op, nb::handle inputs,
+                                        const nb::kwargs& attributes) const {
+  return ReadOrFailEverywhere([&] {
+    OpCall call = ReadOpCall(op, inputs, attributes);
+    return std::pair(std::move(call.op), Mirror(call.inputs));
+  });
+}
+
+Pending::Handle PyDevice::StartOp(Op op, Tensors inputs,
+                                  Timeout timeout) const {
+  return session_->Start(
+      ReadTimeout(timeout),
+      [op = std::move(op), inputs = std::move(inputs)](
+          ParallelDevice& device, const CallOptions& options) {
+        return device.StartExecute(op, inputs, options);
+      });
+}
+
+nb::list PyDevice::Execute(std::string_view op, nb::handle inputs,
+                           Timeout timeout,
+                           const nb::kwargs& attributes) const {
+  std::pair<Op, Tensors> call = ReadOp(op, inputs, attributes);
+  const CallOptions options = {ReadTimeout(timeout)};
+  const auto execute = [&] {
+    return device().Execute(call.first, call.second, options);
+  };
+  return ToPython(
+      ValueOrRaise(
+          IsBrief(call.first, call.second) && session_->IsIdle()
+              ? session_->CallWhileIdle(execute)
+              : StartOp(std::move(call.first), call.second, timeout)->Join()),
+      session_);
+}
+
+PyExecution PyDevice::StartExecute(std::string_view op, nb::handle inputs,
+                                   Timeout timeout,
+                                   const nb::kwargs& attributes) const {
+  auto [parsed, tensors] = ReadOp(op, inputs, attributes);
+  return PyExecution(StartOp(std::move(parsed), std::move(tensors), timeout));
+}
+
+nb::object PyDevice::Collect(Collective call, nb::handle input, nb::handle out,
+                             Timeout timeout, std::string_view op) const {
+  CollectiveBody body = ReadOrFailEverywhere([&] {
+    call.reduction = ReadReduction(op);
+    CheckIsNotUnpacked(input);
+    CollectiveBody result = {std::move(call), Mirror({ReadOperand(input)})[0]};
+    if (!out.is_none()) result.destinations = ReadDestinations(device(), out);
+    return result;
+  });
+  const bool brief = BytesOf({&body.input, 1}) <= kBriefCollectiveBytes;
+  Tensors results = RunOnReplicas(std::move(body), brief, timeout);
+  return out.is_none() ? ToPython(std::move(results[0]), session_)
+                       : nb::borrow(out);
+}
+
+void PyDevice::Barrier(Timeout timeout) const {
+  const auto barrier = [](Replica& replica) -> absl::StatusOr<Tensors> {
+    PARDEV_RETURN_IF_ERROR(replica.Barrier());
+    return Tensors();
+  };
+  RunOnReplicas(barrier, /*brief=*/true, timeout);
+}
+
+}  // namespace pardev::python

@@ -1,0 +1,148 @@
+#include "python/src/core/interpreter.h"
+
+#include <nanobind/nanobind.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <initializer_list>
+#include <memory>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/functional/function_ref.h"
+#include "absl/time/time.h"
+#include "pardev/device_thread/notifier.h"
+
+namespace pardev::python {
+namespace {
+
+// A thread that finds the GIL taken goes to sleep, and waking it costs more
+// than a small collective. Replicas leave a collective together, so they spin
+// for this long on a flag of their own, and ask for the GIL one after another.
+constexpr absl::Duration kTurnWait = absl::Microseconds(20);
+alignas(internal::kCacheAlignment) std::atomic<bool> turn_taken = false;
+
+// Whether this thread is inside a ReplicaGil.
+thread_local bool in_replica = false;
+
+// Never released, since nothing can be imported during shutdown.
+nb::handle helpers;
+
+struct Doomed {
+  void (*destroy)(void*);
+  void* object;
+  Doomed* next;
+};
+alignas(internal::kCacheAlignment) std::atomic<Doomed*> doomed = nullptr;
+
+int DestroyDoomed(void* /*unused*/) {
+  for (Doomed* next = doomed.exchange(nullptr); next != nullptr;) {
+    const std::unique_ptr<Doomed> entry(next);
+    next = entry->next;
+    entry->destroy(entry->object);
+  }
+  return 0;
+}
+
+PyThreadState* DropGil() {
+  PyThreadState* const state = PyEval_SaveThread();
+  if (in_replica) turn_taken.store(false, std::memory_order_release);
+  return state;
+}
+
+void TakeGil(PyThreadState* state) {
+  if (in_replica) {
+    internal::Backoff backoff(kTurnWait, /*may_spin=*/true);
+    while ((turn_taken.load() || turn_taken.exchange(true)) && backoff.Spin()) {
+    }
+  }
+  EnterPython([state] { PyEval_RestoreThread(state); });
+  if (doomed.load(std::memory_order_relaxed) != nullptr) DestroyDoomed(nullptr);
+}
+
+// Kept between runs, which is faster and preserves threading.local values.
+class ThreadState {
+ public:
+  ThreadState() {
+    EnterPython([] { PyGILState_Ensure(); });
+    state_ = PyEval_SaveThread();
+  }
+  ThreadState(const ThreadState&) = delete;
+  ThreadState& operator=(const ThreadState&) = delete;
+
+  ~ThreadState() {
+    // A replica may call exit(), and shutting down frees every thread's state.
+    if (in_replica || Py_IsInitialized() == 0) return;
+    EnterPython([this] {
+      PyEval_RestoreThread(state_);
+      PyGILState_Release(PyGILState_UNLOCKED);
+    });
+  }
+
+  PyThreadState* get() const { return state_; }
+
+ private:
+  PyThreadState* state_;
+};
+
+}  // namespace
+
+// Inlined into a destructor, it could terminate without running its cleanup.
+[[gnu::noinline]] void EnterPython(absl::FunctionRef<void()> enter) {
+  absl::Cleanup sleep = [] {
+    while (true) pause();
+  };
+  enter();
+  std::move(sleep).Cancel();
+}
+
+nb::object Call(nb::handle function,
+                std::initializer_list<PyObject*> arguments) {
+  PyObject* result = nullptr;
+  EnterPython([&] {
+    result = PyObject_Vectorcall(function.ptr(), arguments.begin(),
+                                 arguments.size(), nullptr);
+  });
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+void LoadHelpers() {
+  helpers = nb::module_::import_("pardev._convert").release();
+}
+
+nb::object CallHelper(const char* name,
+                      std::initializer_list<PyObject*> arguments) {
+  return Call(nb::getattr(helpers, name), arguments);
+}
+
+GilRelease::GilRelease() : state_(DropGil()) {}
+
+GilRelease::~GilRelease() { TakeGil(state_); }
+
+ReplicaGil::ReplicaGil() {
+  thread_local const ThreadState state;
+  in_replica = true;
+  TakeGil(state.get());
+}
+
+ReplicaGil::~ReplicaGil() {
+  DropGil();
+  in_replica = false;
+}
+
+void DestroyUnderGil(void (*destroy)(void*), void* object) {
+  // PyGILState_Check alone is true once the interpreter is gone.
+  if (PyGILState_GetThisThreadState() != nullptr && PyGILState_Check() != 0) {
+    destroy(object);
+    return;
+  }
+  auto* const entry = new Doomed{destroy, object, doomed.load()};
+  Doomed* head = entry->next;
+  while (!doomed.compare_exchange_weak(head, entry)) entry->next = head;
+  if (head == nullptr && Py_IsInitialized() != 0) {
+    Py_AddPendingCall(DestroyDoomed, nullptr);
+  }
+}
+
+}  // namespace pardev::python

@@ -1,0 +1,201 @@
+#include "python/src/core/session.h"
+
+#include <nanobind/nanobind.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <future>
+#include <memory>
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "pardev/hosts/eager/context.h"
+#include "pardev/parallel_device/device.h"
+#include "pardev/parallel_device/execution.h"
+#include "pardev/parallel_device/launch.h"
+#include "pardev/parallel_device/parallel_device.h"
+#include "pardev/parallel_device/tensor.h"
+#include "python/src/core/errors.h"
+#include "python/src/core/interpreter.h"
+
+namespace pardev::python {
+namespace {
+
+thread_local const Session* thread_owner = nullptr;
+
+// Never destroyed, since their work may outlive the interpreter.
+std::vector<Pending*>& Abandoned() {
+  static auto* const abandoned = new std::vector<Pending*>;
+  return *abandoned;
+}
+
+// For a blocking call that has no way to return early. It runs on a thread of
+// its own, which a signal leaves behind with its token asked to stop.
+template <typename Function>
+auto CallOnHelperThread(Function function) {
+  using Result = decltype(function(std::stop_token()));
+  std::packaged_task<Result(std::stop_token)> task(std::move(function));
+  std::future<Result> result = task.get_future();
+  std::stop_source stop;
+  std::thread(std::move(task), stop.get_token()).detach();
+  absl::Cleanup cancel = [&stop] { stop.request_stop(); };
+  while (WithoutGil([&] {
+           return result.wait_for(absl::ToChronoNanoseconds(kSignalInterval));
+         }) != std::future_status::ready) {
+    CheckSignals();
+  }
+  std::move(cancel).Cancel();
+  return result.get();
+}
+
+}  // namespace
+
+void CheckSignals() {
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+Pending::Pending(std::shared_ptr<Session> session, Execution execution,
+                 uint64_t number)
+    : session_(std::move(session)),
+      execution_(std::move(execution)),
+      number_(number) {}
+
+Pending::~Pending() { session_->pending_.erase(number_); }
+
+void Pending::Abandon::operator()(Pending* pending) const {
+  pending->Cancel();
+  if (pending->IsFinished()) {
+    delete pending;
+  } else {
+    Abandoned().push_back(pending);
+  }
+}
+
+void Pending::DeleteAbandoned() {
+  std::vector<Pending*>& all = Abandoned();
+  if (all.empty()) return;
+  const auto done = std::ranges::partition(
+      all, [](const Pending* pending) { return !pending->IsFinished(); });
+  // Deleting may run Python code, which may come back here.
+  const std::vector<Pending*> finished(done.begin(), done.end());
+  all.erase(done.begin(), done.end());
+  for (const Pending* pending : finished) delete pending;
+}
+
+bool Pending::IsFinished() const {
+  // On the device's own threads, WaitFor is always true.
+  return !session_->OwnsThisThread() &&
+         execution_.WaitFor(absl::ZeroDuration());
+}
+
+bool Pending::WaitFor(absl::Duration duration) const {
+  return WithoutGil([&] { return execution_.WaitFor(duration); });
+}
+
+absl::StatusOr<Tensors> Pending::Join() {
+  while (!WaitFor(kSignalInterval)) CheckSignals();
+  return execution_.Join();
+}
+
+std::shared_ptr<Session> Session::Create(
+    const std::vector<std::string>& components,
+    const ParallelDeviceOptions& options) {
+  std::unique_ptr<Context> context = ValueOrRaise(Context::Create());
+  std::vector<std::shared_ptr<Device>> devices;
+  devices.reserve(components.size());
+  for (const std::string& name : components) {
+    devices.push_back(
+        ValueOrRaise(WithoutGil([&] { return context->FindDevice(name); })));
+  }
+  const auto create = [devices, options](const std::stop_token& /*stop*/ = {}) {
+    return ParallelDevice::Create(devices, options);
+  };
+  return MakeSharedUnderGil<Session>(
+      std::move(context),
+      ValueOrRaise(options.processes.size() > 1 ? CallOnHelperThread(create)
+                                                : WithoutGil(create)));
+}
+
+Session::Session(std::unique_ptr<Context> context,
+                 std::shared_ptr<ParallelDevice> device)
+    : context_(std::move(context)), device_(std::move(device)) {}
+
+Session::~Session() {
+  WithoutGil([this] { device_.reset(); });
+}
+
+void Session::AdoptThread() const { thread_owner = this; }
+
+bool Session::OwnsThisThread() const { return thread_owner == this; }
+
+void Session::CheckCaller() const {
+  RaiseIfError(fork_guard_.Check());
+  if (!OwnsThisThread()) return;
+  Raise(absl::FailedPreconditionError(
+      "a parallel device cannot launch or wait from inside its own work, which "
+      "would deadlock; use the replica's execute and collectives"));
+}
+
+bool Session::IsIdle() {
+  Pending::DeleteAbandoned();
+  return pending_.empty() && !spans_processes();
+}
+
+absl::StatusOr<Tensors> Session::CallWhileIdle(
+    absl::FunctionRef<absl::StatusOr<Tensors>()> call) {
+  ++idle_calls_;
+  return WithoutGil([&] {
+    const absl::Cleanup leave = [this] { --idle_calls_; };
+    return call();
+  });
+}
+
+Pending::Handle Session::Start(std::optional<absl::Duration> timeout,
+                               Starter start) {
+  CheckCaller();
+  Pending::DeleteAbandoned();
+  const uint64_t number = ++started_;
+  pending_.insert(number);
+  absl::Cleanup withdraw = [&] { pending_.erase(number); };
+  const bool has_room =
+      std::cmp_less(number - *pending_.begin(), device_->options().max_pending);
+  const auto start_with = [timeout, start = std::move(start),
+                           self = shared_from_this()](std::stop_token stop) {
+    // Another thread's idle call must not end up behind this execution.
+    while (self->idle_calls_.load() != 0) {
+      std::this_thread::sleep_for(std::chrono::microseconds(20));
+    }
+    return start(*self->device_, {timeout, std::move(stop)});
+  };
+  // A replica of another device that is asked to stop takes this work with it.
+  const std::stop_token outer = internal::Launch::CurrentStopToken();
+  Execution execution = has_room || outer.stop_possible()
+                            ? WithoutGil([&] { return start_with(outer); })
+                            : CallOnHelperThread(start_with);
+  std::move(withdraw).Cancel();
+  return Pending::Handle(
+      new Pending(shared_from_this(), std::move(execution), number));
+}
+
+void Session::Synchronize() {
+  CheckCaller();
+  const auto synchronize =
+      [self = shared_from_this()](const std::stop_token& /*stop*/ = {}) {
+        return self->device_->Synchronize();
+      };
+  // Only the main thread gets signals, and a replica's has a stop token.
+  RaiseIfError(thread_owner == nullptr ? CallOnHelperThread(synchronize)
+                                       : WithoutGil(synchronize));
+}
+
+}  // namespace pardev::python

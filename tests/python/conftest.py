@@ -1,0 +1,54 @@
+import contextlib
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import pardev
+
+
+@pytest.fixture
+def pair():
+    """A device of two CPUs, which must still work when the test is over."""
+    device = pardev.ParallelDevice(["cpu:0", "cpu:1"], timeout=60.0)
+    yield device
+    assert device.all_reduce(device.pack([1, 2])).item() == 3
+
+
+@pytest.fixture
+def raises_error():
+    @contextlib.contextmanager
+    def expect(code, match=None):
+        with pytest.raises(pardev.Error, match=match) as caught:
+            yield
+        assert caught.value.code == code
+
+    return expect
+
+
+@pytest.fixture
+def start_script():
+    """Starts Python on some code, in which `device` has two CPUs."""
+    processes = []
+
+    def start(code):
+        prelude = (
+            "import os, signal, sys, threading, time, numpy as np, pardev\n"
+            "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+            "device = pardev.ParallelDevice(['cpu:0', 'cpu:1'])\n"
+        )
+        processes.append(
+            subprocess.Popen(
+                [sys.executable, "-u", "-c", prelude + textwrap.dedent(code)],
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+        )
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        with process:
+            process.kill()

@@ -1,0 +1,187 @@
+"""Each collective, on the device and on a replica, against NumPy."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import pardev
+
+SIZE = 3
+DTYPES = [*"?bBhHiIqQefd", ml_dtypes.bfloat16]
+OPS = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+# The name, its arguments, and each rank's result for the inputs `xs`.
+CASES = [
+    ("all_reduce", {}, lambda xs: [sum(xs)] * SIZE),
+    ("all_reduce", {"op": "mean"}, lambda xs: [sum(xs) / SIZE] * SIZE),
+    ("reduce", {"root": 1}, lambda xs: [xs[0], sum(xs), xs[2]]),
+    ("broadcast", {}, lambda xs: [xs[0]] * SIZE),
+    ("broadcast", {"root": 2}, lambda xs: [xs[2]] * SIZE),
+    ("all_gather", {}, lambda xs: [np.concatenate(xs)] * SIZE),
+    ("reduce_scatter", {"op": "max"}, lambda xs: np.split(np.max(xs, 0), SIZE)),
+    (
+        "all_to_all",
+        {},
+        lambda xs: list(np.concatenate([np.split(x, SIZE) for x in xs], axis=1)),
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def trio():
+    return pardev.ParallelDevice([f"cpu:{i}" for i in range(SIZE)], timeout=60)
+
+
+def inputs(shape, dtype=np.float32):
+    return list(np.random.default_rng(0).integers(0, 5, (SIZE, *shape)).astype(dtype))
+
+
+def assert_all_equal(results, expected):
+    for result, wanted in zip(results, expected, strict=True):
+        assert_array_equal(np.asarray(result), wanted, strict=True)
+
+
+def on_device(device, name, xs, arguments, outs=None):
+    result = getattr(device, name)(device.pack(xs), **arguments, out=outs)
+    return device.unpack(result) if outs is None else result
+
+
+def on_replicas(device, name, xs, arguments, outs=None):
+    def call(replica):
+        out = None if outs is None else outs[replica.rank]
+        return getattr(replica, name)(xs[replica.rank], **arguments, out=out)
+
+    return device.run(call)
+
+
+both_ways = pytest.mark.parametrize("call", [on_device, on_replicas])
+
+
+@both_ways
+@pytest.mark.parametrize("shape", [(6, 2), (0, 2), (3, 0), (30003,)])
+@pytest.mark.parametrize(("name", "arguments", "reference"), CASES)
+def test_values(trio, call, shape, name, arguments, reference):
+    xs = inputs(shape)
+    expected = reference(inputs(shape))
+    results = call(trio, name, xs, arguments)
+    assert_all_equal(results, expected)
+    assert not any(np.shares_memory(r, x) for r in results for x in xs)
+
+    for step in (1, -2):
+        whole = [np.full((*e.shape, 2), -7, e.dtype) for e in expected]
+        outs = [
+            np.full_like(e, -7) if step == 1 else w[::-1, ..., 0]
+            for e, w in zip(expected, whole, strict=True)
+        ]
+        results = call(trio, name, xs, arguments, outs)
+        assert all(result is out for result, out in zip(results, outs, strict=True))
+        assert_all_equal(outs, expected)
+        assert all((w[..., 1] == -7).all() for w in whole)
+    assert_all_equal(xs, inputs(shape))
+
+    # In place, or else into the start of the input.
+    if len(expected[0]) <= shape[0]:
+        outs = xs if expected[0].shape == shape else [x[: len(x) // SIZE] for x in xs]
+        call(trio, name, xs, arguments, outs)
+        assert_all_equal(outs, expected)
+
+
+@both_ways
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_dtype_and_reduction(trio, call, dtype):
+    xs = inputs((37,), dtype)
+    for op, function in OPS.items():
+        if op in ("and", "or", "xor") and xs[0].dtype.kind not in "biu":
+            continue
+        expected = functools.reduce(function, xs)
+        assert_all_equal(call(trio, "all_reduce", xs, {"op": op}), [expected] * SIZE)
+
+
+@both_ways
+def test_uneven_rows(trio, call):
+    xs = [np.full((rows, 2), rows) for rows in (2, 0, 3)]
+    assert_all_equal(call(trio, "all_gather", xs, {}), [np.concatenate(xs)] * SIZE)
+    assert_all_equal(call(trio, "all_gather", [4, 5, 6], {}), [[4, 5, 6]] * SIZE)
+    xs = inputs((4,))
+    assert_all_equal(call(trio, "reduce_scatter", xs, {}), np.array_split(sum(xs), 3))
+
+
+def test_out_may_be_a_parallel_tensor(pair):
+    a, b = np.array([1, 2]), np.array([10, 20])
+    x = pair.pack([a, b])
+    assert pair.all_reduce(x, out=x) is x
+    pair.run(lambda replica: replica.all_reduce(x, out=x))
+    assert a.tolist() == b.tolist() == [22, 44]
+
+
+def test_transfers(trio):
+    moved = trio.send_receive(trio.pack([[1], [2], [3, 4]]), source=2, to=0)
+    assert [part.tolist() for part in trio.unpack(moved)] == [[3, 4], [2], [3, 4]]
+
+    def ring(replica):
+        x = np.array([replica.rank])
+        after, before = (replica.rank + 1) % SIZE, (replica.rank - 1) % SIZE
+        return replica.send_receive(x, to=after, source=before, out=x).item()
+
+    assert trio.run(ring) == [2, 0, 1]
+
+    def scatter(replica):
+        if replica.rank == 0:
+            replica.send([1.5, 2.5], to=1)
+            return replica.send(np.int8(7), to=2)
+        if replica.rank == 1:
+            return replica.receive(0, [2], "float64").tolist()
+        return replica.receive(0, out=np.zeros((), np.int8)).tolist()
+
+    assert trio.run(scatter) == [None, [1.5, 2.5], 7]
+
+
+def test_barrier(trio):
+    arrived = []
+
+    def meet(replica):
+        arrived.append(replica.rank)
+        replica.barrier()
+        return len(arrived)
+
+    assert trio.run(meet) == [SIZE] * SIZE
+    trio.barrier()
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("name", "xs", "arguments", "outs", "text"),
+    [
+        ("all_reduce", [np.ones(2), np.ones(3)], {}, None, r"float64\[3\]"),
+        ("all_reduce", [1, 2], {"op": "avg"}, None, "must be one of sum, prod"),
+        ("all_reduce", [1.0, 2.0], {"op": "xor"}, None, "xor"),
+        ("broadcast", [1, 2], {"root": 2}, None, "no rank 2"),
+        ("reduce_scatter", [1, 2], {}, None, "scalar"),
+        ("all_to_all", [[1], [2]], {}, None, "evenly"),
+        ("send_receive", [1, 2], {"source": 0, "to": 5}, None, "rank 5"),
+        ("all_reduce", [[1.0], [2.0]], {}, [np.ones(2)] * 2, r"out is float64\[2\]"),
+        ("all_reduce", [[1], [2]], {}, [np.ones(1)] * 2, "result is int64"),
+        ("all_reduce", [[1], [2]], {}, [[0], [0]], "cannot write to this list"),
+    ],
+)
+def test_bad_calls(pair, raises_error, call, name, xs, arguments, outs, text):
+    with raises_error("INVALID_ARGUMENT", text):
+        call(pair, name, xs, arguments, outs)
+
+
+def test_an_unpacked_input_is_mirrored_but_a_list_of_arrays_is_refused(
+    pair, raises_error
+):
+    assert pair.all_reduce([1, 2]).tolist() == [2, 4]
+    with raises_error("INVALID_ARGUMENT", "pack them"):
+        pair.all_reduce([np.ones(2), np.ones(2)])

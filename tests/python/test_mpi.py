@@ -1,0 +1,93 @@
+"""A device that spans processes. Each test runs a function of this file in two."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import pardev
+
+
+def spans_the_world():
+    device = pardev.ParallelDevice(["cpu:0", "cpu:1"][: pardev.index_on_host() + 1])
+    assert (device.backend, device.global_size) == ("mpi", 3)
+    ranks = [[0], [1, 2]][device.first_rank]
+    assert [part.item() for part in device.unpack(device.device_ids)] == ranks
+
+    x = device.pack([np.full(rank + 1, rank) for rank in ranks])
+    assert device.all_gather(x).tolist() == [0, 1, 1, 2, 2, 2]
+    moved = device.send_receive(device.device_ids, source=2, to=0)
+    assert device.all_gather(moved).tolist() == [2, 1, 2]
+
+    def step(replica):
+        x = np.full(100_000, 10.0**replica.rank)
+        replica.all_reduce(x, out=x)
+        return replica.rank, set(x), replica.broadcast(replica.rank, root=2).item()
+
+    assert device.run(step) == [(rank, {111}, 2) for rank in ranks]
+    assert pardev.ParallelDevice(["cpu:0"], communicator="self").global_size == 1
+
+
+def fails_everywhere_and_recovers():
+    device = pardev.ParallelDevice(["cpu:0"], timeout=60)
+    at_fault = device.first_rank == 1
+
+    def step(replica):
+        if at_fault:
+            raise KeyError("missing")
+        replica.barrier()
+
+    with pytest.raises(KeyError if at_fault else pardev.Error, match="missing"):
+        device.run(step)
+    with pytest.raises(pardev.Error, match="not supported"):
+        device.all_reduce("text" if at_fault else 1)
+    with pytest.raises(pardev.Error, match="disagree"):
+        device.all_reduce([1, 2] if at_fault else [1])
+    assert device.all_reduce(device.first_rank + 1).item() == 3
+
+
+def joins_a_communicator_of_mpi4py():
+    from mpi4py import MPI
+
+    reverse = MPI.COMM_WORLD.Split(key=-MPI.COMM_WORLD.rank)
+    device = pardev.ParallelDevice(["cpu:0"], communicator=reverse)
+    assert device.all_gather(MPI.COMM_WORLD.rank).tolist() == [1, 0]
+    assert pardev.ParallelDevice(["cpu:0"], communicator=MPI.COMM_SELF).global_size == 1
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="mpirun is not installed")
+@pytest.mark.parametrize(
+    "function",
+    [spans_the_world, fails_everywhere_and_recovers, joins_a_communicator_of_mpi4py],
+)
+def test_in_two_processes(function):
+    open_mpi = {
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_btl": "self,vader",
+        "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
+        "OMPI_MCA_hwloc_base_binding_policy": "none",
+        "OMPI_MCA_oob_tcp_if_include": "lo",
+        "OMPI_MCA_pml": "ob1",
+        "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    }
+    result = subprocess.run(
+        ["mpirun", "-n", "2", sys.executable, __file__, function.__name__],
+        env=os.environ | open_mpi | {"MPIEXEC_TIMEOUT": "200"},
+        capture_output=True,
+        text=True,
+    )
+    assert (result.returncode, result.stdout.count("passed")) == (0, 2), result.stderr
+
+
+def test_mpi_is_not_loaded_without_a_launcher(start_script):
+    code = "print('libmpi' in open('/proc/self/maps').read(), device.global_size)"
+    assert start_script(code).communicate(timeout=60) == ("False 2\n", "")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
+    print("passed")
