@@ -4,6 +4,10 @@ pardev_program(pardev_bench
   LIBRARIES pardev::pardev)
 target_include_directories(pardev_bench PRIVATE ${PROJECT_SOURCE_DIR})
 
+pardev_program(pardev_step_bench SOURCES harness.cc training_step.cc
+  LIBRARIES pardev::pardev)
+target_include_directories(pardev_step_bench PRIVATE ${PROJECT_SOURCE_DIR})
+
 add_subdirectory(perf)
 
 if(PARDEV_HAS_CUDA AND PARDEV_NCCL_INCLUDE_DIR)
