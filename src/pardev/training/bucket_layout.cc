@@ -1,26 +1,20 @@
 #include "pardev/training/bucket_layout.h"
 
 #include <algorithm>
-#include <any>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <numeric>
 #include <utility>
 
-#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/tensor_spec.h"
-#include "pardev/device_thread/status_macros.h"
-#include "pardev/parallel_device/executor.h"
-#include "pardev/parallel_device/op.h"
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
-#include "pardev/training/op_names.h"
 
 namespace pardev::internal {
 
@@ -76,30 +70,6 @@ BucketLayout::Piece BucketLayout::PieceFor(size_t variable,
   return {.size = end - begin,
           .offset_in_variable = begin - place.offset,
           .offset_in_shard = begin - shard.begin};
-}
-
-absl::StatusOr<Tensor> NewBuffer(Executor& executor, DType dtype,
-                                 int64_t size) {
-  return executor.ExecuteOne(
-      {op_names::kEmpty, {{"dtype", dtype}, {"shape", Shape{size}}}}, {});
-}
-
-absl::StatusOr<Tensor> Slice(Executor& executor, const Tensor& x,
-                             int64_t offset, Shape shape) {
-  return executor.ExecuteOne(
-      {op_names::kSlice, {{"offset", offset}, {"shape", std::move(shape)}}},
-      {x});
-}
-
-absl::StatusOr<Tensors> Write(Executor& executor, const Tensor& buffer,
-                              int64_t offset, Shape shape, const Op& op,
-                              absl::Span<const Tensor> inputs) {
-  Op write = {op_names::kWrite,
-              {{"offset", offset}, {"shape", std::move(shape)}}};
-  write.attributes.Set("op", std::any(op));
-  absl::InlinedVector<Tensor, 6> all = {buffer};
-  all.insert(all.end(), inputs.begin(), inputs.end());
-  return executor.Execute(write, all);
 }
 
 }  // namespace pardev::internal

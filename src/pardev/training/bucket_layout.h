@@ -1,5 +1,3 @@
-// Where each variable lies in the flat buckets, and ops on parts of those.
-
 #ifndef PARDEV_TRAINING_BUCKET_LAYOUT_H_
 #define PARDEV_TRAINING_BUCKET_LAYOUT_H_
 
@@ -11,13 +9,12 @@
 #include "absl/types/span.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/tensor_spec.h"
-#include "pardev/parallel_device/executor.h"
-#include "pardev/parallel_device/op.h"
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
 
 namespace pardev::internal {
 
+// Where each variable lies in the flat buckets.
 struct BucketLayout {
   struct Bucket {
     DType dtype;
@@ -52,19 +49,6 @@ struct BucketLayout {
   std::vector<Bucket> buckets;
   std::vector<Place> places;
 };
-
-// An uninitialized flat tensor.
-absl::StatusOr<Tensor> NewBuffer(Executor& executor, DType dtype, int64_t size);
-
-// A view of the elements of `x` from `offset` on.
-absl::StatusOr<Tensor> Slice(Executor& executor, const Tensor& x,
-                             int64_t offset, Shape shape);
-
-// Runs `op` with its first output, of `shape`, at `offset` in `buffer`, which
-// nothing else may hold yet. Returns its other outputs.
-absl::StatusOr<Tensors> Write(Executor& executor, const Tensor& buffer,
-                              int64_t offset, Shape shape, const Op& op,
-                              absl::Span<const Tensor> inputs);
 
 }  // namespace pardev::internal
 

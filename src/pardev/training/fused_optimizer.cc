@@ -25,6 +25,7 @@
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
 #include "pardev/training/bucket_layout.h"
+#include "pardev/training/buffers.h"
 #include "pardev/training/gradient_accumulator.h"
 #include "pardev/training/gradient_tape.h"
 #include "pardev/training/op_names.h"

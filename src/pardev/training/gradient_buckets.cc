@@ -9,7 +9,6 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
-#include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/communicator.h"
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/status_macros.h"
@@ -17,6 +16,7 @@
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
 #include "pardev/training/bucket_layout.h"
+#include "pardev/training/buffers.h"
 #include "pardev/training/census.h"
 #include "pardev/training/op_names.h"
 
@@ -38,8 +38,7 @@ absl::Status GradientBuckets::Begin(uint64_t course) {
     return absl::OkStatus();
   }
   PARDEV_ASSIGN_OR_RETURN(const Communicator* peers, replica_.communicator());
-  if (peers->backend() == BackendName(BackendKind::kCuda) ||
-      peers->backend() == BackendName(BackendKind::kNccl)) {
+  if (RunsOnGpus(*peers)) {
     PARDEV_ASSIGN_OR_RETURN(overlaps_, AllAgree(replica_, course));
   }
   return absl::OkStatus();
@@ -119,8 +118,9 @@ absl::Status GradientBuckets::FillAbsent(size_t bucket) {
 absl::Status GradientBuckets::Reduce(size_t bucket) {
   if (replica_.size() == 1) return absl::OkStatus();
   Tensor& flat = buckets_[bucket];
-  PARDEV_ASSIGN_OR_RETURN(
-      flat, scatter_ ? replica_.ReduceScatter(flat) : replica_.AllReduce(flat));
+  if (!scatter_) return AllReduceBuffer(replica_, flat);
+  // Not in place, so that the rest of the bucket is freed.
+  PARDEV_ASSIGN_OR_RETURN(flat, replica_.ReduceScatter(flat));
   return absl::OkStatus();
 }
 

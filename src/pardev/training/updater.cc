@@ -25,6 +25,7 @@
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
 #include "pardev/training/bucket_layout.h"
+#include "pardev/training/buffers.h"
 #include "pardev/training/fused_optimizer.h"
 #include "pardev/training/gradient_buckets.h"
 #include "pardev/training/op_names.h"
@@ -349,14 +350,13 @@ absl::Status Updater::StepShards(Replica& replica,
                             [&](size_t i) { return pieces[i] == nullptr; })) {
       continue;
     }
-    PARDEV_ASSIGN_OR_RETURN(
-        const Tensor shard,
-        NewBuffer(replica, bucket.dtype, layout->ShardFor(b, replica).size));
+    PARDEV_ASSIGN_OR_RETURN(Tensor whole,
+                            NewBuffer(replica, bucket.dtype, bucket.size));
     for (const size_t i : bucket.variables) {
       PARDEV_RETURN_IF_ERROR(StepPiece(replica, i, pieces[i], planned[1],
-                                       updated, shard, assignments));
+                                       updated, whole, assignments));
     }
-    PARDEV_ASSIGN_OR_RETURN(const Tensor whole, replica.AllGather(shard));
+    PARDEV_RETURN_IF_ERROR(AllGatherBuffer(replica, whole));
     for (const size_t i : bucket.variables) {
       const BucketLayout::Place& place = layout->places[i];
       assignments.push_back(variables[i]);
@@ -368,22 +368,23 @@ absl::Status Updater::StepShards(Replica& replica,
   return replica.Execute({op::kAssign}, assignments).status();
 }
 
-// Writes the next weights into `shard`, and adds the next slots to
+// Writes the next weights into `bucket`, and adds the next slots to
 // `assignments`.
 absl::Status Updater::StepPiece(Replica& replica, size_t variable,
                                 const Tensor& gradient, const Tensor& plan,
-                                const Op& updated, const Tensor& shard,
+                                const Op& updated, const Tensor& bucket,
                                 Tensors& assignments) const {
   const BucketLayout::Piece piece = layout->PieceFor(variable, replica);
   if (piece.size == 0) return absl::OkStatus();
   const Shape shape = {piece.size};
+  const int64_t offset =
+      layout->places[variable].offset + piece.offset_in_variable;
   PARDEV_ASSIGN_OR_RETURN(Tensor weights,
                           ReadVariable(replica, variables[variable]));
   PARDEV_ASSIGN_OR_RETURN(
       weights, Slice(replica, weights, piece.offset_in_variable, shape));
   if (gradient == nullptr) {
-    return Write(replica, shard, piece.offset_in_shard, shape, {op::kIdentity},
-                 {weights})
+    return Write(replica, bucket, offset, shape, {op::kIdentity}, {weights})
         .status();
   }
   PARDEV_ASSIGN_OR_RETURN(
@@ -393,9 +394,8 @@ absl::Status Updater::StepPiece(Replica& replica, size_t variable,
   for (const Tensor& slot : slots[variable]) {
     PARDEV_ASSIGN_OR_RETURN(inputs.emplace_back(), ReadVariable(replica, slot));
   }
-  PARDEV_ASSIGN_OR_RETURN(
-      const Tensors next,
-      Write(replica, shard, piece.offset_in_shard, shape, updated, inputs));
+  PARDEV_ASSIGN_OR_RETURN(const Tensors next, Write(replica, bucket, offset,
+                                                    shape, updated, inputs));
   for (size_t i = 0; i < next.size(); ++i) {
     assignments.insert(assignments.end(), {slots[variable][i], next[i]});
   }

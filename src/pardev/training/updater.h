@@ -79,7 +79,7 @@ class Updater {
                           const Tensors& planned, const Op& updated) const;
   absl::Status StepPiece(Replica& replica, size_t variable,
                          const Tensor& gradient, const Tensor& plan,
-                         const Op& updated, const Tensor& shard,
+                         const Op& updated, const Tensor& bucket,
                          Tensors& assignments) const;
 };
 

@@ -59,7 +59,9 @@ HWY_FLATTEN void Dropout(training::DropoutMask<T> mask, const T* HWY_RESTRICT x,
     for (size_t done = 0; done < row_size;) {
       const size_t size = std::min(row_size - done, kBlocks * kPerBlock);
       const auto first = static_cast<uint32_t>(done / kPerBlock);
-      for (uint32_t block = 0; block < kBlocks; ++block) {
+      const auto blocks =
+          static_cast<uint32_t>((size + kPerBlock - 1) / kPerBlock);
+      for (uint32_t block = 0; block < blocks; ++block) {
         const elements::RandomBlock drawn =
             mask.Bits(static_cast<uint32_t>(row), first + block);
         for (size_t i = 0; i < kPerBlock; ++i) {
