@@ -10,6 +10,14 @@ pardev_test_suite(training_classifier SOURCES classifier.cc
 pardev_test(optimizer_test SOURCES layers_test.cc optimizer_test.cc
   LIBRARIES training_classifier)
 
+if(PARDEV_HAS_CUDA)
+  pardev_gpu_test(training_gpu_test SOURCES gpu_test.cc
+    LIBRARIES training_classifier)
+  if(PARDEV_NCCL_INCLUDE_DIR)
+    target_compile_definitions(training_gpu_test_objects PRIVATE PARDEV_TESTS_NCCL)
+  endif()
+endif()
+
 if(PARDEV_BUILD_PROGRAMS)
   find_package(nlohmann_json CONFIG REQUIRED)
   pardev_test(train_program_test SOURCES train_program_test.cc

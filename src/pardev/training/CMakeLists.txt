@@ -11,7 +11,7 @@ pardev_library(training
           gradient_registry.h gradient_sync.h gradient_tape.h idx.h optimizer.h
           sgd.h
   PUBLIC pardev::parallel_device
-  PRIVATE absl::memory ZLIB::ZLIB
+  PRIVATE absl::cleanup absl::memory pardev::cuda ZLIB::ZLIB
 
   # Data and storage.
   SOURCES atomic_file.cc batches.cc file.cc safetensors.cc safetensors_header.cc

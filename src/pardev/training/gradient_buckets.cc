@@ -5,11 +5,13 @@
 #include <cstdint>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
 #include "pardev/collectives/communicator.h"
+#include "pardev/cuda/device.h"
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/parallel_device/op.h"
@@ -60,7 +62,7 @@ absl::Status GradientBuckets::Complete(size_t source) {
   while (reduced_ < buckets_.size() &&
          completed_[reduced_] == layout_.buckets[reduced_].variables.size()) {
     PARDEV_RETURN_IF_ERROR(FillAbsent(reduced_));
-    PARDEV_RETURN_IF_ERROR(Reduce(reduced_++));  // SIDE
+    PARDEV_RETURN_IF_ERROR(ReduceAside(reduced_++));
   }
   return absl::OkStatus();
 }
@@ -122,6 +124,17 @@ absl::Status GradientBuckets::Reduce(size_t bucket) {
   // Not in place, so that the rest of the bucket is freed.
   PARDEV_ASSIGN_OR_RETURN(flat, replica_.ReduceScatter(flat));
   return absl::OkStatus();
+}
+
+// On the thread's other stream. The bucket's memory orders that stream after
+// the kernels that filled it, and this one after the reduction once it is read.
+absl::Status GradientBuckets::ReduceAside(size_t bucket) {
+  const int gpu = *replica_.device().traits().cuda_device;
+  PARDEV_RETURN_IF_ERROR(cuda::SwapCurrentStream(gpu));
+  const absl::Cleanup swap_back = [gpu] {
+    cuda::SwapCurrentStream(gpu).IgnoreError();
+  };
+  return Reduce(bucket);
 }
 
 }  // namespace pardev::internal

@@ -48,6 +48,7 @@ class GradientBuckets final : public GradientSink {
                              absl::Span<const Tensor> inputs);
   absl::Status FillAbsent(size_t bucket);
   absl::Status Reduce(size_t bucket);
+  absl::Status ReduceAside(size_t bucket);
 
   Replica& replica_;
   const BucketLayout& layout_;
