@@ -3,8 +3,11 @@ pardev_test(training_test
           sync_and_sgd_test.cc
   LIBRARIES pardev::pardev ZLIB::ZLIB)
 
-pardev_test(storage_test SOURCES data_test.cc
+pardev_test(storage_test SOURCES checkpoint_test.cc data_test.cc
   LIBRARIES pardev::pardev ZLIB::ZLIB)
+set(test_files PARDEV_TEST_FILES="${CMAKE_CURRENT_SOURCE_DIR}/files")
+target_compile_definitions(storage_test PRIVATE ${test_files})
+
 pardev_test_suite(training_classifier SOURCES classifier.cc
   LIBRARIES pardev::eager pardev::training)
 pardev_test(optimizer_test SOURCES layers_test.cc optimizer_test.cc
@@ -20,10 +23,11 @@ endif()
 
 if(PARDEV_BUILD_PROGRAMS)
   find_package(nlohmann_json CONFIG REQUIRED)
-  pardev_test(train_program_test SOURCES train_program_test.cc
+  pardev_test(train_program_test
+    SOURCES train_program_test.cc
     LIBRARIES absl::strings nlohmann_json::nlohmann_json ZLIB::ZLIB)
   target_compile_definitions(train_program_test PRIVATE
-    PARDEV_TRAIN="$<TARGET_FILE:pardev_train>")
+    PARDEV_TRAIN="$<TARGET_FILE:pardev_train>" ${test_files})
   add_dependencies(train_program_test pardev_train)
 
   if(PARDEV_HAS_CUDA)

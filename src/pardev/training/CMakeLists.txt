@@ -14,7 +14,8 @@ pardev_library(training
   PRIVATE absl::cleanup absl::memory pardev::cuda ZLIB::ZLIB
 
   # Data and storage.
-  SOURCES atomic_file.cc batches.cc file.cc safetensors.cc safetensors_header.cc
-          tensor_bytes.cc
-  HEADERS batches.h safetensors.h
+  SOURCES atomic_file.cc batches.cc checkpoint.cc checkpoint_format.cc
+          checkpoint_transport.cc file.cc processes.cc safetensors.cc
+          safetensors_header.cc tensor_bytes.cc
+  HEADERS batches.h checkpoint.h processes.h safetensors.h
   PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
