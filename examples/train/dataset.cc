@@ -1,17 +1,19 @@
 #include "dataset.h"
 
+#include <zlib.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <string>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/strings/str_cat.h"
-#include "absl/strings/string_view.h"
+#include "absl/strings/str_format.h"
 #include "absl/types/span.h"
+#include "arrays.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
@@ -21,7 +23,6 @@
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
-#include "pardev/training/idx.h"
 
 namespace train {
 namespace {
@@ -30,49 +31,9 @@ namespace ops = pardev::ops;
 using pardev::DType;
 using pardev::Tensor;
 
-struct IdxFile {
-  std::filesystem::path path;
-  Tensor tensor;
-  pardev::TensorSpec spec;
-
-  template <typename... Parts>
-  absl::Status Error(const Parts&... parts) const {
-    return absl::InvalidArgumentError(
-        absl::StrCat(path.string(), ": ", parts...));
-  }
-};
-
-absl::StatusOr<IdxFile> Read(const std::filesystem::path& folder,
-                             absl::string_view name, pardev::Device& device) {
-  IdxFile file;
-  PARDEV_ASSIGN_OR_RETURN(file.path, pardev::FindIdx(folder, name));
-  PARDEV_ASSIGN_OR_RETURN(file.tensor, pardev::ReadIdx(file.path, device));
-  PARDEV_ASSIGN_OR_RETURN(file.spec, file.tensor->spec());
-  return file;
-}
-
-absl::StatusOr<Tensor> CheckedLabels(const IdxFile& file, int64_t images) {
-  if (file.spec.shape.size() != 1 || pardev::IsFloat(file.spec.dtype)) {
-    return file.Error("holds ", file.spec.ToString(),
-                      ", not a list of integer labels");
-  }
-  if (file.spec.shape[0] != images) {
-    return file.Error("holds ", file.spec.shape[0], " labels for ", images,
-                      " images");
-  }
-  PARDEV_ASSIGN_OR_RETURN(Tensor labels, ops::Cast(*file.tensor->device(),
-                                                   file.tensor, DType::kInt64));
-  PARDEV_ASSIGN_OR_RETURN(const std::vector<int64_t> values,
-                          pardev::ToVector<int64_t>(labels));
-  for (size_t i = 0; i < values.size(); ++i) {
-    if (values[i] < 0 || values[i] >= kClasses) {
-      return file.Error("label ", values[i], " of example ", i,
-                        " is out of range; the classes are 0 to ",
-                        kClasses - 1);
-    }
-  }
-  return labels;
-}
+// Labels below this are always taken for classes. A larger one, beyond even the
+// number of examples, is more likely an identifier.
+constexpr int64_t kPlausibleClasses = 1 << 16;
 
 // Copies `tensor` once to each device, however often that is listed.
 absl::StatusOr<Tensor> Distribute(const Tensor& tensor,
@@ -89,73 +50,92 @@ absl::StatusOr<Tensor> Distribute(const Tensor& tensor,
   return device.Pack(parts);
 }
 
-absl::StatusOr<Examples> LoadExamples(const std::filesystem::path& folder,
-                                      absl::string_view split,
-                                      pardev::Device& host,
-                                      pardev::ParallelDevice& device) {
-  PARDEV_ASSIGN_OR_RETURN(
-      const IdxFile image_file,
-      Read(folder, absl::StrCat(split, "-images-idx3-ubyte"), host));
-  PARDEV_ASSIGN_OR_RETURN(const int64_t pixels,
-                          pardev::ElementCount(image_file.spec.shape));
-  if (image_file.spec.shape.size() < 2 || pixels == 0) {
-    return image_file.Error("holds no images, but ",
-                            image_file.spec.ToString());
-  }
-  Examples examples;
-  examples.count = image_file.spec.shape[0];
-  examples.features = pixels / examples.count;
-  PARDEV_ASSIGN_OR_RETURN(const Tensor images,
-                          ops::Reshape(host, image_file.tensor,
-                                       {examples.count, examples.features}));
-  PARDEV_ASSIGN_OR_RETURN(examples.images, Distribute(images, device));
+template <typename T>
+absl::StatusOr<Tensor> Distribute(const std::vector<T>& values,
+                                  pardev::Device& host,
+                                  pardev::ParallelDevice& device) {
+  PARDEV_ASSIGN_OR_RETURN(const Tensor tensor,
+                          pardev::MakeTensor<T>(host, values));
+  return Distribute(tensor, device);
+}
 
+std::string Fingerprint(const Array& inputs,
+                        const std::vector<int64_t>& labels) {
+  const size_t bytes =
+      inputs.rows * inputs.width * pardev::ElementSize(inputs.spec.dtype);
+  uLong crc =
+      crc32_z(0, static_cast<const Bytef*>(inputs.tensor->data()), bytes);
+  crc = crc32_z(crc, reinterpret_cast<const Bytef*>(labels.data()),
+                labels.size() * sizeof(int64_t));
+  return absl::StrFormat("%s[%d, %d] with CRC %08x",
+                         pardev::DTypeName(inputs.spec.dtype), inputs.rows,
+                         inputs.width, crc);
+}
+
+// Raises `classes` to cover the labels.
+absl::StatusOr<Examples> MakeExamples(const Array& inputs, const Array& labels,
+                                      int64_t max_classes, bool fingerprint,
+                                      pardev::ParallelDevice& device,
+                                      int64_t& classes) {
+  pardev::Device& host = *inputs.tensor->device();
+  Examples examples = {.count = inputs.rows};
+  PARDEV_ASSIGN_OR_RETURN(const std::vector<int64_t> numbers,
+                          ClassesOf(labels, max_classes));
+  classes = std::max({classes, labels.width, std::ranges::max(numbers) + 1});
+  if (fingerprint) examples.fingerprint = Fingerprint(inputs, numbers);
+  PARDEV_ASSIGN_OR_RETURN(examples.labels, Distribute(numbers, host, device));
   PARDEV_ASSIGN_OR_RETURN(
-      const IdxFile label_file,
-      Read(folder, absl::StrCat(split, "-labels-idx1-ubyte"), host));
-  PARDEV_ASSIGN_OR_RETURN(const Tensor labels,
-                          CheckedLabels(label_file, examples.count));
-  PARDEV_ASSIGN_OR_RETURN(examples.labels, Distribute(labels, device));
+      const Tensor table,
+      ops::Reshape(host, inputs.tensor, {inputs.rows, inputs.width}));
+  PARDEV_ASSIGN_OR_RETURN(examples.inputs, Distribute(table, device));
   return examples;
 }
 
-// The mean of evenly spaced images. Pixels that are all positive make SGD
+// The mean of evenly spaced examples. Inputs that are all positive make SGD
 // swing; subtracting this steadies it.
-absl::StatusOr<Tensor> Center(pardev::ParallelDevice& device,
-                              const Examples& examples) {
+absl::StatusOr<std::vector<float>> Center(const Array& inputs) {
   constexpr int64_t kMaxSample = 1000;
-  const int64_t size = std::min(kMaxSample, examples.count);
+  pardev::Device& host = *inputs.tensor->device();
+  const int64_t size = std::min(kMaxSample, inputs.rows);
   std::vector<int64_t> rows(size);
-  for (int64_t i = 0; i < size; ++i) rows[i] = i * examples.count / size;
+  for (int64_t i = 0; i < size; ++i) rows[i] = i * inputs.rows / size;
   PARDEV_ASSIGN_OR_RETURN(const Tensor indices,
-                          pardev::MakeTensor<int64_t>(device, rows));
+                          pardev::MakeTensor<int64_t>(host, rows));
   PARDEV_ASSIGN_OR_RETURN(Tensor sample,
-                          ops::Gather(device, examples.images, indices));
-  PARDEV_ASSIGN_OR_RETURN(sample, ops::Cast(device, sample, DType::kFloat32));
-  return ops::Mean(device, sample, {0});
+                          ops::Gather(host, inputs.tensor, indices));
+  PARDEV_ASSIGN_OR_RETURN(sample, ops::Cast(host, sample, DType::kFloat32));
+  PARDEV_ASSIGN_OR_RETURN(sample, ops::Mean(host, sample, {0}));
+  return pardev::ToVector<float>(sample);
 }
 
 }  // namespace
 
-absl::StatusOr<Dataset> LoadDataset(const std::filesystem::path& folder,
-                                    pardev::Device& host,
+absl::StatusOr<Dataset> LoadDataset(const std::filesystem::path& path,
+                                    bool fingerprints, pardev::Device& host,
                                     pardev::ParallelDevice& device) {
-  Dataset data;
-  PARDEV_ASSIGN_OR_RETURN(data.train,
-                          LoadExamples(folder, "train", host, device));
-  PARDEV_ASSIGN_OR_RETURN(data.test,
-                          LoadExamples(folder, "t10k", host, device));
-  if (data.train.features != data.test.features) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        folder.string(), ": training images have ", data.train.features,
-        " pixels, but test images have ", data.test.features));
-  }
-  PARDEV_ASSIGN_OR_RETURN(data.train.center, Center(device, data.train));
-  data.test.center = data.train.center;
+  PARDEV_ASSIGN_OR_RETURN(const Arrays arrays, ReadArrays(path, host));
+  Dataset data = {.features = arrays.train_x.width};
+  const int64_t max_classes =
+      std::max({kPlausibleClasses, arrays.train_y.width,
+                arrays.train_x.rows + arrays.test_x.rows});
+  PARDEV_ASSIGN_OR_RETURN(
+      data.train, MakeExamples(arrays.train_x, arrays.train_y, max_classes,
+                               fingerprints, device, data.classes));
+  PARDEV_ASSIGN_OR_RETURN(
+      data.test, MakeExamples(arrays.test_x, arrays.test_y, max_classes,
+                              fingerprints, device, data.classes));
+
+  PARDEV_ASSIGN_OR_RETURN(const std::vector<float> center,
+                          Center(arrays.train_x));
+  PARDEV_ASSIGN_OR_RETURN(const std::vector<float> scales,
+                          ScalesOf(arrays.train_x, center));
+  PARDEV_RETURN_IF_ERROR(CheckFinite(arrays.test_x));
+  PARDEV_ASSIGN_OR_RETURN(data.center, Distribute(center, host, device));
+  PARDEV_ASSIGN_OR_RETURN(data.scale, Distribute(scales, host, device));
   return data;
 }
 
-absl::StatusOr<Batch> GatherBatch(pardev::Replica& replica,
+absl::StatusOr<Batch> GatherBatch(pardev::Replica& replica, const Dataset& data,
                                   const Examples& examples,
                                   absl::Span<const int64_t> rows) {
   PARDEV_ASSIGN_OR_RETURN(const Tensor indices,
@@ -163,18 +143,11 @@ absl::StatusOr<Batch> GatherBatch(pardev::Replica& replica,
   Batch batch;
   PARDEV_ASSIGN_OR_RETURN(batch.labels,
                           ops::Gather(replica, examples.labels, indices));
-  PARDEV_ASSIGN_OR_RETURN(const Tensor pixels,
-                          ops::Gather(replica, examples.images, indices));
-  PARDEV_ASSIGN_OR_RETURN(batch.images,
-                          ops::Cast(replica, pixels, DType::kFloat32));
-  PARDEV_ASSIGN_OR_RETURN(batch.images,
-                          ops::Sub(replica, batch.images, examples.center));
-  if (pixels->dtype() == DType::kUint8) {
-    PARDEV_ASSIGN_OR_RETURN(const Tensor scale,
-                            ops::Fill(replica, {DType::kFloat32}, 1.0 / 255));
-    PARDEV_ASSIGN_OR_RETURN(batch.images,
-                            ops::Mul(replica, batch.images, scale));
-  }
+  PARDEV_ASSIGN_OR_RETURN(Tensor x,
+                          ops::Gather(replica, examples.inputs, indices));
+  PARDEV_ASSIGN_OR_RETURN(x, ops::Cast(replica, x, DType::kFloat32));
+  PARDEV_ASSIGN_OR_RETURN(x, ops::Sub(replica, x, data.center));
+  PARDEV_ASSIGN_OR_RETURN(batch.inputs, ops::Mul(replica, x, data.scale));
   return batch;
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
@@ -13,33 +14,38 @@
 
 namespace train {
 
-inline constexpr int64_t kClasses = 10;
-
 // Parallel tensors, with one copy for all CPUs and one on each GPU.
 struct Examples {
-  pardev::Tensor images;  // [count, features], of the file's element type.
-  pardev::Tensor labels;  // int64[count], each below kClasses.
-  pardev::Tensor center;  // float32[features], near the mean training image.
+  pardev::Tensor inputs;  // [count, features], of the file's element type.
+  pardev::Tensor labels;  // int64[count].
   int64_t count = 0;
-  int64_t features = 0;
+  // Tells them from other examples. Empty unless it was asked for.
+  std::string fingerprint;
 };
 
 struct Dataset {
   Examples train;
   Examples test;
+  int64_t features = 0;
+  int64_t classes = 0;
+  // float32[features]. The model sees (input - center) * scale.
+  pardev::Tensor center;
+  pardev::Tensor scale;
 };
 
-// Reads and checks the four IDX files in `folder` on `host`, a CPU.
-absl::StatusOr<Dataset> LoadDataset(const std::filesystem::path& folder,
-                                    pardev::Device& host,
+// Reads and checks the data at `path` on `host`, a CPU. Involves no other
+// process.
+absl::StatusOr<Dataset> LoadDataset(const std::filesystem::path& path,
+                                    bool fingerprints, pardev::Device& host,
                                     pardev::ParallelDevice& device);
 
 struct Batch {
-  pardev::Tensor images;  // float32, less the center; bytes over 255.
+  pardev::Tensor inputs;  // float32, centered and scaled.
   pardev::Tensor labels;
 };
 
-absl::StatusOr<Batch> GatherBatch(pardev::Replica& replica,
+// `examples` are one part of `data`.
+absl::StatusOr<Batch> GatherBatch(pardev::Replica& replica, const Dataset& data,
                                   const Examples& examples,
                                   absl::Span<const int64_t> rows);
 

@@ -12,13 +12,33 @@ namespace train {
 
 struct Flags {
   std::vector<std::string> devices;
+  bool sharded = false;
+  bool deterministic = false;
+  double timeout = 0;  // In seconds.
+
   std::string data = "/usr/share/datasets/fashion-mnist";
-  int hidden = 256;
   int batch = 128;
-  double learning_rate = 0.05;
-  double momentum = 0.9;
+  int accumulate = 1;
   int epochs = 3;
   int64_t seed = 0;
+
+  std::vector<int64_t> hidden;
+  double dropout = 0;
+  bool batch_norm = false;
+
+  std::string optimizer = "sgd";
+  double learning_rate = 0.05;
+  double momentum = 0.9;
+  double weight_decay = 0;
+  double clip = 0;
+  std::string schedule = "constant";
+  int warmup = 0;
+
+  std::string checkpoint;
+  bool resume = false;
+  bool overwrite = false;
+  std::string weights;
+
   bool json = false;
 };
 

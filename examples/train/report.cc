@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/string_view.h"
 #include "nlohmann/json.hpp"
 
 namespace train {
@@ -22,18 +23,23 @@ constexpr char kEraseLine[] = "\r\033[K";
 
 std::string JsonLine(const EpochReport& report) {
   // A number that is not finite becomes null.
-  return nlohmann::ordered_json{
+  nlohmann::ordered_json line = {
       {"epoch", report.epoch},
       {"loss", report.loss},
       {"accuracy", report.accuracy},
-      {"samples_per_second", report.samples_per_second}}
-      .dump();
+      {"samples_per_second", report.samples_per_second}};
+  if (report.skipped_steps > 0) line["skipped_steps"] = report.skipped_steps;
+  return line.dump();
 }
 
 std::string TextLine(const EpochReport& report) {
-  return absl::StrFormat(
+  std::string line = absl::StrFormat(
       "epoch %d  loss %.4f  test accuracy %.4f  %.0f samples/s", report.epoch,
       report.loss, report.accuracy, report.samples_per_second);
+  if (report.skipped_steps > 0) {
+    absl::StrAppend(&line, "  ", report.skipped_steps, " steps skipped");
+  }
+  return line;
 }
 
 }  // namespace
@@ -45,19 +51,18 @@ absl::Status PrintEpoch(const EpochReport& report, bool json) {
   return absl::ErrnoToStatus(errno, "cannot write to stdout");
 }
 
-void PrintError(const absl::Status& error) {
+void PrintMessage(absl::string_view message) {
   // A path or a flag in the message may hold a line break.
   std::cerr << absl::StrCat(
       "pardev_train: ",
-      absl::StrReplaceAll(error.message(), {{"\n", "\\n"}, {"\r", "\\r"}}),
-      "\n");
+      absl::StrReplaceAll(message, {{"\n", "\\n"}, {"\r", "\\r"}}), "\n");
 }
 
 ProgressBar::ProgressBar(int epoch, int epochs)
     : epoch_(epoch), epochs_(epochs), visible_(isatty(STDERR_FILENO) != 0) {}
 
 ProgressBar::~ProgressBar() {
-  if (visible_) std::cerr << kEraseLine;
+  if (shown_percent_ >= 0) std::cerr << kEraseLine;
 }
 
 void ProgressBar::Update(int64_t done, int64_t total) {

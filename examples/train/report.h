@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "absl/status/status.h"
+#include "absl/strings/string_view.h"
 
 namespace train {
 
@@ -14,13 +15,14 @@ struct EpochReport {
   double loss = 0;      // The mean over the epoch's training examples.
   double accuracy = 0;  // On the test set.
   double samples_per_second = 0;
+  int64_t skipped_steps = 0;  // So far, for a gradient that was not finite.
 };
 
 // Prints one line on stdout. Fails if it cannot be written.
 absl::Status PrintEpoch(const EpochReport& report, bool json);
 
 // Prints one line on stderr.
-void PrintError(const absl::Status& error);
+void PrintMessage(absl::string_view message);
 
 // Shows an epoch's progress on stderr, if that is a terminal, until destroyed.
 class ProgressBar {

@@ -2,137 +2,193 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <iterator>
-#include <numeric>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/types/span.h"
 #include "dataset.h"
+#include "flags.h"
 #include "model.h"
-#include "pardev/collectives/dtype.h"
-#include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/hosts/eager/ops.h"
-#include "pardev/parallel_device/host_values.h"
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
-#include "pardev/training/gradient_sync.h"
+#include "pardev/training/batches.h"
+#include "pardev/training/fused_optimizer.h"
+#include "pardev/training/gradient_accumulator.h"
 #include "pardev/training/gradient_tape.h"
-#include "pardev/training/optimizer.h"
+#include "pardev/training/metrics.h"
+#include "pardev/training/schedule.h"
+#include "signals.h"
 
 namespace train {
 namespace {
 
 namespace ops = pardev::ops;
-using pardev::DType;
+using pardev::Batches;
 using pardev::Replica;
 using pardev::Tensor;
-using pardev::Tensors;
-using Rows = absl::Span<const int64_t>;
 
 constexpr int64_t kEvaluationRowsPerReplica = 256;
 
-// Gives one value per row of this replica's shard of a global batch.
-using BatchFunction =
-    absl::FunctionRef<absl::StatusOr<Tensor>(Replica&, const Batch&, int64_t)>;
-
-// Calls `function` on every replica for each global batch, with the batch's
-// size, and returns the mean of the values that it gives.
-absl::StatusOr<double> MeanOverBatches(pardev::ParallelDevice& device,
-                                       const Epoch& epoch,
-                                       BatchFunction function) {
-  const int64_t count = std::ssize(epoch.order);
-  const auto sum = [&](Replica& replica) -> absl::StatusOr<Tensors> {
-    PARDEV_ASSIGN_OR_RETURN(Tensor total,
-                            ops::Fill(replica, {DType::kFloat64}, 0));
-    for (int64_t done = 0; done < count;) {
-      const int64_t size = std::min(epoch.batch_size, count - done);
-      const pardev::Shard shard =
-          pardev::ShardOf(size, replica.rank(), replica.size());
-      const Rows rows = epoch.order.subspan(done + shard.begin, shard.size);
-      PARDEV_ASSIGN_OR_RETURN(const Batch batch,
-                              GatherBatch(replica, epoch.examples, rows));
-      PARDEV_ASSIGN_OR_RETURN(Tensor values, function(replica, batch, size));
-      PARDEV_ASSIGN_OR_RETURN(values,
-                              ops::Cast(replica, values, DType::kFloat64));
-      PARDEV_ASSIGN_OR_RETURN(values, ops::Sum(replica, values));
-      PARDEV_ASSIGN_OR_RETURN(total, ops::Add(replica, total, values));
-      done += size;
-      if (replica.rank() == 0) epoch.on_step(done);
-    }
-    PARDEV_ASSIGN_OR_RETURN(total, replica.AllReduce(total));
-    return Tensors{total};
-  };
-  PARDEV_ASSIGN_OR_RETURN(const Tensors totals, device.RunAndPack(sum));
-  // On a GPU, the work has so far only been enqueued.
-  PARDEV_RETURN_IF_ERROR(device.Synchronize());
-  PARDEV_ASSIGN_OR_RETURN(const double total,
-                          pardev::ToScalar<double>(totals[0]));
-  return total / static_cast<double>(count);
-}
-
-// Returns each example's loss before the step.
-absl::StatusOr<Tensor> Step(Replica& replica, const Model& model,
-                            pardev::Optimizer& optimizer, const Batch& batch,
-                            int64_t global_size) {
-  pardev::GradientTape tape(replica);
-  PARDEV_RETURN_IF_ERROR(tape.Watch(model.variables()));
-  PARDEV_ASSIGN_OR_RETURN(const Tensor logits,
-                          model.Logits(tape, batch.images));
-  PARDEV_ASSIGN_OR_RETURN(
-      const ops::CrossEntropy entropy,
-      ops::SparseSoftmaxCrossEntropy(tape, logits, batch.labels));
-  PARDEV_ASSIGN_OR_RETURN(const Tensor loss,
-                          pardev::ShareOfMean(tape, entropy.loss, global_size));
-  PARDEV_ASSIGN_OR_RETURN(Tensors gradients,
-                          tape.Gradients(loss, model.variables()));
-  PARDEV_ASSIGN_OR_RETURN(
-      gradients,
-      pardev::AllReduceGradients(replica, model.variables(), gradients));
-  PARDEV_RETURN_IF_ERROR(optimizer.Apply(replica, gradients));
-  return entropy.loss;
-}
-
-// Returns whether the model gets each example right.
-absl::StatusOr<Tensor> Hits(Replica& replica, const Model& model,
-                            const Batch& batch) {
-  PARDEV_ASSIGN_OR_RETURN(const Tensor logits,
-                          model.Logits(replica, batch.images));
-  PARDEV_ASSIGN_OR_RETURN(const Tensor guesses, ops::ArgMax(replica, logits));
-  // A long evaluation must show progress, or it would run into the timeout.
-  PARDEV_RETURN_IF_ERROR(replica.Barrier());
-  return ops::Equal(replica, guesses, batch.labels);
+pardev::OptimizerOptions OptimizerOptionsOf(const Flags& flags) {
+  pardev::OptimizerOptions options = {.learning_rate = flags.learning_rate,
+                                      .weight_decay = flags.weight_decay,
+                                      .max_gradient_norm = flags.clip,
+                                      .sharded = flags.sharded};
+  if (flags.optimizer == "sgd") {
+    options.momentum = flags.momentum;
+  } else {
+    options.kind = flags.optimizer == "adam" ? pardev::OptimizerKind::kAdam
+                                             : pardev::OptimizerKind::kAdamW;
+    options.beta1 = flags.momentum;
+  }
+  return options;
 }
 
 }  // namespace
 
-absl::StatusOr<double> TrainEpoch(pardev::ParallelDevice& device,
-                                  const Model& model,
-                                  pardev::Optimizer& optimizer,
-                                  const Epoch& epoch) {
-  return MeanOverBatches(
-      device, epoch, [&](Replica& replica, const Batch& batch, int64_t size) {
-        return Step(replica, model, optimizer, batch, size);
-      });
+absl::StatusOr<Trainer> Trainer::Create(const Flags& flags, const Dataset& data,
+                                        pardev::ParallelDevice& device) {
+  std::vector<int64_t> widths = flags.hidden;
+  widths.insert(widths.begin(), data.features);
+  widths.push_back(data.classes);
+  Trainer trainer(flags, data, device);
+  PARDEV_ASSIGN_OR_RETURN(
+      trainer.model_,
+      Model::Create(device, {.widths = widths,
+                             .dropout = flags.dropout,
+                             .batch_norm = flags.batch_norm,
+                             .seed = static_cast<uint64_t>(flags.seed)}));
+  PARDEV_ASSIGN_OR_RETURN(
+      trainer.optimizer_,
+      pardev::FusedOptimizer::Create(device, trainer.model_.trainable(),
+                                     OptimizerOptionsOf(flags)));
+  return trainer;
 }
 
-absl::StatusOr<double> Evaluate(pardev::ParallelDevice& device,
-                                const Model& model, const Examples& examples) {
-  std::vector<int64_t> order(examples.count);
-  std::iota(order.begin(), order.end(), 0);
-  return MeanOverBatches(
-      device,
-      {.examples = examples,
-       .order = order,
-       .batch_size = kEvaluationRowsPerReplica * device.size(),
-       .on_step = [](int64_t /*done*/) {}},
-      [&](Replica& replica, const Batch& batch, int64_t /*size*/) {
-        return Hits(replica, model, batch);
-      });
+// Follows the data rather than the count of steps, so that a run which resumes
+// with another batch size still ends its decay with its last epoch.
+absl::StatusOr<double> Trainer::RateScale(pardev::DataPosition position) const {
+  using Decay = pardev::Schedule::Decay;
+  const int64_t step_size = int64_t{flags_.batch} * flags_.accumulate;
+  const int64_t epoch_steps = ((data_.train.count - 1) / step_size) + 1;
+  pardev::Schedule schedule = {.warmup_steps = flags_.warmup};
+  if (flags_.schedule != "constant") {
+    schedule.decay =
+        flags_.schedule == "linear" ? Decay::kLinear : Decay::kCosine;
+    schedule.decay_steps =
+        std::max<int64_t>((epoch_steps * flags_.epochs) - flags_.warmup, 1);
+  }
+  return schedule.At((position.epoch * epoch_steps) +
+                     (position.offset / step_size));
+}
+
+// Takes up to --accumulate batches, and never some of two epochs.
+absl::Status Trainer::Step(Replica& replica, int64_t step, Batches& batches,
+                           pardev::GradientAccumulator& gradients,
+                           pardev::MeanMetric& loss) const {
+  const pardev::DataPosition start = batches.position();
+  PARDEV_ASSIGN_OR_RETURN(const double rate_scale, RateScale(start));
+  for (int taken = 1;; ++taken) {
+    const pardev::BatchShard shard =
+        batches.ShardFor(replica.rank(), replica.size());
+    const Place place = {.step = step,
+                         .first_example = batches.position().offset -
+                                          start.offset + shard.first};
+    batches.Advance();
+    PARDEV_ASSIGN_OR_RETURN(
+        const Batch batch,
+        GatherBatch(replica, data_, data_.train, shard.rows));
+
+    pardev::GradientTape tape(replica);
+    PARDEV_RETURN_IF_ERROR(tape.Watch(model_.trainable()));
+    PARDEV_ASSIGN_OR_RETURN(const Tensor logits,
+                            model_.Logits(tape, batch.inputs, place));
+    PARDEV_ASSIGN_OR_RETURN(
+        const ops::CrossEntropy entropy,
+        ops::SparseSoftmaxCrossEntropy(tape, logits, batch.labels));
+    PARDEV_RETURN_IF_ERROR(loss.Add(replica, entropy.loss));
+    if (taken == flags_.accumulate || batches.position().epoch > start.epoch) {
+      return gradients.AddAndApply(tape, entropy.loss, rate_scale);
+    }
+    PARDEV_RETURN_IF_ERROR(gradients.Add(tape, entropy.loss));
+  }
+}
+
+absl::StatusOr<EpochOutcome> Trainer::FinishEpoch(
+    const Cursor& start, absl::FunctionRef<void(int64_t)> on_step) const {
+  PARDEV_ASSIGN_OR_RETURN(
+      const Batches first,
+      Batches::Create({.examples = data_.train.count,
+                       .batch_size = flags_.batch,
+                       .seed = static_cast<uint64_t>(flags_.seed)},
+                      start.position));
+  EpochOutcome outcome;
+  PARDEV_RETURN_IF_ERROR(device_.Run([&](Replica& replica) -> absl::Status {
+    Batches batches = first;
+    pardev::GradientAccumulator gradients(replica, *optimizer_);
+    pardev::MeanMetric loss;
+    SignalPoll poll;
+    int signal = 0;
+    int64_t step = start.step;
+    int64_t done = start.position.offset;
+    while (done < data_.train.count) {
+      if (!flags_.checkpoint.empty()) {
+        PARDEV_ASSIGN_OR_RETURN(signal, poll.Next(replica));
+        if (signal != 0) break;
+      }
+      PARDEV_RETURN_IF_ERROR(Step(replica, step++, batches, gradients, loss));
+      const int64_t offset = batches.position().offset;
+      done = offset == 0 ? data_.train.count : offset;
+      if (replica.rank() == 0) on_step(done);
+    }
+    // This also waits for a GPU, whose work has so far only been enqueued.
+    PARDEV_ASSIGN_OR_RETURN(const pardev::MetricTotals totals,
+                            loss.Totals(replica));
+    if (replica.local_rank() == 0) {
+      const double sum = start.loss_sum + totals.sum;
+      outcome = {.end = {step, batches.position(), signal == 0 ? 0 : sum},
+                 .mean_loss = done == 0 ? 0 : sum / static_cast<double>(done),
+                 .signal = signal};
+    }
+    return absl::OkStatus();
+  }));
+  return outcome;
+}
+
+absl::StatusOr<double> Trainer::Evaluate() const {
+  PARDEV_ASSIGN_OR_RETURN(
+      const Batches first,
+      Batches::Create(
+          {.examples = data_.test.count,
+           .batch_size = kEvaluationRowsPerReplica * device_.global_size(),
+           .shuffle = false}));
+  double accuracy = 0;
+  PARDEV_RETURN_IF_ERROR(device_.Run([&](Replica& replica) -> absl::Status {
+    pardev::MeanMetric hits;
+    for (Batches batches = first; batches.position().epoch == 0;
+         batches.Advance()) {
+      const pardev::BatchShard shard =
+          batches.ShardFor(replica.rank(), replica.size());
+      PARDEV_ASSIGN_OR_RETURN(
+          const Batch batch,
+          GatherBatch(replica, data_, data_.test, shard.rows));
+      PARDEV_ASSIGN_OR_RETURN(Tensor x, model_.Logits(replica, batch.inputs));
+      PARDEV_ASSIGN_OR_RETURN(x, ops::ArgMax(replica, x));
+      PARDEV_ASSIGN_OR_RETURN(x, ops::Equal(replica, x, batch.labels));
+      PARDEV_RETURN_IF_ERROR(hits.Add(replica, x));
+      // A long evaluation must show progress, or it would run into the timeout.
+      PARDEV_RETURN_IF_ERROR(replica.Barrier());
+    }
+    PARDEV_ASSIGN_OR_RETURN(const pardev::MetricTotals totals,
+                            hits.Totals(replica));
+    if (replica.local_rank() == 0) accuracy = totals.mean();
+    return absl::OkStatus();
+  }));
+  return accuracy;
 }
 
 }  // namespace train

@@ -24,7 +24,7 @@ endif()
 if(PARDEV_BUILD_PROGRAMS)
   find_package(nlohmann_json CONFIG REQUIRED)
   pardev_test(train_program_test
-    SOURCES train_program_test.cc
+    SOURCES train_program_test.cc train_resume_test.cc
     LIBRARIES absl::strings nlohmann_json::nlohmann_json ZLIB::ZLIB)
   target_compile_definitions(train_program_test PRIVATE
     PARDEV_TRAIN="$<TARGET_FILE:pardev_train>" ${test_files})

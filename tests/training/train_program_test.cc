@@ -1,138 +1,23 @@
-// Runs pardev_train as a user would, on small IDX files.
+#include "tests/training/train_program.h"
 
 #include <fcntl.h>
-#include <spawn.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <filesystem>
-#include <random>
 #include <string>
 #include <vector>
 
-#include "absl/strings/str_split.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "nlohmann/json.hpp"
 #include "tests/training/idx_files.h"
 
 namespace pardev::testing {
 namespace {
 
 using ::testing::HasSubstr;
-using Arguments = std::vector<std::string>;
-using Json = nlohmann::json;
-
-constexpr uint32_t kSide = 4;
-// With a batch of 32 the last step has 2 examples, fewer than 3 devices.
-constexpr uint32_t kTrainExamples = 322;
-constexpr uint32_t kTestExamples = 601;
-constexpr char kTrainImages[] = "train-images-idx3-ubyte.gz";
-constexpr char kTestImages[] = "t10k-images-idx3-ubyte.gz";
-constexpr char kTrainLabels[] = "train-labels.idx1-ubyte";
-constexpr char kTestLabels[] = "t10k-labels.idx1-ubyte";
-
-struct Outcome {
-  int exit_code = -1;  // -1 after a signal.
-  std::string out;
-  std::string err;
-};
-
-std::vector<Json> JsonLines(const std::string& text) {
-  std::vector<Json> lines;
-  for (const auto line : absl::StrSplit(text, '\n', absl::SkipEmpty())) {
-    lines.push_back(Json::parse(line.begin(), line.end()));
-  }
-  return lines;
-}
-
-class TrainProgramTest : public ::testing::Test {
- protected:
-  void SetUp() override {
-    WriteExamples(kTrainImages, kTrainLabels, kTrainExamples);
-    WriteExamples(kTestImages, kTestLabels, kTestExamples);
-  }
-
-  const TemporaryFolder& folder() const { return folder_; }
-  void set_program(const char* program) { program_ = program; }
-
-  // Sends stderr to `terminal`, if given.
-  Outcome Train(const Arguments& extra, const char* terminal = nullptr) const {
-    Arguments arguments = {
-        program_, "--data", folder_.path(), "--hidden", "16", "--batch", "32"};
-    arguments.insert(arguments.end(), extra.begin(), extra.end());
-    std::vector<char*> argv;
-    for (std::string& argument : arguments) argv.push_back(argument.data());
-    argv.push_back(nullptr);
-
-    const std::string out = folder_.Write("out", "");
-    const std::string err = folder_.Write("err", "");
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, out.c_str(),
-                                     O_WRONLY, 0);
-    posix_spawn_file_actions_addopen(
-        &actions, STDERR_FILENO, terminal != nullptr ? terminal : err.c_str(),
-        O_WRONLY | O_NOCTTY, 0);
-    pid_t child = 0;
-    const int error =
-        posix_spawn(&child, argv[0], &actions, nullptr, argv.data(), environ);
-    posix_spawn_file_actions_destroy(&actions);
-    int status = 0;
-    if (error != 0 || waitpid(child, &status, 0) != child) {
-      ADD_FAILURE() << "cannot run " << argv[0];
-      return {};
-    }
-    return {.exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : -1,
-            .out = folder_.Read("out"),
-            .err = folder_.Read("err")};
-  }
-
-  std::vector<Json> Epochs(Arguments extra) const {
-    extra.emplace_back("--json");
-    const Outcome outcome = Train(extra);
-    EXPECT_EQ(outcome.exit_code, 0);
-    EXPECT_EQ(outcome.err, "");
-    return JsonLines(outcome.out);
-  }
-
-  void ExpectError(const Arguments& extra,
-                   const std::vector<std::string>& phrases) const {
-    const Outcome outcome = Train(extra);
-    EXPECT_EQ(outcome.exit_code, 1) << ::testing::PrintToString(extra);
-    EXPECT_EQ(outcome.out, "");
-    EXPECT_THAT(outcome.err, ::testing::MatchesRegex("pardev_train: [^\n]+\n"));
-    for (const std::string& phrase : phrases) {
-      EXPECT_THAT(outcome.err, HasSubstr(phrase));
-    }
-  }
-
- private:
-  // Noise, with one bright pixel that gives the label away.
-  void WriteExamples(const char* images_name, const char* labels_name,
-                     uint32_t count) {
-    std::mt19937 random(count);
-    std::string images;
-    std::string labels;
-    for (uint32_t example = 0; example < count; ++example) {
-      const uint32_t label = random() % 10;
-      labels.push_back(static_cast<char>(label));
-      for (uint32_t pixel = 0; pixel < kSide * kSide; ++pixel) {
-        images.push_back(
-            static_cast<char>(pixel == label ? 255 : random() % 64));
-      }
-    }
-    folder_.WriteGzip(images_name,
-                      IdxBytes(kIdxUint8, {count, kSide, kSide}, images));
-    folder_.Write(labels_name, IdxBytes(kIdxUint8, {count}, labels));
-  }
-
-  TemporaryFolder folder_;
-  const char* program_ = PARDEV_TRAIN;
-};
 
 #ifdef PARDEV_TRAIN_ON_DOUBLE
 // The double prints any breach of CUDA's rules on stderr, which must be empty.
@@ -233,6 +118,7 @@ TEST_F(TrainProgramTest, StopsWithValidJsonWhenTheLossIsNotFinite) {
   const std::vector<Json> epochs = JsonLines(outcome.out);
   ASSERT_EQ(epochs.size(), 1);
   EXPECT_TRUE(epochs[0].at("loss").is_null());
+  EXPECT_GT(epochs[0].at("skipped_steps").get<int>(), 0);
 }
 
 TEST_F(TrainProgramTest, NamesAMissingFile) {
@@ -251,10 +137,54 @@ TEST_F(TrainProgramTest, NamesATruncatedFile) {
 TEST_F(TrainProgramTest, NamesALabelOutOfRangeBeforeTraining) {
   for (const char* name : {kTestLabels, kTrainLabels}) {
     std::string bytes = folder().Read(name);
-    bytes.back() = 10;
+    bytes[2] = 0x09;  // Signed bytes.
+    bytes.back() = -1;
     folder().Write(name, bytes);
-    ExpectError({}, {name, "label 10", "out of range"});
+    ExpectError({}, {name, "label -1", "out of range"});
   }
+}
+
+TEST_F(TrainProgramTest, LearnsAnyNumberOfClasses) {
+  for (const uint32_t classes : {2, 16}) {
+    WriteExamples(kTrainImages, kTrainLabels, kTrainExamples, classes);
+    WriteExamples(kTestImages, kTestLabels, kTestExamples, classes);
+    const Json last = Epochs({"--epochs", "20", "--lr", "0.1"}).at(19);
+    EXPECT_EQ(last.at("accuracy").get<double>(), 1) << classes;
+  }
+}
+
+TEST_F(TrainProgramTest, EveryFlagTakesEffectAndGivesTheResultOfOneDevice) {
+  const auto loss = [this](const Arguments& flags, const char* devices) {
+    return Epochs(With(flags, {"--epochs", "2", "--devices", devices}))
+        .at(1)
+        .at("loss")
+        .get<double>();
+  };
+  std::vector<double> others = {loss({}, "cpu:0")};
+  for (const Arguments& flags : std::vector<Arguments>{
+           {"--hidden", "24,12"},
+           {"--dropout", "0.3"},
+           {"--batch-norm"},
+           {"--optimizer", "adam"},
+           {"--optimizer", "AdamW", "--weight-decay", "1", "--sharded"},
+           {"--weight-decay", "0.01"},
+           {"--clip", "0.1"},
+           {"--schedule", "linear"},
+           {"--schedule", "cosine"},
+           {"--warmup", "5"},
+           {"--accumulate", "3"}}) {
+    SCOPED_TRACE(::testing::PrintToString(flags));
+    const double one = loss(flags, "cpu:0");
+    EXPECT_NEAR(loss(flags, "cpu:0,cpu:1,cpu:2"), one, 1e-5);
+    for (const double other : others) EXPECT_NE(one, other);
+    others.push_back(one);
+  }
+}
+
+TEST_F(TrainProgramTest, AccumulatedBatchesEqualOneLargeBatch) {
+  const Arguments flags = {"--dropout", "0.3", "--schedule", "linear"};
+  EXPECT_NEAR(Epochs(With(flags, {"--accumulate", "3"})).at(2).at("loss"),
+              Epochs(With(flags, {"--batch", "96"})).at(2).at("loss"), 1e-5);
 }
 
 TEST_F(TrainProgramTest, NamesFilesThatDoNotFitTogether) {
@@ -278,6 +208,15 @@ TEST_F(TrainProgramTest, NamesABadFlag) {
                               {"--batch", "-1"},
                               {"--batch", "1.5"},
                               {"--hidden", "4294967297"},
+                              {"--hidden", "8,"},
+                              {"--hidden", "8,0"},
+                              {"--optimizer", "lion"},
+                              {"--dropout", "1"},
+                              {"--schedule", "steps"},
+                              {"--accumulate", "0"},
+                              {"--timeout", "0"},
+                              {"--checkpoint", ""},
+                              {"--resume"},
                               {"--lr", "nan"},
                               {"--lr", "inf"},
                               {"--lr", "fast"},

@@ -1,0 +1,161 @@
+"""pardev_train and Python's safetensors read each other's files."""
+
+import json
+import os
+import subprocess
+import zlib
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+ROOT = Path(__file__).resolve().parents[2]
+TRAIN = Path(os.environ.get("PARDEV_TRAIN", ROOT / "build/release/bin/pardev_train"))
+
+pytestmark = pytest.mark.skipif(not TRAIN.exists(), reason=f"{TRAIN} is not built")
+
+
+def examples(count, classes=3):
+    """Returns 4 x 4 images of 0 to 127, whose one bright pixel is the label."""
+    random = np.random.default_rng(count)
+    labels = np.arange(count) % classes
+    images = random.integers(0, 32, (count, 16))
+    images[np.arange(count), labels] = 127
+    return images.reshape(count, 4, 4), labels
+
+
+def write_data(path, x=lambda x: x, y=lambda y: y):
+    tensors = {"unrelated": np.zeros(2, np.complex64)}
+    for part, count in ("train", 300), ("test", 50):
+        images, labels = examples(count)
+        tensors[f"{part}_x"] = np.ascontiguousarray(x(images))
+        tensors[f"{part}_y"] = np.ascontiguousarray(y(labels))
+    save_file(tensors, path)
+    return path
+
+
+def run(data, *flags):
+    common = ["--json", "--devices", "cpu:0", "--hidden", "8", "--batch", "16"]
+    command = [TRAIN, *common, "--data", data, *flags]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def last_epoch(data, *flags):
+    result = run(data, *flags)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def checksum(path):
+    """Follows docs/checkpoints.md."""
+    text = b""
+    with safe_open(path, "np") as file:
+        for key, value in sorted(file.metadata().items()):
+            if key.startswith("pardev.") and key != "pardev.crc32":
+                text += f"{key}\0{value}\0".encode()
+        for name in sorted(file.keys()):
+            part = file.get_slice(name)
+            shape = ",".join(map(str, part.get_shape()))
+            text += f"{name}\0{part.get_dtype()}\0{shape}\0".encode()
+            text += file.get_tensor(name).tobytes()
+    return f"{zlib.crc32(text):08x}"
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_data(tmp_path / "data.safetensors")
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    ["i1", "u1", "i2", "u2", "i4", "u4", "u8", "f2", "f4", "f8", ml_dtypes.bfloat16],
+)
+def test_the_type_of_the_data_changes_nothing(tmp_path, data, dtype):
+    def convert(array):
+        return array.astype(dtype)
+
+    expected = last_epoch(data)
+    result = last_epoch(write_data(tmp_path / "other", convert, convert))
+    assert result["loss"] == expected["loss"]
+    assert result["accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    ("x", "y"),
+    [
+        (lambda x: x > 100, lambda y: y[:, None]),
+        (lambda x: x[:, None] / 127, lambda y: np.eye(3)[y]),
+        (lambda x: x.reshape(-1, 16) * 10.0 ** np.arange(-4, 12), lambda y: y),
+        (lambda x: x[:, 0, 0], lambda y: y == 0),
+        (lambda x: x, lambda y: y * 150),
+    ],
+    ids=["bool", "one-hot", "table", "one feature", "301 classes"],
+)
+def test_learns_data_of_any_shape_and_scale(tmp_path, x, y):
+    assert last_epoch(write_data(tmp_path / "data", x, y))["accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"x": lambda x: np.where(x == 127, np.nan, x)}, "0 of example 0 is nan"),
+        ({"x": lambda x: x * 1e300}, "not a finite float32"),
+        ({"x": lambda x: x[:0]}, "train_x: holds no images"),
+        ({"y": lambda y: y / 2}, "label 0.5 of example 1 is not an integer"),
+        ({"y": lambda y: y - 1}, "label -1 of example 0 is out of range"),
+        ({"y": lambda y: y << 40}, "out of range"),
+        ({"y": lambda y: y[1:]}, "train_y: holds 299 labels for 300"),
+        ({"y": lambda y: np.ones((len(y), 2))}, "not one-hot"),
+    ],
+)
+def test_names_what_is_wrong_with_the_data(tmp_path, change, cause):
+    result = run(write_data(tmp_path / "data", **change))
+    assert (result.returncode, result.stdout) == (1, "")
+    assert cause in result.stderr
+
+
+def test_never_saves_over_the_data(data):
+    before = data.read_bytes()
+    assert "both" in run(data, "--checkpoint", data, "--overwrite").stderr
+    assert data.read_bytes() == before
+
+
+def test_python_opens_a_checkpoint_and_applies_its_model(tmp_path, data):
+    path = tmp_path / "model.safetensors"
+    flags = ["--optimizer", "adam", "--epochs", "1", "--checkpoint", path]
+    accuracy = last_epoch(data, *flags)["accuracy"]
+    assert 0 < accuracy < 1
+
+    w = load_file(path)
+    images, labels = examples(50)
+    x = (images.reshape(50, -1) - w["input.center"]) * w["input.scale"]
+    x = np.maximum(x @ w["layers.0.weight"] + w["layers.0.bias"], 0)
+    x = x @ w["layers.1.weight"] + w["layers.1.bias"]
+    assert np.mean(x.argmax(axis=1) == labels) == accuracy
+    assert w["optimizer.first_moment.layers.0.weight"].shape == (16, 8)
+    with safe_open(path, "np") as file:
+        metadata = file.metadata()
+    assert metadata["pardev.format"] == "1"
+    assert metadata["pardev.step"] == "19"
+    assert metadata["pardev.crc32"] == checksum(path)
+
+    save_file(w, path, {**metadata, "mine": "too"})
+    assert last_epoch(data, *flags, "--resume", "--epochs", "2")["epoch"] == 2
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_loads_weights_that_python_wrote(tmp_path, data, dtype):
+    # Unit i copies pixel i, and class i copies unit i: always right.
+    weights = {
+        "layers.0.weight": np.eye(16, 8, dtype=dtype),
+        "layers.0.bias": np.zeros(8, dtype),
+        "layers.1.weight": np.eye(8, 3, dtype=dtype),
+        "layers.1.bias": np.zeros(3, dtype),
+    }
+    save_file(weights, tmp_path / "weights", {"format": "np"})
+    assert last_epoch(data, "--lr", "0")["accuracy"] < 1
+    result = last_epoch(data, "--lr", "0", "--weights", tmp_path / "weights")
+    assert result["accuracy"] == 1
