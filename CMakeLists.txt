@@ -29,6 +29,7 @@ add_subdirectory(src/pardev/cuda)
 add_subdirectory(src/pardev/collectives)
 add_subdirectory(src/pardev/parallel_device)
 add_subdirectory(src/pardev/hosts/eager)
+add_subdirectory(src/pardev/hosts/tensorflow)
 add_subdirectory(src/pardev/training)
 
 if(PARDEV_PYTHON)

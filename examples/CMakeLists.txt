@@ -2,3 +2,4 @@
 
 pardev_program(custom_device SOURCES custom_device.cc LIBRARIES pardev::pardev)
 add_subdirectory(train)
+add_subdirectory(tensorflow_host)

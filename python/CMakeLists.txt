@@ -43,3 +43,6 @@ function(pardev_python_module name folder)
 endfunction()
 
 add_subdirectory(src/core)
+
+pardev_python_module(_adapter pardev/tensorflow
+  SOURCES src/tensorflow_adapter.cc LIBRARIES pardev::tensorflow)

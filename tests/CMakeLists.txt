@@ -48,3 +48,9 @@ if(PARDEV_BUILD_PROGRAMS)
   add_subdirectory(perf)
 endif()
 add_subdirectory(fuzz)
+
+if(TARGET tensorflow_register_device)
+  add_test(NAME TensorFlowExample COMMAND tensorflow_register_device)
+  set_tests_properties(TensorFlowExample PROPERTIES
+    PASS_REGULAR_EXPRESSION "squares: 9 and 16\nsum: 25\n")
+endif()

@@ -1,0 +1,497 @@
+#include "pardev/hosts/tensorflow/adapter.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "pardev/collectives/dtype.h"
+#include "pardev/collectives/tensor_spec.h"
+#include "pardev/device_thread/errors.h"
+#include "pardev/device_thread/fork_guard.h"
+#include "pardev/device_thread/status_macros.h"
+#include "pardev/hosts/tensorflow/c_api.h"
+#include "pardev/hosts/tensorflow/collective.h"
+#include "pardev/hosts/tensorflow/component.h"
+#include "pardev/hosts/tensorflow/custom_ops.h"
+#include "pardev/hosts/tensorflow/lane.h"
+#include "pardev/hosts/tensorflow/op_traits.h"
+#include "pardev/hosts/tensorflow/parallel_handle.h"
+#include "pardev/hosts/tensorflow/proto_message.h"
+#include "pardev/parallel_device/parallel_device.h"
+#include "pardev/parallel_device/parallel_tensor.h"
+
+namespace pardev::internal::tf {
+namespace {
+
+using Role = OpTraits::Role;
+using Inputs = absl::Span<TFE_TensorHandle* const>;
+
+constexpr absl::Duration kInterruptInterval = absl::Milliseconds(20);
+constexpr size_t kMaxSummaryLength = 120;
+
+// The devices registered so far, which may be the components of later ones.
+class Registry {
+ public:
+  static Registry& Get() {
+    static auto* const registry = new Registry;
+    return *registry;
+  }
+
+  void Add(TFE_Context* context, const std::shared_ptr<ParallelDevice>& added) {
+    const std::scoped_lock lock(mutex_);
+    devices_.emplace(std::pair(context, added->name()), added);
+  }
+
+  void Remove(TFE_Context* context,
+              const std::shared_ptr<ParallelDevice>& old) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = devices_.find({context, old->name()});
+    if (found != devices_.end() && found->second == old) devices_.erase(found);
+  }
+
+  std::shared_ptr<ParallelDevice> Find(TFE_Context* context,
+                                       const std::string& name) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = devices_.find({context, name});
+    return found == devices_.end() ? nullptr : found->second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::pair<TFE_Context*, std::string>,
+           std::shared_ptr<ParallelDevice>>
+      devices_;
+};
+
+// Empty if the op that was to make `handle` has failed.
+absl::string_view DeviceOf(TFE_TensorHandle* handle) {
+  const char* name = api.TFE_TensorHandleDeviceName(handle, CallStatus().get());
+  return name == nullptr ? "" : name;
+}
+
+bool IsResource(TFE_TensorHandle* handle) {
+  return api.TFE_TensorHandleDataType(handle) == Type::kResource;
+}
+
+class Adapter {
+ public:
+  Adapter(TFE_Context* context, std::shared_ptr<ParallelDevice> device,
+          Hooks hooks)
+      : context_(context), device_(std::move(device)), hooks_(hooks) {
+    for (const std::shared_ptr<Device>& replica : device_->replica_devices()) {
+      lanes_.push_back(
+          std::make_unique<Lane>(std::static_pointer_cast<Component>(replica)));
+    }
+  }
+
+  Adapter(const Adapter&) = delete;
+  Adapter& operator=(const Adapter&) = delete;
+  ~Adapter() {
+    if (!fork_guard_.forked()) Registry::Get().Remove(context_, device_);
+  }
+
+  absl::StatusOr<Handle> CopyOn(TFE_TensorHandle* handle) {
+    if (Owns(handle)) return Share(handle);
+    if (strict() || IsResource(handle)) {
+      return absl::UnimplementedError(absl::StrCat(
+          strict() ? "a tensor cannot be copied onto the strict device "
+                   : "a resource cannot be copied onto ",
+          device_->name(), "; pack one for each component"));
+    }
+    PARDEV_ASSIGN_OR_RETURN(Tensor mirrored, Mirror(handle));
+    return ToHandle(context_, std::move(mirrored), hooks_.on_uneven);
+  }
+
+  absl::StatusOr<Handle> CopyOff(TFE_TensorHandle* handle, const char* target) {
+    if (device_->name() == target) return Share(handle);
+    const Tensor& tensor = FromHandle(handle);
+    if (strict() && device_->size() > 1) return tensor->spec().status();
+    PARDEV_ASSIGN_OR_RETURN(const Tensor value, CommonValue(tensor));
+    // TensorFlow moves it on from there if it has to.
+    return Share(ComponentTensor::Of(value).handle());
+  }
+
+  absl::Status Execute(const TFE_Op* op, int* count,
+                       TFE_TensorHandle** outputs);
+
+ private:
+  bool strict() const { return device_->options().strict; }
+  bool Owns(TFE_TensorHandle* handle) const {
+    return DeviceOf(handle) == device_->name();
+  }
+  Component& ComponentAt(size_t replica) const {
+    return static_cast<Component&>(*device_->replica_devices()[replica]);
+  }
+
+  absl::StatusOr<const OpTraits*> TraitsOf(const char* name);
+  absl::StatusOr<Tensors> Route(const Request& request, const OpTraits& traits,
+                                Inputs inputs);
+  absl::StatusOr<Tensor> Mirror(TFE_TensorHandle* handle);
+  absl::StatusOr<Tensors> ToParallel(Inputs inputs);
+  absl::Status NotPackedError(TFE_TensorHandle* handle);
+  absl::StatusOr<Tensor> Pack(Inputs inputs);
+  absl::StatusOr<Tensors> Unpack(Inputs inputs, int count);
+  absl::StatusOr<bool> MustRunOnce(const Request& request,
+                                   const OpTraits& traits, Inputs inputs);
+  absl::StatusOr<Tensors> RunOnce(const Request& request, Inputs inputs);
+  absl::StatusOr<Tensors> RunCollective(Request request, Inputs inputs);
+  absl::StatusOr<Tensors> Launch(const Request& request, Inputs inputs,
+                                 OpBody body);
+
+  const ForkGuard fork_guard_;
+  TFE_Context* const context_;
+  const std::shared_ptr<ParallelDevice> device_;
+  const Hooks hooks_;
+  std::vector<std::unique_ptr<Lane>> lanes_;  // By local rank.
+
+  std::mutex mutex_;
+  std::unordered_map<std::string, OpTraits> traits_;  // Guarded by mutex_.
+};
+
+absl::Status Adapter::Execute(const TFE_Op* op, int* count,
+                              TFE_TensorHandle** outputs) {
+  PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
+  const CallStatus call;
+  const char* const name = api.TFE_OpGetName(op, call.get());
+  if (strict() && *api.TFE_OpGetDevice(op, call.get()) == '\0') {
+    return absl::InternalError(absl::StrCat(
+        name, " has an input on the strict device ", device_->name(),
+        ", so it must be placed on the parallel device explicitly; run it in "
+        "the device's scope, or unpack its inputs"));
+  }
+  absl::InlinedVector<TFE_TensorHandle*, 8> inputs(
+      api.TFE_OpGetFlatInputCount(op, call.get()));
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    inputs[i] = api.TFE_OpGetFlatInput(op, static_cast<int>(i), call.get());
+  }
+  PARDEV_ASSIGN_OR_RETURN(const OpTraits* traits, TraitsOf(name));
+
+  const SynchronousScope scope(context_);
+  PARDEV_RETURN_IF_ERROR(scope.AwaitEarlierOps());
+  PARDEV_ASSIGN_OR_RETURN(Tensors results, Route({name, api.TFE_OpGetAttrs(op),
+                                                  *count, traits->may_block},
+                                                 *traits, inputs));
+  if (std::cmp_greater(results.size(), *count)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(name, " has ", results.size(),
+                     " outputs, but there is room for ", *count));
+  }
+  Handles handles;
+  for (Tensor& result : results) {
+    PARDEV_ASSIGN_OR_RETURN(
+        handles.emplace_back(),
+        ToHandle(context_, std::move(result), hooks_.on_uneven));
+  }
+  *count = static_cast<int>(handles.size());
+  for (Handle& handle : handles) *outputs++ = handle.release();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<const OpTraits*> Adapter::TraitsOf(const char* name) {
+  const std::scoped_lock lock(mutex_);
+  auto found = traits_.find(name);
+  if (found == traits_.end()) {
+    PARDEV_ASSIGN_OR_RETURN(OpTraits traits, DescribeOp(context_, name));
+    found = traits_.emplace(name, std::move(traits)).first;
+  }
+  return &found->second;
+}
+
+absl::StatusOr<Tensors> Adapter::Route(const Request& request,
+                                       const OpTraits& traits, Inputs inputs) {
+  const auto only = [](absl::StatusOr<Tensor> one) -> absl::StatusOr<Tensors> {
+    if (!one.ok()) return one.status();
+    return Tensors{*std::move(one)};
+  };
+  switch (traits.role) {
+    case Role::kPack:
+      return only(Pack(inputs));
+    case Role::kUnpack:
+      return Unpack(inputs, request.max_outputs);
+    case Role::kDeviceIds:
+      return only(device_->DeviceIds());
+    case Role::kCollective:
+      return RunCollective(request, inputs);
+    case Role::kReplica:
+      return Launch(request, {}, [&](Replica& replica, auto /*inputs*/) {
+        return only(lanes_[replica.local_rank()]->MakeToken());
+      });
+    case Role::kConstant:
+      if (inputs.size() == 1 && !Owns(inputs[0])) {
+        return only(Mirror(inputs[0]));
+      }
+      break;
+    default:
+      break;
+  }
+  PARDEV_ASSIGN_OR_RETURN(const bool once,
+                          MustRunOnce(request, traits, inputs));
+  if (once) return RunOnce(request, inputs);
+  return Launch(request, inputs, [&](Replica& replica, auto components) {
+    return lanes_[replica.local_rank()]->Execute(request, components, replica);
+  });
+}
+
+absl::StatusOr<Tensor> Adapter::Mirror(TFE_TensorHandle* handle) {
+  Tensors replicas(device_->size());
+  for (size_t i = 0; i < replicas.size(); ++i) {
+    PARDEV_ASSIGN_OR_RETURN(replicas[i], ComponentAt(i).Adopt(handle));
+  }
+  return ParallelTensor::Create(*device_, std::move(replicas));
+}
+
+absl::StatusOr<Tensors> Adapter::ToParallel(Inputs inputs) {
+  Tensors tensors;
+  for (TFE_TensorHandle* const input : inputs) {
+    if (Owns(input)) {
+      tensors.push_back(FromHandle(input));
+    } else if (strict()) {
+      return NotPackedError(input);
+    } else {
+      PARDEV_ASSIGN_OR_RETURN(tensors.emplace_back(), Mirror(input));
+    }
+  }
+  return tensors;
+}
+
+// In the words of TensorFlow's own device, which programs may match.
+absl::Status Adapter::NotPackedError(TFE_TensorHandle* handle) {
+  const Tensor tensor = ComponentAt(0).Wrap(Share(handle));
+  PARDEV_ASSIGN_OR_RETURN(const Shape shape, tensor->shape());
+  std::string summary = tensor->Summary();
+  if (const size_t end = std::min(summary.find("..."), kMaxSummaryLength);
+      end < summary.size()) {
+    summary.replace(end, std::string::npos, "[...]");
+  }
+  return absl::InvalidArgumentError(absl::StrCat(
+      "the strict device ", device_->name(), " got TensorHandle(", summary,
+      ", shape=", ShapeString(shape), ", dtype=", DTypeName(tensor->dtype()),
+      "), which lives on ", DeviceOf(handle),
+      ". First pack non-parallel tensors for each device"));
+}
+
+absl::StatusOr<Tensor> Adapter::Pack(Inputs inputs) {
+  Tensors tensors(inputs.size());
+  if (inputs.size() != device_->components().size()) {
+    return device_->Pack(tensors);  // For its error.
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    auto* plain = dynamic_cast<Component*>(device_->components()[i].get());
+    if (Registry::Get().Find(context_, std::string(DeviceOf(inputs[i])))) {
+      tensors[i] = FromHandle(inputs[i]);
+    } else if (plain != nullptr) {
+      PARDEV_ASSIGN_OR_RETURN(tensors[i], plain->Adopt(inputs[i]));
+    } else {
+      tensors[i] = ComponentAt(0).Wrap(Share(inputs[i]));
+    }
+  }
+  return device_->Pack(tensors);
+}
+
+absl::StatusOr<Tensors> Adapter::Unpack(Inputs inputs, int count) {
+  const size_t components = device_->components().size();
+  if (inputs.size() != 1 || std::cmp_not_equal(count, components)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(device_->name(), " unpacks one tensor into ", components,
+                     ", not ", inputs.size(), " into ", count));
+  }
+  if (!Owns(inputs[0])) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(device_->name(), " cannot unpack a tensor that lives on ",
+                     DeviceOf(inputs[0])));
+  }
+  return device_->Unpack(FromHandle(inputs[0]));
+}
+
+// What exists once, a file or an ordinary variable, must be written once.
+absl::StatusOr<bool> Adapter::MustRunOnce(const Request& request,
+                                          const OpTraits& traits,
+                                          Inputs inputs) {
+  if (traits.role == Role::kWritesFiles) {
+    if (inputs.empty()) return !strict();
+    if (strict()) PARDEV_RETURN_IF_ERROR(ToParallel(inputs).status());
+    return !Owns(inputs[0]) || CommonValue(FromHandle(inputs[0])).ok();
+  }
+  if (strict()) return false;
+  bool has_own_resource = false;
+  TFE_TensorHandle* written = nullptr;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!IsResource(inputs[i])) continue;
+    if (Owns(inputs[i])) {
+      has_own_resource = true;
+    } else if (!traits.OnlyReads(i)) {
+      written = inputs[i];
+    }
+  }
+  if (written == nullptr || device_->size() == 1) return false;
+  if (!has_own_resource) return true;
+  return absl::InvalidArgumentError(absl::StrCat(
+      request.name, " runs on every replica of ", device_->name(),
+      ", and each might write a variable or another resource that exists once, "
+      "on ",
+      DeviceOf(written), "; create that in the device's scope"));
+}
+
+absl::StatusOr<Tensors> Adapter::RunOnce(const Request& request,
+                                         Inputs inputs) {
+  Tensors values;
+  for (TFE_TensorHandle* const input : inputs) {
+    absl::StatusOr<Tensor> value = Owns(input)
+                                       ? CommonValue(FromHandle(input))
+                                       : ComponentAt(0).Wrap(Share(input));
+    if (!value.ok()) {
+      return WithContext(
+          value.status(),
+          absl::StrCat(request.name,
+                       " runs once, since it writes a file or a resource that "
+                       "was not created in the device's scope"));
+    }
+    values.push_back(*std::move(value));
+  }
+  const CallStatus call;
+  const Owned<TFE_Op> op(api.TFE_NewOp(context_, request.name, call.get()));
+  PARDEV_RETURN_IF_ERROR(call.status());
+  api.TFE_OpAddAttrs(op.get(), request.attributes);
+  PARDEV_ASSIGN_OR_RETURN(Handles handles,
+                          ExecuteOp(op.get(), values, request.max_outputs));
+  Tensors outputs;
+  for (Handle& handle : handles) {
+    if (IsResource(handle.get())) {
+      outputs.push_back(ComponentAt(0).Wrap(std::move(handle)));
+    } else {
+      PARDEV_ASSIGN_OR_RETURN(outputs.emplace_back(), Mirror(handle.get()));
+    }
+  }
+  return outputs;
+}
+
+absl::StatusOr<Tensors> Adapter::RunCollective(Request request, Inputs inputs) {
+  const CallStatus call;
+  const Owned<Buffer> attributes(api.TF_NewBuffer());
+  api.TFE_OpAttrsSerialize(request.attributes, attributes.get(), call.get());
+  PARDEV_RETURN_IF_ERROR(call.status());
+  PARDEV_ASSIGN_OR_RETURN(const Collective collective,
+                          Collective::Parse(ProtoMessage(attributes->view()),
+                                            kNameAttrListAttributes));
+  // Only a kernel needs the replica's token.
+  if (!inputs.empty() && IsResource(inputs.back())) inputs.remove_suffix(1);
+  request.may_block = device_->global_size() > device_->size();
+  return Launch(request, inputs, [&](Replica& replica, auto components) {
+    const SynchronousScope scope(context_);
+    return collective.Run(replica, components);
+  });
+}
+
+absl::StatusOr<Tensors> Adapter::Launch(const Request& request, Inputs inputs,
+                                        OpBody body) {
+  PARDEV_ASSIGN_OR_RETURN(const Tensors tensors, ToParallel(inputs));
+  Op op = MakeOp(request.name, body);
+  if (!request.may_block || hooks_.interrupted == nullptr) {
+    return device_->Execute(op, tensors);
+  }
+  Execution execution = device_->StartExecute(std::move(op), tensors);
+  while (!execution.WaitFor(kInterruptInterval)) {
+    // The execution's destructor cancels it, and waits.
+    if (hooks_.interrupted()) {
+      return absl::CancelledError(
+          absl::StrCat(request.name, " was interrupted"));
+    }
+  }
+  return execution.Join();
+}
+
+template <typename Copy>
+TFE_TensorHandle* ReportCopy(TSL_Status* status, Copy copy) {
+  absl::StatusOr<Handle> handle = CatchExceptions(copy);
+  return Report(handle.status(), status) ? handle->release() : nullptr;
+}
+
+TFE_TensorHandle* CopyOn(TFE_Context* /*context*/, TFE_TensorHandle* handle,
+                         TSL_Status* status, void* adapter) {
+  return ReportCopy(
+      status, [&] { return static_cast<Adapter*>(adapter)->CopyOn(handle); });
+}
+
+TFE_TensorHandle* CopyOff(TFE_Context* /*context*/, TFE_TensorHandle* handle,
+                          const char* target, TSL_Status* status,
+                          void* adapter) {
+  return ReportCopy(status, [&] {
+    return static_cast<Adapter*>(adapter)->CopyOff(handle, target);
+  });
+}
+
+void Execute(const TFE_Op* op, int* count, TFE_TensorHandle** outputs,
+             TSL_Status* status, void* adapter) {
+  Report(CatchExceptions([&] {
+           return static_cast<Adapter*>(adapter)->Execute(op, count, outputs);
+         }),
+         status);
+}
+
+constexpr DeviceCallbacks kCallbacks = {
+    .copy_on = CopyOn,
+    .copy_off = CopyOff,
+    .execute = Execute,
+    .destroy = [](void* adapter) { delete static_cast<Adapter*>(adapter); }};
+
+absl::StatusOr<std::shared_ptr<ParallelDevice>> CreateDevice(
+    TFE_Context* context, absl::Span<const std::string> names,
+    ParallelDeviceOptions options) {
+  const SynchronousScope scope(context);
+  std::vector<std::shared_ptr<Device>> components;
+  for (const std::string& name : names) {
+    components.push_back(Registry::Get().Find(context, name));
+    if (components.back() != nullptr) continue;
+    PARDEV_ASSIGN_OR_RETURN(components.back(),
+                            Component::Create(context, name));
+  }
+  return ParallelDevice::Create(std::move(components), std::move(options));
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<ParallelDevice>> RegisterAdapter(
+    TFE_Context* context, int struct_version,
+    absl::Span<const std::string> components, ParallelDeviceOptions options,
+    Hooks hooks) {
+  if (struct_version != kStructVersion) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "this TensorFlow has version ", struct_version,
+        " of TFE_CustomDevice, but pardev knows only version ", kStructVersion,
+        "; upgrade pardev, or use TensorFlow 2.19 to 2.22"));
+  }
+  if (context == nullptr) {
+    return absl::InvalidArgumentError("the TFE_Context is null");
+  }
+  if (options.name.empty()) {
+    return absl::InvalidArgumentError(
+        "set options.name to the device's full name, such as "
+        "/job:localhost/replica:0/task:0/device:CUSTOM:0");
+  }
+  PARDEV_RETURN_IF_ERROR(BindApi());
+  PARDEV_RETURN_IF_ERROR(RegisterCustomOps());
+  PARDEV_ASSIGN_OR_RETURN(
+      std::shared_ptr<ParallelDevice> device,
+      CreateDevice(context, components, std::move(options)));
+  const CallStatus call;
+  // TensorFlow deletes the adapter, even if this fails.
+  api.TFE_RegisterCustomDevice(context, kCallbacks, device->name().c_str(),
+                               new Adapter(context, device, hooks), call.get());
+  PARDEV_RETURN_IF_ERROR(call.status());
+  Registry::Get().Add(context, device);
+  return device;
+}
+
+}  // namespace pardev::internal::tf

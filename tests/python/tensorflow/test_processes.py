@@ -1,0 +1,84 @@
+"""What needs a TensorFlow context of its own."""
+
+REMOTE = """
+    import socket
+    import pytest
+    import tensorflow as tf
+    from pardev.tensorflow import ParallelDevice
+
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
+    addresses = [f"127.0.0.1:{s.getsockname()[1]}" for s in sockets]
+    for s in sockets:
+        s.close()
+    cluster = tf.train.ClusterSpec({"worker": addresses})
+    servers = [tf.distribute.Server(cluster, "worker", task) for task in (0, 1)]
+    tf.config.experimental_connect_to_cluster(
+        cluster, make_master_device_default=False
+    )
+    names = [f"/job:worker/replica:0/task:{task}/device:CPU:0" for task in (0, 1)]
+    device = ParallelDevice(names, timeout=60)
+
+    def expect(x, *values):
+        parts = device.unpack(x)
+        assert [part.backing_device for part in parts] == names
+        assert [float(part) for part in parts] == list(values)
+
+    change = device.pack([tf.constant(3.0), tf.constant(-2.0)])
+    with device:
+        variable = tf.Variable(20.0)
+        variable.assign_add(change)
+        for _ in range(100):
+            expect(change * change, 9, 4)
+        expect(tf.function(lambda x: x + variable)(change), 26, 16)
+    expect(variable, 23, 18)
+    assert "task:1" in str(change)
+    expect(device.all_reduce(change), 1, 1)
+    with pytest.raises(tf.errors.UnimplementedError, match="remote worker"):
+        tf.function(device.all_reduce)(change)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="task:1"):
+        tf.debugging.check_numerics(tf.sqrt(change), "a negative root")
+    expect(change + 1, 4, -1)
+    print("done")
+"""
+
+ASYNCHRONOUS = """
+    import os
+    import tensorflow as tf
+    from tensorflow.python.eager import context
+    from tensorflow.python.ops import collective_ops
+    from pardev.tensorflow import ParallelDevice
+
+    for mode in context.ASYNC, context.SYNC:
+        context._reset_context()
+        context._set_context(context.Context(execution_mode=mode))
+        tf.config.set_logical_device_configuration(
+            tf.config.list_physical_devices("CPU")[0],
+            [tf.config.LogicalDeviceConfiguration()] * 2,
+        )
+        device = ParallelDevice(["CPU:0", "CPU:1"], strict=True, timeout=60)
+        x = device.pack([tf.constant(-1.0) * 1.5, tf.constant(3.5)])
+        with device:
+            totals = [
+                collective_ops.all_reduce_v2(x, 2, group_key=1, instance_key=1),
+                device.all_reduce(x),
+                tf.function(device.all_reduce)(x),
+            ]
+        assert [[float(v) for v in device.unpack(t)] for t in totals] == [[2, 2]] * 3
+
+    if os.fork() == 0:
+        try:
+            device.all_reduce(x)
+        except tf.errors.FailedPreconditionError:
+            os._exit(0)
+        os._exit(1)
+    assert os.wait()[1] == 0
+    print("done")
+"""
+
+
+def test_remote_components(run_program):
+    assert run_program(REMOTE) == "done\n"
+
+
+def test_an_asynchronous_context_a_new_one_and_a_fork(run_program):
+    assert run_program(ASYNCHRONOUS) == "done\n"
