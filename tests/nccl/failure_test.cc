@@ -321,11 +321,13 @@ TEST_F(NcclTest, TheGravestFarewellIsReported) {
 
 TEST_F(NcclTest, ARankThatLeavesStaysOffOtherGpus) {
   const NcclId id = CreateNcclId().value();
+  std::barrier done(2);  // So that no destructor says the farewell.
   OnGpus(2, [&](int rank) {
     ASSERT_OK(internal::cuda::MakeCurrent(rank + 1));
     const auto me = CreateNcclCommunicator(id, rank, 2, rank + 1).value();
     if (rank == 0) me->Abort();
     EXPECT_ERROR(me->Barrier(), kCancelled);
+    done.arrive_and_wait();
   });
   EXPECT_FALSE(gpu_double::WasSelected(0));
 }

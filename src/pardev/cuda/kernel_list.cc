@@ -35,7 +35,7 @@ bool ListKernel(const void* kernel) {
   return true;
 }
 
-// Threads that come at once each load them all, so none goes on too soon.
+// Threads that come at once may load the same kernel, which does no harm.
 absl::Status LoadKernels(int ordinal) {
   const DeviceScope scope(ordinal);
   PARDEV_RETURN_IF_ERROR(scope.status());

@@ -164,6 +164,11 @@ class Link::Owner {
     PARDEV_RETURN_IF_ERROR(Launch({{CallKind::kAllReduce, byte, byte, 1}},
                                   *trial_stream_, "connecting", interrupt));
     trial_stream_->Reclaim();
+    if (claim) {
+      // If the trial is given up, its kernel outlasts the claim.
+      PARDEV_ASSIGN_OR_RETURN(cuda::Mark end, trial_stream_->MarkEnd());
+      claim->Lead(*trial_stream_, std::move(end));
+    }
     PARDEV_RETURN_IF_ERROR(
         trial_stream_->Synchronize(absl::InfiniteDuration(), [&] {
           PARDEV_RETURN_IF_ERROR(ledger().status());
@@ -256,8 +261,10 @@ Link::~Link() {
     return;
   }
   ShutDown();
-  // Time to finalize, and then to abort.
-  if (!thread_->Join(2 * owner_->teardown_limit).ok()) {
+  // Time to finalize, and then to abort. It runs for all links at once.
+  const absl::Duration left = (2 * owner_->teardown_limit) -
+                              absl::FromChrono(Clock::now() - closed_at_);
+  if (!thread_->Join(std::max(left, kPollInterval)).ok()) {
     // Or else it might keep the turn for ever.
     owner_->ledger()
         .Fail(absl::DeadlineExceededError("NCCL did not shut down"))
@@ -322,6 +329,7 @@ void Link::ShutDown() {
     if (!status.ok()) ledger.Fail(status).IgnoreError();
     return false;
   });
+  closed_at_ = Clock::now();
   owner_->closing.store(true);
   owner_->requests().NotifyAll();
 }

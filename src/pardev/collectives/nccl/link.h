@@ -17,6 +17,7 @@
 #include "pardev/cuda/stream.h"
 #include "pardev/device_thread/device_thread.h"
 #include "pardev/device_thread/fork_guard.h"
+#include "pardev/device_thread/notifier.h"
 
 namespace pardev::internal::nccl {
 
@@ -84,6 +85,7 @@ class Link {
   std::shared_ptr<Owner> owner_;
   std::unique_ptr<DeviceThread> thread_;
   cuda::Stream* borrowed_ = nullptr;
+  Clock::time_point closed_at_;
 };
 
 }  // namespace pardev::internal::nccl

@@ -15,7 +15,7 @@ namespace pardev::internal::nccl {
 namespace {
 
 struct LastWork {
-  // Only compared. The ledger keeps a stream for as long as its work runs.
+  // Only compared. A stream is kept until its work has ended or been aborted.
   const cuda::Stream* stream = nullptr;
   cuda::Mark end;
 };
