@@ -36,6 +36,12 @@ if(PARDEV_PYTHON)
   add_subdirectory(python)
 endif()
 
+# Only a benchmark and tests link MPI. The library loads it at run time.
+if(PARDEV_BUILD_PROGRAMS OR PARDEV_BUILD_TESTS)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI COMPONENTS CXX)
+endif()
+
 if(PARDEV_BUILD_PROGRAMS)
   add_subdirectory(examples)
   add_subdirectory(benchmarks)

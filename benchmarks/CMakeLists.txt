@@ -10,6 +10,11 @@ target_include_directories(pardev_step_bench PRIVATE ${PROJECT_SOURCE_DIR})
 
 add_subdirectory(perf)
 
+if(MPI_FOUND)
+  pardev_program(pardev_mpi_bench SOURCES mpi/main.cc LIBRARIES pardev::pardev MPI::MPI_CXX)
+  target_include_directories(pardev_mpi_bench PRIVATE ${PROJECT_SOURCE_DIR})
+endif()
+
 if(PARDEV_HAS_CUDA AND PARDEV_NCCL_INCLUDE_DIR)
   # Objects, because the tests link them to the double of CUDA too.
   add_library(pardev_gpu_bench_objects OBJECT gpu/main.cc harness.cc)

@@ -27,7 +27,7 @@ install_build_packages() {
   install_packages build-essential cmake ninja-build pkg-config \
     libabsl-dev libhwy-dev libdnnl-dev libhwloc-dev librandom123-dev \
     libcli11-dev nlohmann-json3-dev zlib1g-dev libgtest-dev libgmock-dev \
-    dataset-fashion-mnist spin
+    dataset-fashion-mnist spin libopenmpi-dev openmpi-bin iproute2
 }
 
 # Puts nvcc on PATH. If the machine has none, installs a toolkit in build/cuda.

@@ -29,7 +29,18 @@ class ErrorsTest : public FailureTest {
     absl::Status status = device->Run(
         [&](Replica& replica) { return parts[replica.rank()](replica); });
     ExpectWorks(*device);
-    return status;
+    return device->size() == device->global_size() ? status
+                                                   : WithoutPlaces(status);
+  }
+
+  // Across processes, " in process 1 on node7" follows each device's name.
+  static absl::Status WithoutPlaces(const absl::Status& status) {
+    std::string text(status.message());
+    for (size_t at = 0;
+         (at = text.find(" in process ")) != std::string::npos;) {
+      text.erase(at, text.find(')', at) - at);
+    }
+    return {status.code(), text};
   }
 
   static Part AllReduce(const TensorSpec& spec,

@@ -29,6 +29,8 @@ struct Layout {
   const char* name;
   std::array<const char*, 4> devices;
   BackendKind backend;
+  // If set, the processes that share a device of `size` replicas.
+  ProcessGroup (*processes)(int size) = nullptr;
 };
 
 // Each program that links the suite defines this.
@@ -55,9 +57,14 @@ class FailureTest : public ::testing::TestWithParam<Layout> {
   // Over the first `size` components.
   std::shared_ptr<ParallelDevice> MakeDevice(
       int size, ParallelDeviceOptions options = {}) {
-    std::vector<std::shared_ptr<Device>> components(size);
-    for (int i = 0; i < size; ++i) components[i] = Component(i);
-    options.backend = GetParam().backend;
+    if (GetParam().processes != nullptr) {
+      options.processes = GetParam().processes(size);
+    }
+    const ProcessGroup& processes = options.processes;
+    const Shard own = ShardOf(size, processes.index(), processes.size());
+    std::vector<std::shared_ptr<Device>> components(own.size);
+    for (int i = 0; i < own.size; ++i) components[i] = Component(own.begin + i);
+    if (processes.size() == 1) options.backend = GetParam().backend;
     return ParallelDevice::Create(components, options).value();
   }
 

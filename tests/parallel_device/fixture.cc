@@ -26,10 +26,10 @@ std::shared_ptr<ParallelDevice> ParallelDeviceTest::MakeDevice(
 
 Tensor PackValues(ParallelDevice& device, const Values& values) {
   Tensors replicas;
-  for (size_t rank = 0; rank < values.size(); ++rank) {
-    replicas.push_back(
-        MakeTensor<int32_t>(*device.replica_devices()[rank], values[rank])
-            .value());
+  for (int i = 0; i < device.size(); ++i) {
+    replicas.push_back(MakeTensor<int32_t>(*device.replica_devices()[i],
+                                           values.at(device.first_rank() + i))
+                           .value());
   }
   return ParallelTensor::Create(device, replicas).value();
 }
@@ -50,12 +50,12 @@ Tensor Zeros(Device& device, const TensorSpec& spec) {
 }
 
 void ExpectWorks(ParallelDevice& device) {
-  const int size = device.size();
+  const int size = device.global_size();
   Values ramp(size);
   for (int rank = 0; rank < size; ++rank) ramp[rank] = {rank + 1};
   EXPECT_EQ(ValuesOf(device.AllReduce(PackValues(device, ramp), Reduction::kSum,
                                       {.timeout = absl::Minutes(1)})),
-            Values(size, {size * (size + 1) / 2}));
+            Values(device.size(), {size * (size + 1) / 2}));
 }
 
 void WaitUntil(const std::function<bool()>& condition) {

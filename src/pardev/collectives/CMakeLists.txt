@@ -9,4 +9,5 @@ pardev_library(collectives
 
 include(cuda/Cuda.cmake)
 include(shared_memory/Kernels.cmake)
+include(mpi/Mpi.cmake)
 include(nccl/Nccl.cmake)

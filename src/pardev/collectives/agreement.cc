@@ -9,6 +9,7 @@
 #include "absl/strings/string_view.h"
 #include "pardev/collectives/call.h"
 #include "pardev/collectives/roster.h"
+#include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal {
 namespace {
@@ -42,6 +43,15 @@ absl::Status Disagreement(const Roster& roster, absl::string_view what,
       b.ToString(), "; make matching calls, in the same order, on every rank"));
 }
 
+}  // namespace
+
+absl::Status CheckSameCall(const Roster& roster, int rank_a, const Signature& a,
+                           int rank_b, const Signature& b) {
+  const absl::string_view what = Difference(a, b);
+  if (what.empty()) return absl::OkStatus();
+  return Disagreement(roster, what, rank_a, a, rank_b, b);
+}
+
 // Each rank sized its output from its own idea of everyone's rows.
 absl::Status CheckGatheredRows(
     const Roster& roster, absl::FunctionRef<Signature(int rank)> signature_of) {
@@ -72,15 +82,12 @@ absl::Status CheckGatheredRows(
   return absl::OkStatus();
 }
 
-}  // namespace
-
 absl::Status CheckAgreement(
     const Roster& roster, absl::FunctionRef<Signature(int rank)> signature_of) {
   const Signature first = signature_of(0);
   for (int rank = 1; rank < roster.size(); ++rank) {
-    const Signature other = signature_of(rank);
-    const absl::string_view what = Difference(first, other);
-    if (!what.empty()) return Disagreement(roster, what, 0, first, rank, other);
+    PARDEV_RETURN_IF_ERROR(
+        CheckSameCall(roster, 0, first, rank, signature_of(rank)));
   }
   if (first.kind != CallKind::kAllGather) return absl::OkStatus();
   return CheckGatheredRows(roster, signature_of);
@@ -91,6 +98,23 @@ absl::Status CheckTransfer(const Roster& roster, const Signature& send,
   const absl::string_view what = DataDifference(send, receive);
   if (what.empty()) return absl::OkStatus();
   return Disagreement(roster, what, receive.peer, send, send.peer, receive);
+}
+
+absl::Status DesertionError(const Roster& roster, int waiter,
+                            const Signature& call, int deserter) {
+  return absl::FailedPreconditionError(absl::StrCat(
+      roster.Label(waiter), " called ", call.ToString(), ", but ",
+      roster.Label(deserter),
+      " returned without joining it; make the call on every rank"));
+}
+
+absl::Status DeadlockError(const Roster& roster, int waiter,
+                           const Signature& call) {
+  return absl::InvalidArgumentError(absl::StrCat(
+      "deadlock: ", roster.Label(waiter), " waits in ", call.ToString(),
+      " for ", roster.Label(call.peer),
+      ", whose own transfer waits for it in turn; use SendReceive for an "
+      "exchange or a ring"));
 }
 
 }  // namespace pardev::internal

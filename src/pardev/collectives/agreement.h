@@ -15,9 +15,24 @@ namespace pardev::internal {
 absl::Status CheckAgreement(
     const Roster& roster, absl::FunctionRef<Signature(int rank)> signature_of);
 
+// The two parts of that check: whether two ranks made the same call, and
+// whether the ranks of an all-gather agree on where everyone's rows go.
+absl::Status CheckSameCall(const Roster& roster, int rank_a, const Signature& a,
+                           int rank_b, const Signature& b);
+absl::Status CheckGatheredRows(
+    const Roster& roster, absl::FunctionRef<Signature(int rank)> signature_of);
+
 // The same for a send and the receive that it meets.
 absl::Status CheckTransfer(const Roster& roster, const Signature& send,
                            const Signature& receive);
+
+// `waiter` is in `call`, and `deserter` will make no more calls.
+absl::Status DesertionError(const Roster& roster, int waiter,
+                            const Signature& call, int deserter);
+
+// `waiter` is in the transfer `call`, whose peer waits for it in turn.
+absl::Status DeadlockError(const Roster& roster, int waiter,
+                           const Signature& call);
 
 }  // namespace pardev::internal
 

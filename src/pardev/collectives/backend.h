@@ -7,15 +7,18 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "pardev/collectives/call.h"
 #include "pardev/collectives/group.h"
+#include "pardev/collectives/tensor_spec.h"
 
 namespace pardev::internal {
 
 // One rank's view of a collective that every rank has entered and agrees on.
+// Its ranks are those of the group, in this process.
 class Meeting {
  public:
   Meeting(Group& group, int rank, uint64_t number)
@@ -32,6 +35,9 @@ class Meeting {
     return group_.rendezvous().NoteOf(rank, number_);
   }
 
+  // Where an all-gather puts the rows of a rank, counted over all processes.
+  Shard RowsOf(int global_rank) const;
+
   // A hint that this rank's next note will have about `bytes`.
   void PrefetchNextNote(size_t bytes) const {
     group_.rendezvous().PrefetchNote(rank_, number_ + 1, bytes);
@@ -41,10 +47,16 @@ class Meeting {
   // buffers. It cannot be cancelled, so all ranks must get here or none.
   void Adjourn();
 
+  // The first rank does `work` for all, which must end by itself, and the
+  // others block until then. All get one verdict; a failure has aborted the
+  // group. All ranks must get here or none, at most three times in a call.
+  absl::Status Delegate(absl::FunctionRef<absl::Status()> work);
+
  private:
   Group& group_;
   int rank_;
   uint64_t number_;
+  uint64_t delegations_ = 0;
 };
 
 // One rank's data path.
@@ -57,6 +69,13 @@ class Backend {
   // Before the ranks meet: does whatever may fail, and writes what the peers
   // need to `note`, which has Rendezvous::kNoteBytes. They may yet disagree.
   virtual absl::Status Prepare(const Call& call, std::byte* note) = 0;
+
+  // In a job, on the first rank, once the local ranks have met: may write data
+  // to `room` that goes with the process's vote. Returns how many bytes.
+  virtual size_t Enclose(const Call& /*call*/, const Meeting& /*meeting*/,
+                         std::byte* /*room*/) {
+    return 0;
+  }
 
   // Moves the data of a collective.
   virtual absl::Status Move(const Call& call, Meeting& meeting) = 0;
@@ -75,8 +94,8 @@ class Backend {
     return absl::OkStatus();
   }
 
-  // Whether the peers are in other processes. Prepare then also posts their
-  // calls in the group, and PrepareTransfer does all of a transfer.
+  // Whether the peers are in other processes. PrepareTransfer then does all of
+  // a transfer. Without a job, Prepare also posts their calls in the group.
   virtual bool spans_processes() const { return false; }
 
   // How long the current call may wait.

@@ -61,9 +61,9 @@ Communicator::Communicator(std::unique_ptr<internal::Endpoint> endpoint)
 
 Communicator::~Communicator() = default;
 
-int Communicator::rank() const { return endpoint_->rank(); }
+int Communicator::rank() const { return endpoint_->global_rank(); }
 
-int Communicator::size() const { return endpoint_->group().size(); }
+int Communicator::size() const { return endpoint_->group().global_size(); }
 
 absl::string_view Communicator::backend() const {
   return endpoint_->backend().name();
@@ -109,7 +109,7 @@ absl::StatusOr<std::vector<int64_t>> Communicator::AllGatherRows(
   PARDEV_RETURN_IF_ERROR(endpoint_->Collective(call));
   const internal::Meeting meeting = endpoint_->meeting();
   for (int peer = 0; peer < size(); ++peer) {
-    rows[peer] = meeting.SignatureOf(peer).rows();
+    rows[peer] = meeting.RowsOf(peer).size;
   }
   return rows;
 }

@@ -16,6 +16,7 @@
 #include "pardev/collectives/call.h"
 #include "pardev/collectives/group.h"
 #include "pardev/collectives/mailboxes.h"
+#include "pardev/collectives/mpi/consent.h"
 #include "pardev/collectives/rendezvous.h"
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/notifier.h"
@@ -73,7 +74,8 @@ absl::Status Endpoint::Admit(Call& call) {
   // After a failure, peers may still be reading this rank's slots.
   PARDEV_RETURN_IF_ERROR(group_->status());
   group_->roster().Enter(rank_, call.kind);
-  const absl::Status status = CheckCall(call, rank_, group_->size());
+  const absl::Status status =
+      CheckCall(call, global_rank(), group_->global_size());
   return status.ok() ? status : Refuse(call, status);
 }
 
@@ -86,9 +88,13 @@ absl::Status Endpoint::RunCollective(Call& call) {
   arrived_ = group_->rendezvous().Arrive(rank_, number_);
   group_->mailboxes().NotifyUnmatched();
   PARDEV_RETURN_IF_ERROR(AwaitPeers(call));
-  MarkMet();
-  PARDEV_RETURN_IF_ERROR(CheckPeersAgree(call));
   Meeting current = meeting();
+  absl::Status agreed =
+      group_->job() == nullptr ? CheckPeersAgree(call) : current.Delegate([&] {
+        return mpi::ObtainConsent(*group_, call, current, *backend_);
+      });
+  MarkMet();
+  if (!agreed.ok()) return agreed;
   const absl::Status status = backend_->Move(call, current);
   return status.ok() ? status : Refuse(call, status);
 }
@@ -125,7 +131,7 @@ absl::Status Endpoint::AwaitPeers(const Call& call) {
     // The group was whole after that rank left, so it did not leave because of
     // an abort, as others may have by now.
     return group_->Abort(
-        CatchExceptions([&] { return DesertionError(call, first_missing); }));
+        CatchExceptions([&] { return AbsenceError(call, first_missing); }));
   }
   return group_->status();
 }
@@ -231,7 +237,7 @@ bool Endpoint::AwaitMatch(const Call& call, const Call* other) {
       decided, timeout_, group_->may_spin());
   if (!group_->aborted() && (hopeless != nullptr || !in_time)) {
     const absl::Status cause = CatchExceptions([&] {
-      return in_time ? DesertionError(*hopeless, hopeless->peer)
+      return in_time ? AbsenceError(*hopeless, hopeless->peer)
                      : TimeoutError(call, group_->roster().Label(call.peer));
     });
     group_->Abort(cause).IgnoreError();
@@ -253,22 +259,15 @@ bool Endpoint::CannotMatch(const Call* call) const {
          IsUnmatched(*call);
 }
 
-absl::Status Endpoint::DesertionError(const Call& call, int peer) const {
+absl::Status Endpoint::AbsenceError(const Call& call, int peer) const {
   const Roster& roster = group_->roster();
-  const std::string waiter =
-      absl::StrCat(roster.Label(rank_), " called ", call.ToString());
   // Not HasLeft, which a peer in another collective has too after an abort.
   if (group_->rendezvous().PresenceOf(peer, number_ + 1) !=
       Presence::kArrived) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        waiter, ", but ", roster.Label(peer),
-        " returned without joining it; make the call on every rank"));
+    return DesertionError(roster, rank_, call, peer);
   }
-  return absl::InvalidArgumentError(absl::StrCat(
-      "the ranks disagree on the collective: ", waiter, ", but ",
-      roster.Label(peer), " called ",
-      group_->rendezvous().SignatureOf(peer, number_ + 1).ToString(),
-      "; make matching calls, in the same order, on every rank"));
+  return CheckSameCall(roster, rank_, call, peer,
+                       group_->rendezvous().SignatureOf(peer, number_ + 1));
 }
 
 absl::Status Endpoint::TimeoutError(const Call& call,

@@ -27,7 +27,8 @@ class CallObserver {
 
 // One rank's side of the failure rules, for every back end: it checks a call,
 // waits for the peers under a deadline, compares their calls, and only then
-// hands over to the back end. Any failure aborts the group.
+// hands over to the back end. Any failure aborts the group. In a job, the first
+// rank then waits likewise for the other processes.
 //
 // Once a call is posted, peers may take its pointers, so nothing may throw:
 // even the building of an error's message is guarded.
@@ -41,7 +42,8 @@ class alignas(kCacheAlignment) Endpoint {
   // Leaves the group for good.
   ~Endpoint();
 
-  int rank() const { return rank_; }
+  int global_rank() const { return group_->first_rank() + rank_; }
+  uint64_t collectives() const { return number_; }  // Entered so far.
   Group& group() const { return *group_; }
   const Backend& backend() const { return *backend_; }
 
@@ -86,7 +88,7 @@ class alignas(kCacheAlignment) Endpoint {
   bool IsUnmatched(const Call& call) const;
   bool CannotMatch(const Call* call) const;
 
-  absl::Status DesertionError(const Call& call, int peer) const;
+  absl::Status AbsenceError(const Call& call, int peer) const;
   absl::Status TimeoutError(const Call& call, const std::string& missing) const;
 
   std::shared_ptr<Group> group_;

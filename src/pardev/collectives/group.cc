@@ -1,12 +1,14 @@
 #include "pardev/collectives/group.h"
 
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "pardev/collectives/mpi/job.h"
 #include "pardev/device_thread/cpus.h"
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/status_macros.h"
@@ -17,9 +19,30 @@ Group::Group(std::vector<std::string> names)
     : roster_(std::move(names)),
       rendezvous_(roster_.size()),
       mailboxes_(roster_),
-      may_spin_(roster_.size() <= UsableCpuCount()) {}
+      may_spin_(roster_.size() <= UsableCpuCount()),
+      global_size_(roster_.size()) {}
+
+Group::Group(std::shared_ptr<mpi::Job> job)
+    : roster_(job->census().LocalNames(), job->census().first_rank()),
+      rendezvous_(roster_.size()),
+      mailboxes_(roster_),
+      may_spin_(job->census().may_spin()),
+      global_size_(job->census().ranks()),
+      job_(std::move(job)) {}
 
 absl::Status Group::Abort(const absl::Status& cause) {
+  absl::Status result = AbortLocally(cause);
+  if (job_ != nullptr && !fork_guard_.forked()) {
+    // If the others cannot be told, they time out.
+    CatchExceptions([&] {
+      job_->OnAbort(*this, result);
+      return absl::OkStatus();
+    }).IgnoreError();
+  }
+  return result;
+}
+
+absl::Status Group::AbortLocally(const absl::Status& cause) {
   PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
   std::unique_lock lock(mutex_);
   if (Outranks(cause, cause_)) cause_ = cause;

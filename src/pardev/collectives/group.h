@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -12,10 +13,14 @@
 #include "pardev/collectives/mailboxes.h"
 #include "pardev/collectives/rendezvous.h"
 #include "pardev/collectives/roster.h"
+#include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/fork_guard.h"
 #include "pardev/device_thread/notifier.h"
 
 namespace pardev::internal {
+namespace mpi {
+class Job;
+}  // namespace mpi
 
 // What the ranks of one process share, whichever back end moves their data.
 // Thread-safe.
@@ -24,12 +29,27 @@ class Group {
   // One name, which may be empty, per rank.
   explicit Group(std::vector<std::string> names);
 
+  // This process's ranks of `job`. Here they count from 0, as in any group;
+  // calls and errors use their ranks in the job.
+  explicit Group(std::shared_ptr<mpi::Job> job);
+
   int size() const { return roster_.size(); }
+  int first_rank() const { return roster_.first_rank(); }
+  int global_size() const { return global_size_; }
+  mpi::Job* job() const { return job_.get(); }  // Or null.
   Roster& roster() { return roster_; }
   Rendezvous& rendezvous() { return rendezvous_; }
   Mailboxes& mailboxes() { return mailboxes_; }
   Notifier& arrivals() { return arrivals_; }
   Notifier& departures() { return departures_; }
+
+  // In a job, where each of its ranks' rows go in the last all-gather. Only the
+  // first rank writes it, while the others wait.
+  std::vector<Shard>& gathered_rows() { return gathered_rows_; }
+
+  // The last piece of work that the first rank has done for all, << 1, plus 1
+  // if it failed. See Meeting::Delegate.
+  std::atomic<uint64_t>& delegated() { return delegated_; }
 
   // Whether the ranks, if all run, have a CPU each.
   bool may_spin() const { return may_spin_; }
@@ -37,6 +57,8 @@ class Group {
   // Fails every call that some rank has not entered yet, and returns the cause:
   // the first one, except that CANCELLED gives way to any other.
   absl::Status Abort(const absl::Status& cause);
+  // The same without telling the job.
+  absl::Status AbortLocally(const absl::Status& cause);
   bool aborted() const { return aborted_.load(); }
 
   // OK, or why no more calls can be made.
@@ -57,9 +79,13 @@ class Group {
   Notifier arrivals_;
   Notifier departures_;
   bool may_spin_;
+  int global_size_;
+  std::shared_ptr<mpi::Job> job_;
   std::atomic<bool> aborted_ = false;
   mutable std::mutex mutex_;
   absl::Status cause_;  // Guarded by mutex_.
+  std::vector<Shard> gathered_rows_;
+  std::atomic<uint64_t> delegated_ = 0;
 };
 
 }  // namespace pardev::internal

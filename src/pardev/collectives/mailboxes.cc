@@ -5,7 +5,6 @@
 #include "absl/container/fixed_array.h"
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
-#include "absl/strings/str_cat.h"
 #include "pardev/collectives/agreement.h"
 #include "pardev/collectives/call.h"
 #include "pardev/device_thread/status_macros.h"
@@ -68,13 +67,7 @@ absl::Status Mailboxes::CheckNoCycle(int rank) const {
     for (const Request& request : boxes_[waiter].requests) {
       if (request.state != State::kPosted) continue;
       const int peer = request.call->peer;
-      if (peer == rank) {
-        return absl::InvalidArgumentError(absl::StrCat(
-            "deadlock: ", roster_.Label(waiter), " waits in ",
-            request.call->ToString(), " for ", roster_.Label(rank),
-            ", whose own transfer waits for it in turn; use SendReceive for an "
-            "exchange or a ring"));
-      }
+      if (peer == rank) return DeadlockError(roster_, waiter, *request.call);
       if (!reached[peer]) frontier.push_back(peer);
       reached[peer] = true;
     }

@@ -17,8 +17,10 @@ std::string RankLabel(int rank, const std::string& name) {
   return absl::StrCat("rank ", rank, " (", name, ")");
 }
 
-Roster::Roster(std::vector<std::string> names)
-    : names_(std::move(names)), members_(names_.size()) {}
+Roster::Roster(std::vector<std::string> names, int first_rank)
+    : names_(std::move(names)),
+      members_(names_.size()),
+      first_rank_(first_rank) {}
 
 std::string Roster::Labels(absl::FunctionRef<bool(int rank)> selected) const {
   std::string text;
@@ -43,7 +45,7 @@ std::string Roster::LastCalls() const {
   for (int rank = 0; rank < size(); ++rank) {
     const uint64_t last =
         members_[rank].last_call.load(std::memory_order_relaxed);
-    absl::StrAppend(&text, rank == 0 ? "" : ", ", "rank ", rank);
+    absl::StrAppend(&text, rank == 0 ? "" : ", ", "rank ", first_rank_ + rank);
     if (last == 0) {
       absl::StrAppend(&text, " has entered no call");
     } else {

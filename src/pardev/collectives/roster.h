@@ -19,10 +19,15 @@ std::string RankLabel(int rank, const std::string& name);
 // that only a rank itself calls Enter.
 class Roster {
  public:
-  explicit Roster(std::vector<std::string> names);
+  // Errors add `first_rank` to each rank.
+  explicit Roster(std::vector<std::string> names, int first_rank = 0);
 
   int size() const { return static_cast<int>(names_.size()); }
-  std::string Label(int rank) const { return RankLabel(rank, names_[rank]); }
+  int first_rank() const { return first_rank_; }
+  const std::string& name(int rank) const { return names_[rank]; }
+  std::string Label(int rank) const {
+    return RankLabel(first_rank_ + rank, names_[rank]);
+  }
 
   // The labels of the ranks that `selected` accepts.
   std::string Labels(absl::FunctionRef<bool(int rank)> selected) const;
@@ -56,6 +61,7 @@ class Roster {
 
   std::vector<std::string> names_;
   std::vector<Member> members_;
+  int first_rank_;
 };
 
 }  // namespace pardev::internal

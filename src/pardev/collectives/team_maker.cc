@@ -12,6 +12,9 @@
 #include "absl/time/time.h"
 #include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/cuda/cuda_team.h"
+#include "pardev/collectives/mpi/census.h"
+#include "pardev/collectives/mpi/join.h"
+#include "pardev/collectives/mpi/mpi_backend.h"
 #include "pardev/collectives/nccl/nccl_team.h"
 #include "pardev/collectives/roster.h"
 #include "pardev/collectives/team.h"
@@ -48,13 +51,18 @@ TeamMaker::TeamMaker(TeamRequest request) : request_(std::move(request)) {
 absl::StatusOr<std::unique_ptr<TeamMaker>> TeamMaker::Create(
     TeamRequest request) {
   if (request.deterministic && request.native_reductions) {
-    return absl::InvalidArgumentError(
-        "native_reductions does not combine values in rank order, as "
-        "deterministic asks; set only one of them");
+    return mpi::RefuseToJoin(
+        request.processes,
+        absl::InvalidArgumentError(
+            "native_reductions does not combine values in rank order, as "
+            "deterministic asks; set only one of them"),
+        request.timeout);
   }
   const std::optional<BackendKind> forced = request.backend;
   std::unique_ptr<TeamMaker> maker(new TeamMaker(std::move(request)));
-  if (!forced) {
+  if (maker->request_.processes.size() > 1) {
+    PARDEV_RETURN_IF_ERROR(maker->JoinProcesses());
+  } else if (!forced) {
     maker->AdoptTheBest();
   } else if (const absl::Status status = maker->Adopt(*forced); !status.ok()) {
     return WithContext(status, absl::StrCat("cannot use the back end \"",
@@ -95,6 +103,23 @@ void TeamMaker::AdoptTheBest() {
   if (!Adopt(first).ok()) Adopt(second).IgnoreError();
 }
 
+absl::Status TeamMaker::JoinProcesses() {
+  mpi::Application application = {
+      .names = request_.names,
+      .backend = request_.backend,
+      .deterministic = request_.deterministic,
+      .native_reductions = request_.native_reductions};
+  if (request_.backend && request_.backend != BackendKind::kMpi) {
+    application.refusal = absl::InvalidArgumentError(
+        absl::StrCat("the back end \"", BackendName(*request_.backend),
+                     "\" cannot span processes; leave the back end unset"));
+  }
+  PARDEV_ASSIGN_OR_RETURN(
+      job_, mpi::Join(request_.processes, application, request_.timeout));
+  backend_ = BackendKind::kMpi;
+  return absl::OkStatus();
+}
+
 Team TeamMaker::MakeTeam(absl::Duration timeout) {
   switch (backend_) {
     case BackendKind::kCuda:
@@ -102,6 +127,8 @@ Team TeamMaker::MakeTeam(absl::Duration timeout) {
                             Completion::kEnqueued);
     case BackendKind::kNccl:
       return nccl_->MakeTeam(request_.names, timeout);
+    case BackendKind::kMpi:
+      return mpi::CreateMpiTeam(job_, request_.deterministic, timeout);
     default:
       return CreateSharedMemoryTeam(request_.names, timeout);
   }

@@ -11,6 +11,7 @@
 #include "absl/time/time.h"
 #include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/nccl/nccl_team.h"
+#include "pardev/collectives/process_group.h"
 #include "pardev/collectives/team.h"
 
 namespace pardev::internal {
@@ -23,15 +24,21 @@ struct TeamRequest {
   std::optional<BackendKind> backend;
   bool deterministic = false;
   bool native_reductions = false;
+  ProcessGroup processes;
+  absl::Duration timeout;
 };
 
 // Chooses a back end once, and makes one team after another on it.
 class TeamMaker {
  public:
-  // Fails if the request forces a back end that cannot serve its ranks.
+  // Fails if the request forces a back end that cannot serve its ranks. If it
+  // has several processes, blocks until all have joined.
   static absl::StatusOr<std::unique_ptr<TeamMaker>> Create(TeamRequest request);
 
   BackendKind backend() const { return backend_; }
+
+  // Null unless the teams span processes.
+  mpi::Job* job() const { return job_.get(); }
 
   // The previous team must be out of use. One thread at a time.
   Team MakeTeam(absl::Duration timeout);
@@ -42,10 +49,12 @@ class TeamMaker {
   // Makes `backend` ready and chooses it, or says why it cannot serve.
   absl::Status Adopt(BackendKind backend);
   void AdoptTheBest();
+  absl::Status JoinProcesses();
 
   const TeamRequest request_;
   std::vector<int> gpus_;  // Of the ranks that have one.
   BackendKind backend_ = BackendKind::kSharedMemory;
+  std::shared_ptr<mpi::Job> job_;
   std::unique_ptr<NcclTeamMaker> nccl_;
 };
 

@@ -14,6 +14,7 @@
 #include "absl/time/time.h"
 #include "pardev/collectives/communicator.h"
 #include "pardev/collectives/cuda/replica_stream.h"
+#include "pardev/collectives/mpi/job.h"
 #include "pardev/collectives/team.h"
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/notifier.h"
@@ -88,24 +89,70 @@ void Launch::RunReplica(int rank) {
 
   stages_[rank].store(Stage::kReturned);
   if (Team* const team = team_.load()) team->group->Leave(rank, number_);
+  if (spans_processes()) Conclude();
   Release(1);
+}
+
+void Launch::JoinRound(mpi::Job& job) {
+  job_.store(&job);
+  // Either FailWith has seen the job, or its failure is seen here.
+  if (failed()) job.Fail(number_, status());
+}
+
+// For a replica that has returned. The last waits for the other processes,
+// whose verdict stands even against a cancellation here.
+void Launch::Conclude() {
+  const absl::Status verdict = CatchExceptions([&] {
+    // Only an attached launch shows them who has returned.
+    if (!attached() && !failed()) launcher_.AwaitTurn(*this);
+    if (++returned_ < launcher_.size() || failed()) return absl::OkStatus();
+    PARDEV_RETURN_IF_ERROR(job_.load()->Conclude());
+    const std::scoped_lock lock(mutex_);
+    concluded_ = true;
+    error_ = absl::OkStatus();
+    return absl::OkStatus();
+  });
+  if (!verdict.ok()) FailFromJob(verdict);
+}
+
+void Launch::HeedOtherProcesses(bool poll) {
+  // The count keeps MPI from being called once the caller has gone on.
+  if (!spans_processes() || !Hold()) return;
+  const absl::Status status = CatchExceptions([&] {
+    if (poll) job_.load()->Poll();
+    return job_.load()->StatusOf(number_);
+  });
+  if (!status.ok()) FailFromJob(status);
+  Release(1);
+}
+
+// Takes a count, unless finished.
+bool Launch::Hold() {
+  int unfinished = unfinished_.load();
+  do {
+    if (unfinished == 0) return false;
+  } while (!unfinished_.compare_exchange_weak(unfinished, unfinished + 1));
+  return true;
 }
 
 template <typename MakeError>
 void Launch::FailWith(MakeError make_error) {
-  if (fork_guard_.forked()) return;
   // Holding a count keeps the next launch off the communicators aborted here.
-  int unfinished = unfinished_.load();
-  do {
-    if (unfinished == 0) return;
-  } while (!unfinished_.compare_exchange_weak(unfinished, unfinished + 1));
+  if (fork_guard_.forked() || !Hold()) return;
 
-  absl::Status error = CatchExceptions(make_error);
+  const absl::Status error = CatchExceptions(make_error);
   {
     const std::scoped_lock lock(mutex_);
-    if (Outranks(error, error_)) error_ = std::move(error);
+    if (!concluded_ && Outranks(error, error_)) error_ = error;
   }
   failed_.store(true);
+  if (mpi::Job* const job = job_.load()) {
+    // If the others cannot be told, they time out.
+    CatchExceptions([&] {
+      job->Fail(number_, error);
+      return absl::OkStatus();
+    }).IgnoreError();
+  }
   AbortCollectives();
   int skipped = 0;
   for (std::atomic<Stage>& stage : stages_) {
@@ -123,9 +170,21 @@ void Launch::Fail(const absl::Status& error) {
   FailWith([&] { return error; });
 }
 
+void Launch::FailFromJob(const absl::Status& error) {
+  FailWith([&] { return WithName(error); });
+}
+
+// Another process may have added the name already.
+absl::Status Launch::WithName(const absl::Status& error) const {
+  const bool is_named =
+      spans_processes() && absl::StartsWith(error.message(), task_.name());
+  return is_named ? error : WithContext(error, task_.name());
+}
+
 void Launch::Cancel() {
   FailWith([&] {
-    return absl::CancelledError(absl::StrCat(task_.name(), " was cancelled"));
+    return absl::CancelledError(
+        absl::StrCat(task_.name(), " was cancelled", launcher_.Location()));
   });
 }
 
@@ -142,7 +201,7 @@ void Launch::FailReplica(int rank, const absl::Status& error) {
   // A failed collective is the cause even if the replica ignored it, and its
   // message names the ranks at fault, which this one need not be.
   if (const Team* const team = TeamInUse(); team && team->group->aborted()) {
-    FailWith([&] { return WithContext(team->group->status(), task_.name()); });
+    FailWith([&] { return WithName(team->group->status()); });
   }
   if (error.ok()) return;
   FailWith([&] {
@@ -165,6 +224,7 @@ std::string Launch::Whereabouts() const {
                     launcher_.Label(rank),
                     stage == Stage::kQueued ? " to finish earlier work" : "");
   }
+  if (*separator == '\0' && spans_processes()) text += "the other processes";
   return text + launcher_.LastCalls();
 }
 
@@ -174,7 +234,8 @@ const Team* Launch::TeamInUse() const {
 
 void Launch::AbortCollectives() {
   if (const Team* const team = TeamInUse()) {
-    team->group->Abort(status()).IgnoreError();
+    const absl::Status cause = status();
+    if (!cause.ok()) team->group->Abort(cause).IgnoreError();
   }
 }
 

@@ -57,6 +57,18 @@ class Launch {
   uint64_t number() const { return number_; }
   void set_number(uint64_t number) { number_ = number; }
 
+  // Makes it the round of `job` that has its number, before any replica runs.
+  // It then fails if the round does, and ends only when all processes have.
+  void JoinRound(mpi::Job& job);
+  bool spans_processes() const { return job_.load() != nullptr; }
+
+  // Unless finished: fails if its round has, after a look at the job's messages
+  // if `poll`.
+  void HeedOtherProcesses(bool poll);
+
+  // Fail, with an error that may have come from another process.
+  void FailFromJob(const absl::Status& error);
+
   // Does one replica's part on the calling thread, unless it was skipped.
   void RunReplica(int rank);
 
@@ -107,6 +119,9 @@ class Launch {
 
   template <typename MakeError>
   void FailWith(MakeError make_error);
+  bool Hold();
+  void Conclude();
+  absl::Status WithName(const absl::Status& error) const;
   const Team* TeamInUse() const;
   void AbortCollectives();
   void Release(int counts);
@@ -119,6 +134,7 @@ class Launch {
   Launcher& launcher_;
   Task& task_;
   std::atomic<Team*> team_ = nullptr;
+  std::atomic<mpi::Job*> job_ = nullptr;
   uint64_t number_ = 0;
   const absl::Duration timeout_;
   const ForkGuard fork_guard_;
@@ -130,7 +146,9 @@ class Launch {
   std::stop_source stop_source_;
   const std::stop_token stop_token_ = stop_source_.get_token();
   mutable std::mutex mutex_;
-  absl::Status error_;  // Guarded by mutex_.
+  absl::Status error_;      // Guarded by mutex_, as is the next.
+  bool concluded_ = false;  // All processes have agreed that it succeeded.
+  std::atomic<int> returned_ = 0;  // Only in a job.
 };
 
 }  // namespace pardev::internal

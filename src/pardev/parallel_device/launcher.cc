@@ -1,6 +1,8 @@
 #include "pardev/parallel_device/launcher.h"
 
 #include <algorithm>
+#include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -16,6 +18,9 @@
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "pardev/collectives/cuda/replica_stream.h"
+#include "pardev/collectives/mpi/census.h"
+#include "pardev/collectives/mpi/job.h"
+#include "pardev/collectives/mpi/launch_environment.h"
 #include "pardev/collectives/team.h"
 #include "pardev/collectives/team_maker.h"
 #include "pardev/device_thread/device_thread.h"
@@ -42,11 +47,24 @@ absl::Duration PatrolInterval(absl::Duration timeout) {
   return std::max(timeout / 16, absl::Milliseconds(1));
 }
 
+// How often it listens for other processes while an execution is pending.
+constexpr absl::Duration kListenInterval = absl::Milliseconds(20);
+
+// "trace.2.json" for process 2.
+std::string TraceFileOf(const ParallelDeviceOptions& options) {
+  if (options.processes.index() == 0) return options.trace_file;
+  std::filesystem::path path = options.trace_file;
+  return path.replace_extension(
+      absl::StrCat(".", options.processes.index(), path.extension().string()));
+}
+
 TeamRequest TeamRequestOf(absl::Span<const std::shared_ptr<Device>> devices,
                           const ParallelDeviceOptions& options) {
   TeamRequest request = {.backend = options.backend,
                          .deterministic = options.deterministic,
-                         .native_reductions = options.native_reductions};
+                         .native_reductions = options.native_reductions,
+                         .processes = options.processes,
+                         .timeout = options.timeout};
   for (const std::shared_ptr<Device>& device : devices) {
     request.names.push_back(device->name());
     request.gpus.push_back(device->traits().cuda_device);
@@ -65,11 +83,11 @@ absl::StatusOr<std::unique_ptr<Launcher>> Launcher::Create(
     absl::Span<const std::shared_ptr<Device>> devices,
     const ParallelDeviceOptions& options) {
   std::unique_ptr<Launcher> launcher(new Launcher(options));
-  PARDEV_ASSIGN_OR_RETURN(launcher->team_maker_,
-                          TeamMaker::Create(TeamRequestOf(devices, options)));
-  for (const std::shared_ptr<Device>& device : devices) {
-    const int rank = launcher->size();
-    launcher->names_.push_back(device->name());
+  TeamRequest request = TeamRequestOf(devices, options);
+  PARDEV_ASSIGN_OR_RETURN(launcher->team_maker_, TeamMaker::Create(request));
+  launcher->TakePlace(std::move(request.names));
+  for (int rank = 0; rank < launcher->size(); ++rank) {
+    const std::shared_ptr<Device>& device = devices[rank];
     const std::optional<int> gpu = device->traits().cuda_device;
     launcher->streams_.push_back(gpu ? std::make_unique<ReplicaStream>(*gpu)
                                      : nullptr);
@@ -90,24 +108,62 @@ absl::StatusOr<std::unique_ptr<Launcher>> Launcher::Create(
   if (!options.trace_file.empty()) {
     PARDEV_ASSIGN_OR_RETURN(
         launcher->tracer_,
-        Tracer::Create(options.trace_file, launcher->names_));
+        Tracer::Create(TraceFileOf(options), launcher->names_,
+                       launcher->first_rank_));
   }
-  PARDEV_ASSIGN_OR_RETURN(launcher->watchdog_,
-                          Watchdog::Create([self = launcher.get()] {
-                            return self->ExpireStalled();
-                          }));
+  PARDEV_ASSIGN_OR_RETURN(
+      launcher->watchdog_,
+      Watchdog::Create([self = launcher.get()] { return self->Patrol(); }));
   return launcher;
+}
+
+void Launcher::TakePlace(std::vector<std::string> names) {
+  job_ = team_maker_->job();
+  if (job_ == nullptr) {
+    names_ = std::move(names);
+    global_size_ = size();
+    std::string warning = mpi::BindingWarning(size());
+    if (!warning.empty()) warnings_.push_back(std::move(warning));
+    return;
+  }
+  const mpi::Census& census = job_->census();
+  names_ = census.LocalNames();
+  first_rank_ = census.first_rank();
+  global_size_ = census.ranks();
+  warnings_.assign(census.warnings().begin(), census.warnings().end());
+}
+
+std::string Launcher::Location() const {
+  if (job_ == nullptr) return "";
+  return " in " + job_->census().Describe(job_->census().index());
+}
+
+absl::Status Launcher::Refuse(const absl::Status& error) {
+  if (job_ == nullptr || !CheckCaller().ok()) return error;
+  const std::scoped_lock lock(mutex_);
+  job_->Fail(++launches_,
+             WithContext(error, absl::StrCat("could not start", Location())));
+  return error;
 }
 
 absl::StatusOr<std::shared_ptr<Launch>> Launcher::Start(
     Task& task, const CallOptions& options) {
-  return Enqueue(task, options, nullptr);
+  return Enqueue(task, options, nullptr, /*is_local=*/false);
 }
 
 absl::Status Launcher::Run(Task& task, const CallOptions& options) {
+  return RunAndWait(task, options, /*is_local=*/false);
+}
+
+absl::Status Launcher::RunLocally(Task& task) {
+  return RunAndWait(task, {}, /*is_local=*/true);
+}
+
+absl::Status Launcher::RunAndWait(Task& task, const CallOptions& options,
+                                  bool is_local) {
   bool borrowed = false;
   PARDEV_ASSIGN_OR_RETURN(const std::shared_ptr<Launch> launch,
-                          Enqueue(task, options, &borrowed));
+                          Enqueue(task, options, &borrowed, is_local));
   if (borrowed) {
     launch->RunReplica(0);
     PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
@@ -118,10 +174,13 @@ absl::Status Launcher::Run(Task& task, const CallOptions& options) {
 }
 
 absl::StatusOr<std::shared_ptr<Launch>> Launcher::Enqueue(
-    Task& task, const CallOptions& options, bool* borrowed) {
+    Task& task, const CallOptions& options, bool* borrowed, bool is_local) {
   PARDEV_RETURN_IF_ERROR(CheckCaller());
   const absl::Duration timeout = options.timeout.value_or(timeout_);
-  if (options.timeout) PARDEV_RETURN_IF_ERROR(CheckTimeout(timeout));
+  if (options.timeout) {
+    const absl::Status status = CheckTimeout(timeout);
+    if (!status.ok()) return Refuse(status);
+  }
   const Launch* const parent =
       borrowed != nullptr ? Launch::Current() : nullptr;
   auto launch = std::make_shared<Launch>(*this, task, timeout, parent);
@@ -138,11 +197,16 @@ absl::StatusOr<std::shared_ptr<Launch>> Launcher::Enqueue(
       // Finishes the launch, so that no late canceller reaches the task.
       launch->Fail(refusal);
       launch->Wait();
-      return refusal;
+      return is_local ? refusal : Refuse(refusal);
     }
   }
-  launch->set_number(++launches_);
-  if (pending_.empty() && TeamIsHealthy()) launch->Attach(&team_);
+  if (job_ == nullptr) {
+    launch->set_number(++launches_);
+    if (pending_.empty() && TeamIsHealthy()) launch->Attach(&team_);
+  } else if (!is_local) {
+    launch->set_number(++launches_);
+    launch->JoinRound(*job_);
+  }
   pending_.push_back({launch});
   for (int rank = size() - 1; rank >= 0; --rank) {
     if (rank == 0 && borrowed != nullptr && caller_may_help_ &&
@@ -155,6 +219,7 @@ absl::StatusOr<std::shared_ptr<Launch>> Launcher::Enqueue(
   lock.unlock();
   watchdog_->PatrolWithin(timeout == timeout_ ? patrol_interval_
                                               : PatrolInterval(timeout));
+  if (job_ != nullptr) watchdog_->PatrolWithin(kListenInterval);
   return launch;
 }
 
@@ -186,6 +251,11 @@ void Launcher::AwaitTurn(Launch& launch) {
   while (!launch.attached()) {
     DropFinished();
     const std::shared_ptr<Launch> oldest = pending_.front().launch;
+    if (oldest.get() == &launch && job_ != nullptr) {
+      lock.unlock();
+      BeginRound(launch);
+      return;
+    }
     if (oldest.get() == &launch) {
       if (!TeamIsHealthy()) {
         retired = std::exchange(team_, team_maker_->MakeTeam(timeout_));
@@ -198,6 +268,20 @@ void Launcher::AwaitTurn(Launch& launch) {
     if (!oldest->Wait(absl::InfiniteDuration(), launch.stop_token())) return;
     lock.lock();
   }
+}
+
+// Attaches the oldest launch of a device that spans processes, or fails it.
+void Launcher::BeginRound(Launch& launch) {
+  Team retired;  // Outlives the locks.
+  const std::scoped_lock round_lock(round_mutex_);
+  if (launch.attached() || launch.failed()) return;
+  job_->Begin(launch.number(), launch.task().name(), launch.timeout());
+  const std::scoped_lock lock(mutex_);
+  if (!TeamIsHealthy()) {
+    retired = std::exchange(team_, team_maker_->MakeTeam(timeout_));
+  }
+  job_->Serve(team_.group, team_.endpoints[0]->collectives());
+  launch.Attach(&team_);
 }
 
 void Launcher::CancelAll() {
@@ -258,13 +342,25 @@ Launcher::Progress Launcher::CurrentProgress() const {
   if (pending_.empty()) return {};
   const Launch& oldest = *pending_.front().launch;
   return {oldest.number(), oldest.unfinished(),
-          team_.group == nullptr ? 0 : team_.group->roster().CallsEntered()};
+          team_.group == nullptr ? 0 : team_.group->roster().CallsEntered(),
+          job_ == nullptr ? 0 : job_->waits()};
 }
 
 std::string Launcher::LastCalls() {
   const std::scoped_lock lock(mutex_);
   if (team_.group == nullptr) return "";
   return absl::StrCat("; ", team_.group->roster().LastCalls());
+}
+
+absl::Duration Launcher::Patrol() {
+  const absl::Duration next_patrol = ExpireStalled();
+  if (job_ == nullptr) return next_patrol;
+  const std::vector<std::shared_ptr<Launch>> launches = PendingLaunches();
+  for (const std::shared_ptr<Launch>& launch : launches) {
+    launch->HeedOtherProcesses(/*poll=*/launch == launches.front());
+  }
+  return launches.empty() ? next_patrol
+                          : std::min(next_patrol, kListenInterval);
 }
 
 // Fails the launches whose timeout has passed without progress. The oldest goes
@@ -280,7 +376,12 @@ absl::Duration Launcher::ExpireStalled() {
     const Clock::time_point now = Clock::now();
     for (auto& [launch, quiet_since] : pending_) {
       if (launch->failed() || launch->finished()) continue;
-      if (progressed || quiet_since == Clock::time_point()) quiet_since = now;
+      // A wait for other processes has its own deadline, and a better error.
+      const bool waits = job_ != nullptr && job_->is_waiting() &&
+                         launch == pending_.front().launch;
+      if (progressed || waits || quiet_since == Clock::time_point()) {
+        quiet_since = now;
+      }
       const absl::Duration interval = PatrolInterval(launch->timeout());
       next_patrol = std::min(next_patrol, interval);
       // The extra interval lets a collective's own deadline speak first.

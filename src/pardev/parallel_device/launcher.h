@@ -42,10 +42,15 @@ class Launcher {
       const ParallelDeviceOptions& options);
 
   int size() const { return static_cast<int>(names_.size()); }
-  int first_rank() const { return 0; }
-  int global_size() const { return size(); }
-  absl::Span<const std::string> warnings() const { return {}; }
-  std::string Label(int rank) const { return RankLabel(rank, names_[rank]); }
+  int first_rank() const { return first_rank_; }
+  int global_size() const { return global_size_; }
+  absl::Span<const std::string> warnings() const { return warnings_; }
+  // Ranks here are local, but for the one that this prints.
+  std::string Label(int rank) const {
+    return RankLabel(first_rank_ + rank, names_[rank]);
+  }
+  // " in process 1 on node7 (rank 1)", or "" if there is no other process.
+  std::string Location() const;
   BackendKind backend() const { return team_maker_->backend(); }
   absl::Duration timeout() const { return timeout_; }
   const ForkGuard& fork_guard() const { return fork_guard_; }
@@ -63,6 +68,13 @@ class Launcher {
   // Start, and a wait in which the caller stands in for the first replica's
   // thread if it can. Returns the launch's status.
   absl::Status Run(Task& task, const CallOptions& options);
+
+  // Run, for a task without collectives that other processes know nothing of.
+  absl::Status RunLocally(Task& task);
+
+  // For an execution that cannot start here: fails it in the other processes,
+  // which would otherwise pair it with the next. Returns `error`.
+  absl::Status Refuse(const absl::Status& error);
 
   // Blocks until `launch` is attached or has been asked to stop.
   void AwaitTurn(Launch& launch);
@@ -88,14 +100,21 @@ class Launcher {
     uint64_t oldest_launch = 0;
     int unfinished_replicas = 0;
     uint64_t calls_entered = 0;
+    uint64_t waits_ended = 0;  // For other processes.
   };
 
   explicit Launcher(const ParallelDeviceOptions& options);
 
+  void TakePlace(std::vector<std::string> names);
+
   // Sets `borrowed`, if it is not null, when rank 0 is left to the caller.
   absl::StatusOr<std::shared_ptr<Launch>> Enqueue(Task& task,
                                                   const CallOptions& options,
-                                                  bool* borrowed);
+                                                  bool* borrowed,
+                                                  bool is_local);
+  absl::Status RunAndWait(Task& task, const CallOptions& options,
+                          bool is_local);
+  void BeginRound(Launch& launch);
   // Leaves `lock` unlocked if it fails.
   absl::Status AwaitRoom(std::unique_lock<std::mutex>& lock,
                          const Launch& launch);
@@ -104,6 +123,7 @@ class Launcher {
   bool TeamIsHealthy() const;
   Progress CurrentProgress() const;
   std::vector<std::shared_ptr<Launch>> PendingLaunches();
+  absl::Duration Patrol();
   absl::Duration ExpireStalled();
 
   const ForkGuard fork_guard_;
@@ -111,6 +131,11 @@ class Launcher {
   const absl::Duration patrol_interval_;
   const size_t max_pending_;
   std::vector<std::string> names_;
+  int first_rank_ = 0;
+  int global_size_ = 0;
+  mpi::Job* job_ = nullptr;  // The team maker's.
+  std::vector<std::string> warnings_;
+  std::mutex round_mutex_;  // Serializes BeginRound. Taken before mutex_.
   std::vector<std::unique_ptr<ReplicaStream>> streams_;
   bool caller_may_help_ = false;
   std::unique_ptr<Tracer> tracer_;

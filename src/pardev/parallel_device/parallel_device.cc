@@ -19,6 +19,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "pardev/collectives/backend_kind.h"
+#include "pardev/collectives/mpi/join.h"
 #include "pardev/collectives/team.h"
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/fork_guard.h"
@@ -48,6 +49,12 @@ absl::StatusOr<Devices> ReplicaDevicesOf(const Devices& components) {
       return absl::InvalidArgumentError("a component device is null");
     }
     if (const auto* nested = dynamic_cast<ParallelDevice*>(component.get())) {
+      if (nested->global_size() != nested->size()) {
+        return absl::InvalidArgumentError(
+            absl::StrCat(nested->name(),
+                         " spans processes, so it cannot be a component; "
+                         "give the outer device the processes instead"));
+      }
       devices.insert(devices.end(), nested->replica_devices().begin(),
                      nested->replica_devices().end());
     } else {
@@ -159,8 +166,15 @@ absl::StatusOr<Tensors> RunUnpackOp(const ParallelDevice& device, const Op& op,
 
 absl::StatusOr<std::shared_ptr<ParallelDevice>> ParallelDevice::Create(
     Devices components, ParallelDeviceOptions options) {
-  PARDEV_ASSIGN_OR_RETURN(Devices devices, ReplicaDevicesOf(components));
-  PARDEV_RETURN_IF_ERROR(CheckOptions(options, devices.size()));
+  absl::StatusOr<Devices> replicas = ReplicaDevicesOf(components);
+  const absl::Status checked = replicas.ok()
+                                   ? CheckOptions(options, replicas->size())
+                                   : replicas.status();
+  if (!checked.ok()) {
+    return internal::mpi::RefuseToJoin(options.processes, checked,
+                                       options.timeout);
+  }
+  Devices devices = *std::move(replicas);
   PARDEV_ASSIGN_OR_RETURN(std::unique_ptr<internal::Launcher> launcher,
                           internal::CatchExceptions([&] {
                             return internal::Launcher::Create(devices, options);
@@ -211,7 +225,8 @@ Execution ParallelDevice::StartExecute(Op op, absl::Span<const Tensor> inputs,
                                        const CallOptions& options) {
   absl::StatusOr<Tensors> mirrored = internal::MirrorInputs(*this, inputs);
   if (!mirrored.ok()) {
-    return Execution(internal::WithContext(mirrored.status(), op.name));
+    return Execution(
+        launcher_->Refuse(internal::WithContext(mirrored.status(), op.name)));
   }
   return StartTask(
       std::make_unique<OpTask>(Shared(), std::move(op), *std::move(mirrored)),
@@ -224,8 +239,10 @@ absl::StatusOr<Tensors> ParallelDevice::Execute(const Op& op,
   absl::StatusOr<Tensors> mirrored = Tensors();
   if (!internal::AllBelongTo(*this, inputs)) {
     mirrored = internal::MirrorInputs(*this, inputs);
-    if (!mirrored.ok())
-      return internal::WithContext(mirrored.status(), op.name);
+    if (!mirrored.ok()) {
+      return launcher_->Refuse(
+          internal::WithContext(mirrored.status(), op.name));
+    }
     inputs = *mirrored;
   }
   internal::BodyTask task(Shared(), op.name, [&op, inputs](Replica& replica) {
@@ -296,7 +313,7 @@ absl::Status ParallelDevice::SynchronizeGpuReplicas() {
     return absl::OkStatus();
   };
   internal::BodyTask task(Shared(), "Synchronize", WithoutResults(synchronize));
-  absl::Status status = launcher_->Run(task, {});
+  absl::Status status = launcher_->RunLocally(task);
   for (int rank = 0; rank < size(); ++rank) {
     if (internal::Outranks(errors[rank], status)) {
       status = internal::WithContext(errors[rank], launcher_->Label(rank));

@@ -31,7 +31,8 @@ class Operands {
   Operands(Replica& replica, const Communicator& peers)
       : replica_(replica),
         on_gpu_(replica.device().traits().cuda_device &&
-                peers.backend() != BackendName(BackendKind::kSharedMemory)) {}
+                peers.backend() != BackendName(BackendKind::kSharedMemory) &&
+                peers.backend() != BackendName(BackendKind::kMpi)) {}
 
   absl::Status SetInput(const Tensor& tensor) {
     PARDEV_ASSIGN_OR_RETURN(input_, replica_.Local(tensor));

@@ -48,9 +48,9 @@ absl::StatusOr<Tensors> Task::TakeResults() {
       const auto devices = device_->replica_devices();
       return absl::InternalError(absl::StrCat(
           name(), ": the replicas returned different numbers of tensors: ",
-          count, " on ", RankLabel(0, devices[0]->name()), " and ",
-          results_[rank].tensors.size(), " on ",
-          RankLabel(rank, devices[rank]->name())));
+          count, " on ", RankLabel(device_->first_rank(), devices[0]->name()),
+          " and ", results_[rank].tensors.size(), " on ",
+          RankLabel(device_->first_rank() + rank, devices[rank]->name())));
     }
   }
   Tensors outputs;

@@ -51,7 +51,8 @@ Tracer::Tracer(const std::string& path, size_t ranks)
     : path_(path), tracks_(ranks), file_(path, std::ios::binary) {}
 
 absl::StatusOr<std::unique_ptr<Tracer>> Tracer::Create(
-    const std::string& path, const std::vector<std::string>& names) {
+    const std::string& path, const std::vector<std::string>& names,
+    int first_rank) {
   std::unique_ptr<Tracer> tracer(new Tracer(path, names.size()));
   if (!tracer->file_) {
     return absl::ErrnoToStatus(
@@ -59,11 +60,12 @@ absl::StatusOr<std::unique_ptr<Tracer>> Tracer::Create(
   }
   std::string start = R"({"traceEvents":[)";
   for (size_t rank = 0; rank < names.size(); ++rank) {
-    absl::StrAppend(&start, rank == 0 ? "\n" : ",\n",
-                    R"({"ph":"M","name":"thread_name","pid":1,"tid":)",
-                    rank + 1, R"(,"args":{"name":)",
-                    Quoted(RankLabel(static_cast<int>(rank), names[rank])),
-                    "}}");
+    absl::StrAppend(
+        &start, rank == 0 ? "\n" : ",\n",
+        R"({"ph":"M","name":"thread_name","pid":1,"tid":)", rank + 1,
+        R"(,"args":{"name":)",
+        Quoted(RankLabel(first_rank + static_cast<int>(rank), names[rank])),
+        "}}");
   }
   tracer->Write(start);
   PARDEV_RETURN_IF_ERROR(tracer->Flush());

@@ -22,9 +22,10 @@ namespace pardev::internal {
 // Thread-safe.
 class Tracer final : public CallObserver {
  public:
-  // Replaces the file. One name per rank.
+  // Replaces the file. One name per local rank.
   static absl::StatusOr<std::unique_ptr<Tracer>> Create(
-      const std::string& path, const std::vector<std::string>& names);
+      const std::string& path, const std::vector<std::string>& names,
+      int first_rank);
 
   // Flushes.
   ~Tracer() override;

@@ -1,0 +1,118 @@
+#include "pardev/collectives/mpi/carrier.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <memory>
+#include <utility>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "pardev/collectives/call.h"
+#include "pardev/collectives/mpi/census.h"
+#include "pardev/collectives/mpi/job.h"
+#include "pardev/collectives/mpi/library.h"
+#include "pardev/device_thread/errors.h"
+#include "pardev/device_thread/fork_guard.h"
+
+namespace pardev::internal::mpi {
+
+// On one host a piece should stay in the cache. A network needs long messages.
+size_t PieceBytes(const Census& census) {
+  const size_t least = census.on_one_host() ? 256 << 10 : 4 << 20;
+  return std::clamp(census.processes() * size_t{64 << 10}, least,
+                    size_t{256} << 20);
+}
+
+std::byte* Scratch::Reserve(size_t bytes) {
+  const size_t lines = (bytes / sizeof(Line)) + 1;
+  if (lines > size_) {
+    lines_ = std::make_unique_for_overwrite<Line[]>(lines);
+    size_ = lines;
+  }
+  return data();
+}
+
+void Parts::Lay(int processes,
+                absl::FunctionRef<size_t(int process)> bytes_of) {
+  counts_.resize(processes);
+  offsets_.resize(processes + 1);
+  for (int process = 0; process < processes; ++process) {
+    counts_[process] = static_cast<int>(bytes_of(process));
+    offsets_[process + 1] = offsets_[process] + counts_[process];
+  }
+  memory_.Reserve(offsets_.back());
+}
+
+Carrier::Carrier(Job& job)
+    : job_(job),
+      mpi_(job.library()),
+      index_(job.census().index()),
+      size_(job.census().processes()),
+      stage_(std::make_unique<Stage>()) {}
+
+absl::Status Carrier::Perform(int requests,
+                              absl::FunctionRef<int(Handle, Handle*)> start) {
+  absl::Status status =
+      CatchExceptions([&] { return job_.Perform(requests, start); });
+  if (!status.ok()) Abandon(std::exchange(stage_, std::make_unique<Stage>()));
+  return status;
+}
+
+// Between two processes every collective is this, which MPI starts far sooner.
+absl::Status Carrier::Swap(const Parts& from, int part, Parts& to) {
+  const int other = 1 - index_;
+  return Perform(2, [&](Handle channel, Handle* requests) {
+    const int result = mpi_.irecv(to[other], to.counts_[other], mpi_.byte,
+                                  other, 0, channel, &requests[0]);
+    if (result != 0) return result;
+    return mpi_.isend(from[part], from.counts_[part], mpi_.byte, other, 0,
+                      channel, &requests[1]);
+  });
+}
+
+absl::Status Carrier::AllToAll() {
+  if (size_ == 2) return Swap(out(), 1 - index_, in());
+  out().counts_[index_] = in().counts_[index_] = 0;
+  return Perform(1, [&](Handle channel, Handle* request) {
+    return mpi_.ialltoallv(out()[0], out().counts_.data(),
+                           out().offsets_.data(), mpi_.byte, in()[0],
+                           in().counts_.data(), in().offsets_.data(), mpi_.byte,
+                           channel, request);
+  });
+}
+
+absl::Status Carrier::AllGather() {
+  if (size_ == 2) return Swap(out(), index_, out());
+  return Perform(1, [&](Handle channel, Handle* request) {
+    return mpi_.iallgatherv(mpi_.in_place, 0, mpi_.byte, out()[0],
+                            out().counts_.data(), out().offsets_.data(),
+                            mpi_.byte, channel, request);
+  });
+}
+
+absl::Status Carrier::Broadcast(int root) {
+  return Perform(1, [&](Handle channel, Handle* request) {
+    return mpi_.ibcast(out()[root], out().counts_[root], mpi_.byte, root,
+                       channel, request);
+  });
+}
+
+absl::Status Carrier::Reduce(CallKind kind, int root, Handle type,
+                             size_t type_bytes, Handle operation) {
+  const auto count = static_cast<int>(out().offsets_.back() / type_bytes);
+  for (int& part : out().counts_) part /= static_cast<int>(type_bytes);
+  return Perform(1, [&](Handle channel, Handle* request) {
+    if (kind == CallKind::kAllReduce) {
+      return mpi_.iallreduce(out()[0], in()[0], count, type, operation, channel,
+                             request);
+    }
+    if (kind == CallKind::kReduce) {
+      return mpi_.ireduce(out()[0], in()[0], count, type, operation, root,
+                          channel, request);
+    }
+    return mpi_.ireduce_scatter(out()[0], in()[0], out().counts_.data(), type,
+                                operation, channel, request);
+  });
+}
+
+}  // namespace pardev::internal::mpi

@@ -1,0 +1,78 @@
+#include "pardev/collectives/mpi/consent.h"
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "pardev/collectives/agreement.h"
+#include "pardev/collectives/backend.h"
+#include "pardev/collectives/call.h"
+#include "pardev/collectives/group.h"
+#include "pardev/collectives/mpi/carrier.h"
+#include "pardev/collectives/mpi/census.h"
+#include "pardev/collectives/mpi/job.h"
+#include "pardev/collectives/tensor_spec.h"
+#include "pardev/device_thread/status_macros.h"
+
+namespace pardev::internal::mpi {
+namespace {
+
+// The part of an all-gather's signature that differs from rank to rank.
+struct RowClaim {
+  int64_t rows;
+  int64_t first_row;
+  int64_t total_rows;
+};
+
+absl::Status ShareRows(Group& group, const Call& call, const Meeting& meeting) {
+  const Census& census = group.job()->census();
+  Carrier carrier(*group.job());
+  carrier.out().Lay(census.processes(), [&](int process) {
+    return census.RanksOf(process) * sizeof(RowClaim);
+  });
+  auto* claims = reinterpret_cast<RowClaim*>(carrier.out()[0]);
+  for (int rank = 0; rank < meeting.size(); ++rank) {
+    const Signature own = meeting.SignatureOf(rank);
+    claims[census.first_rank() + rank] = {own.rows(), own.first_row,
+                                          own.total_rows};
+  }
+  PARDEV_RETURN_IF_ERROR(carrier.AllGather());
+
+  std::vector<Shard>& rows = group.gathered_rows();
+  rows.resize(census.ranks());
+  for (int rank = 0; rank < census.ranks(); ++rank) {
+    rows[rank] = {claims[rank].first_row, claims[rank].rows};
+  }
+  if (call.kind != CallKind::kAllGather) return absl::OkStatus();
+  std::vector<Shape> shapes(census.ranks(),
+                            Shape(call.shape.begin(), call.shape.end()));
+  return CheckGatheredRows(census.roster(), [&](int rank) {
+    if (!call.shape.empty()) shapes[rank][0] = claims[rank].rows;
+    return Signature{.kind = call.kind,
+                     .dtype = call.dtype,
+                     .shape = shapes[rank],
+                     .first_row = claims[rank].first_row,
+                     .total_rows = claims[rank].total_rows};
+  });
+}
+
+}  // namespace
+
+absl::Status ObtainConsent(Group& group, const Call& call,
+                           const Meeting& meeting, Backend& backend) {
+  for (int rank = 1; rank < meeting.size(); ++rank) {
+    PARDEV_RETURN_IF_ERROR(CheckSameCall(group.roster(), 0, call, rank,
+                                         meeting.SignatureOf(rank)));
+  }
+  PARDEV_RETURN_IF_ERROR(group.job()->Agree(call, [&](std::byte* room) {
+    return backend.Enclose(call, meeting, room);
+  }));
+  if (call.kind != CallKind::kAllGather &&
+      call.kind != CallKind::kAllGatherRows) {
+    return absl::OkStatus();
+  }
+  return ShareRows(group, call, meeting);
+}
+
+}  // namespace pardev::internal::mpi

@@ -1,0 +1,31 @@
+#ifndef PARDEV_COLLECTIVES_MPI_PACER_H_
+#define PARDEV_COLLECTIVES_MPI_PACER_H_
+
+#include "absl/time/time.h"
+#include "pardev/device_thread/notifier.h"
+
+namespace pardev::internal::mpi {
+
+// Paces one wait for another process, which cannot wake this one. It spins
+// briefly, and then takes naps that are short beside the time waited so far.
+class Pacer {
+ public:
+  explicit Pacer(bool may_spin) : may_spin_(may_spin) {}
+
+  // Call between polls, holding no lock.
+  void Pause();
+
+  // As of the last pause, and not counting the first few.
+  absl::Duration elapsed() const { return elapsed_; }
+
+ private:
+  bool may_spin_;
+  int polls_ = 0;
+  int yields_ = 0;
+  Clock::time_point start_;
+  absl::Duration elapsed_;
+};
+
+}  // namespace pardev::internal::mpi
+
+#endif  // PARDEV_COLLECTIVES_MPI_PACER_H_

@@ -1,0 +1,126 @@
+#include "pardev/collectives/mpi/session.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "pardev/collectives/mpi/library.h"
+#include "pardev/collectives/mpi/pacer.h"
+#include "pardev/collectives/mpi/wire.h"
+#include "pardev/device_thread/fork_guard.h"
+#include "pardev/device_thread/status_macros.h"
+
+namespace pardev::internal::mpi {
+namespace {
+
+// How long the end waits for the other processes' goodbyes.
+constexpr absl::Duration kFarewell = absl::Seconds(5);
+
+void Retire(std::shared_ptr<Wire>& wire) {
+  if (!wire->Release()) Abandon(wire);
+  wire = nullptr;
+}
+
+}  // namespace
+
+bool Session::IsInitialized() {
+  if (!IsLibraryLoaded()) return false;
+  const absl::StatusOr<const Library*> library = LoadLibrary();
+  int initialized = 0;
+  if (library.ok()) (*library)->initialized(&initialized);
+  return initialized != 0;
+}
+
+absl::StatusOr<Session*> Session::Get() {
+  static const auto* const session = new absl::StatusOr<Session*>(Start());
+  if (session->ok() && (**session)->forked()) {
+    return absl::FailedPreconditionError(
+        "MPI cannot be used in the child of a fork()");
+  }
+  return *session;
+}
+
+absl::Status Session::EndedError() {
+  return absl::FailedPreconditionError("MPI has been finalized");
+}
+
+absl::StatusOr<Session*> Session::Start() {
+  PARDEV_ASSIGN_OR_RETURN(const Library* const library, LoadLibrary());
+  int finalized = 0;
+  library->finalized(&finalized);
+  if (finalized != 0) return EndedError();
+  std::unique_ptr<Session> session(new Session(*library));
+  int initialized = 0;
+  library->initialized(&initialized);
+  if (initialized == 0) {
+    int provided = 0;
+    PARDEV_RETURN_IF_ERROR(library->Check(
+        library->init_thread(nullptr, nullptr, kThreadSerialized, &provided),
+        "starting"));
+  }
+  // MPI_Finalize starts by deleting the attributes of MPI_COMM_SELF.
+  const auto never_copy = [](Handle, int, void*, void*, void*, int* copied) {
+    return *copied = 0;
+  };
+  const auto on_finalize = [](Handle, int, void* self, void*) {
+    static_cast<Session*>(self)->End();
+    return 0;
+  };
+  int key = 0;
+  PARDEV_RETURN_IF_ERROR(library->Check(
+      library->comm_create_keyval(never_copy, on_finalize, &key, nullptr),
+      "starting"));
+  PARDEV_RETURN_IF_ERROR(library->Check(
+      library->comm_set_attr(library->self, key, session.get()), "starting"));
+  if (initialized == 0) on_exit(AtExit, session.get());
+  return session.release();
+}
+
+// MPI_Finalize waits for every process. Without it, the launcher ends the job.
+void Session::AtExit(int exit_status, void* session) {
+  auto& self = *static_cast<Session*>(session);
+  if (self.forked()) return;
+  if (exit_status != 0) {
+    const Lock lock = self.Acquire();
+    self.ended_ = true;
+  } else if (self.End()) {
+    self.library_.finalize();
+  }
+}
+
+void Session::Adopt(std::shared_ptr<Wire> wire) {
+  wires_.push_back(std::move(wire));
+}
+
+void Session::ReleaseClosedWires() {
+  for (std::shared_ptr<Wire>& wire : wires_) {
+    if (wire->closed() && wire->Drain()) Retire(wire);
+  }
+  std::erase(wires_, nullptr);
+}
+
+bool Session::End() {
+  const Lock lock = Acquire();
+  if (std::exchange(ended_, true)) return false;
+  for (const std::shared_ptr<Wire>& wire : wires_) wire->Close();
+  Pacer pacer(/*may_spin=*/false);
+  for (ReleaseClosedWires(); !wires_.empty() && pacer.elapsed() < kFarewell;
+       ReleaseClosedWires()) {
+    pacer.Pause();
+  }
+  const bool all_reachable =
+      !in_doubt_ && std::ranges::none_of(wires_, &Wire::in_doubt);
+  for (std::shared_ptr<Wire>& wire : wires_) {
+    wire->Taint();  // A goodbye is still to come.
+    Retire(wire);
+  }
+  wires_.clear();
+  return all_reachable;
+}
+
+}  // namespace pardev::internal::mpi

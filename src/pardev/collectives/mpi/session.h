@@ -1,0 +1,64 @@
+#ifndef PARDEV_COLLECTIVES_MPI_SESSION_H_
+#define PARDEV_COLLECTIVES_MPI_SESSION_H_
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "pardev/collectives/mpi/library.h"
+#include "pardev/collectives/mpi/wire.h"
+#include "pardev/device_thread/fork_guard.h"
+
+namespace pardev::internal::mpi {
+
+// This process's use of MPI, from its initialization to its end, whoever does
+// either. There is one, which is never destroyed.
+class Session {
+ public:
+  using Lock = std::unique_lock<std::mutex>;
+
+  // Whether the application or an earlier call has initialized MPI.
+  static bool IsInitialized();
+
+  // Loads MPI. If nobody has, initializes it, which blocks until every process
+  // does, and has it finalized at exit.
+  static absl::StatusOr<Session*> Get();
+
+  const Library& library() const { return library_; }
+  bool forked() const { return fork_guard_.forked(); }
+
+  // Every call of MPI is made under this lock, after a look at ended().
+  Lock Acquire() { return Lock(mutex_); }
+  bool ended() const { return ended_; }
+  static absl::Status EndedError();
+
+  // Keeps `wire` until it has been closed and the other processes have closed
+  // theirs, so that destroying a device need not wait. Both need the lock.
+  void Adopt(std::shared_ptr<Wire> wire);
+  void ReleaseClosedWires();
+
+  // Says that some process may never come to MPI_Finalize. Needs the lock.
+  void DoubtTheOthers() { in_doubt_ = true; }
+
+ private:
+  explicit Session(const Library& library) : library_(library) {}
+
+  static absl::StatusOr<Session*> Start();
+  static void AtExit(int exit_status, void* session);
+
+  // Stops using MPI. False if MPI_Finalize might wait forever, or is too late.
+  bool End();
+
+  const Library& library_;
+  const ForkGuard fork_guard_;
+  std::mutex mutex_;
+  bool ended_ = false;
+  bool in_doubt_ = false;
+  std::vector<std::shared_ptr<Wire>> wires_;
+};
+
+}  // namespace pardev::internal::mpi
+
+#endif  // PARDEV_COLLECTIVES_MPI_SESSION_H_

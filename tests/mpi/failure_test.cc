@@ -1,0 +1,293 @@
+// The failure suite across processes, and what only processes can suffer.
+
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdint>
+#include <memory>
+#include <stop_token>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
+#include "pardev/collectives/mpi/launch_environment.h"
+#include "pardev/collectives/process_group.h"
+#include "tests/mpi/world.h"
+#include "tests/parallel_device/failure_fixture.h"
+#include "tests/parallel_device/fixture.h"
+
+namespace pardev::testing {
+
+std::vector<Layout> Layouts() {
+  return {
+      {"Processes",
+       {"cpu:0", "cpu:1", "cpu:2", "cpu:3"},
+       BackendKind::kSharedMemory,
+       [](int size) { return FirstProcesses(size).value_or(ProcessGroup()); }}};
+}
+
+namespace {
+
+// Process 0 has ranks 0 and 1, and every other process has one rank.
+class SpanningTest : public ParallelDeviceTest {
+ protected:
+  void TearDown() override {
+    if (device_ != nullptr) ExpectWorks(*device_);
+  }
+
+  static int Index() { return World().index(); }
+  static int Last() { return World().size() - 1; }
+  static std::string Place(int process) {
+    return absl::StrCat("process ", process, " on ", internal::mpi::HostName());
+  }
+  static std::string Label(int rank) {
+    return absl::StrCat("rank ", rank, " (CPU:", rank == 1 ? 1 : 0, " in ",
+                        Place(std::max(rank - 1, 0)), ")");
+  }
+
+  std::shared_ptr<ParallelDevice> device_ =
+      MakeDevice(Index() == 0 ? 2 : 1, {.processes = World()});
+  const int size_ = World().size() + 1;
+  const CallOptions impatient_ = {.timeout = absl::Seconds(1)};
+};
+
+absl::Status Barrier(Replica& replica) { return replica.Barrier(); }
+
+TEST_F(SpanningTest, RanksAreGlobalAndComponentsLocal) {
+  EXPECT_EQ(device_->backend(), BackendKind::kMpi);
+  EXPECT_EQ(device_->global_size(), size_);
+  EXPECT_EQ(device_->first_rank(), Index() == 0 ? 0 : Index() + 1);
+  const Tensor ids = device_->DeviceIds().value();
+  EXPECT_EQ(ValuesOf(ids),
+            (Index() == 0 ? Values{{0}, {1}} : Values{{Index() + 1}}));
+  EXPECT_OK(device_->Run([&](Replica& replica) {
+    EXPECT_EQ(replica.rank(), device_->first_rank() + replica.local_rank());
+    EXPECT_EQ(replica.size(), size_);
+    return absl::OkStatus();
+  }));
+
+  // Rank r has r + 1 copies of r.
+  Values ragged(size_);
+  std::vector<int32_t> joined;
+  for (int rank = 0; rank < size_; ++rank) {
+    ragged[rank].assign(rank + 1, rank);
+    joined.insert(joined.end(), rank + 1, rank);
+  }
+  const Tensor x = PackValues(*device_, ragged);
+  EXPECT_EQ(ValuesOf(device_->AllGather(x)), Values(device_->size(), joined));
+  ragged[1] = ragged.back();
+  EXPECT_EQ(ValuesOf(device_->SendReceive(x, size_ - 1, 1)),
+            ValuesOf(PackValues(*device_, ragged)));
+  if (Index() == 0) {
+    EXPECT_OK(device_->Synchronize());
+  }
+}
+
+TEST_F(SpanningTest, ACommunicatorOfTheApplicationsSetsTheOrder) {
+  const ProcessGroup half = EverySecondProcess();
+  const auto device = MakeDevice(1, {.processes = half});
+  EXPECT_EQ(device->global_size(), (World().size() + 1 - (Index() % 2)) / 2);
+  EXPECT_EQ(device->first_rank(), (Last() - Index()) / 2);
+  ExpectWorks(*device);
+  EXPECT_ERROR(ProcessGroup::FromMpiCommunicator(12345), kInvalidArgument,
+               "12345");
+  EXPECT_ERROR(ParallelDevice::Create({device_}), kInvalidArgument, "spans");
+}
+
+TEST_F(SpanningTest, OneProcessesBadOptionsFailEveryCreate) {
+  EXPECT_ERROR(
+      ParallelDevice::Create({Cpu(0)}, {.max_pending = Index() == 1 ? 0 : 1,
+                                        .processes = World()}),
+      kInvalidArgument, Place(1), "max_pending");
+  EXPECT_ERROR(ParallelDevice::Create({Cpu(0)}, {.deterministic = Index() == 1,
+                                                 .processes = World()}),
+               kInvalidArgument, Place(1), "deterministic");
+}
+
+TEST_F(SpanningTest, EachRanksErrorReachesEveryProcessWithItsHost) {
+  for (int culprit = 0; culprit < size_; ++culprit) {
+    // The others are in a collective, at work, or have returned.
+    for (const auto others : {Barrier, AwaitStop, DoNothing}) {
+      EXPECT_ERROR(device_->Run([&](Replica& replica) {
+        PARDEV_RETURN_IF_ERROR(replica.Barrier());
+        return replica.rank() == culprit ? absl::DataLossError("the cause")
+                                         : others(replica);
+      }),
+                   kDataLoss, "Run on " + Label(culprit) + ": the cause");
+      ExpectWorks(*device_);
+    }
+  }
+}
+
+TEST_F(SpanningTest, ACollectiveBeforeAnErrorSucceedsEverywhere) {
+  for (int i = 0; i < 30; ++i) {
+    EXPECT_ERROR(device_->Run([&](Replica& replica) {
+      const Tensor x = Zeros(replica.device(), {DType::kFloat32, {i * 1000}});
+      EXPECT_OK(replica.AllReduce(x));
+      return replica.rank() == i % size_ ? absl::DataLossError("later")
+                                         : replica.Barrier();
+    }),
+                 kDataLoss, "later");
+  }
+}
+
+TEST_F(SpanningTest, AFailedExecutionIsNotPairedWithTheNext) {
+  const Tensor x = device_->DeviceIds().value();
+  Execution first = device_->StartRun([&](Replica& replica) {
+    return replica.rank() == 2 ? absl::OkStatus()
+                               : replica.AllReduce(x).status();
+  });
+  Execution second = device_->StartExecute({"CollectiveReduce"}, {x});
+  EXPECT_ERROR(first.Join(), kFailedPrecondition,
+               Label(2) + " returned without");
+  EXPECT_EQ(ValuesOf(second.Join().value()[0]),
+            Values(device_->size(), {size_ * (size_ - 1) / 2}));
+
+  // This one never starts in process 1.
+  EXPECT_ERROR(device_->AllReduce(Index() == 1 ? nullptr : x), kInvalidArgument,
+               "null");
+  EXPECT_ERROR(Index() == 1 ? device_->Execute({"Neg"}, {x}).status()
+                            : device_->Barrier(),
+               kInvalidArgument, "disagree on the execution", "Neg", "Barrier");
+}
+
+TEST_F(SpanningTest, ALateRankIsNamed) {
+  for (const int late : {1, size_ - 1}) {
+    const absl::Time start = absl::Now();
+    EXPECT_ERROR(device_->Run(
+                     [&](Replica& replica) {
+                       return replica.rank() == late ? AwaitStop(replica)
+                                                     : replica.Barrier();
+                     },
+                     impatient_),
+                 kDeadlineExceeded, "waiting for " + Label(late));
+    EXPECT_GT(absl::Now() - start, absl::Milliseconds(500));
+    EXPECT_LT(absl::Now() - start, absl::Seconds(5));
+    ExpectWorks(*device_);
+  }
+}
+
+TEST_F(SpanningTest, ATransferTimesOut) {
+  const auto unanswered = [](Replica& replica) {
+    if (replica.rank() == 0) return replica.Receive({}, 2).status();
+    return AwaitStop(replica);
+  };
+  const CallOptions options = {.timeout = Index() == 0 ? absl::Milliseconds(200)
+                                                       : absl::Minutes(1)};
+  EXPECT_ERROR(device_->Run(unanswered, options), kDeadlineExceeded, Label(2));
+}
+
+TEST_F(SpanningTest, AProcessThatComesTooLateLearnsWhy) {
+  if (Index() == Last()) ValueOf(0, 0);
+  EXPECT_ERROR(device_->Barrier(impatient_), kDeadlineExceeded,
+               "waiting for " + Place(Last()), "no answer");
+  if (Index() != Last()) ValueOf(0, 0);
+}
+
+// The process spends nearly all of its time moving data, so it is stopped
+// inside a collective that the others must give up.
+TEST_F(SpanningTest, AProcessThatIsStoppedIsNamedAndCanCarryOn) {
+  const pid_t victim = ValueOf(Last(), getpid());
+  std::jthread stopper;
+  const auto reduce_for_ever = [&](Replica& replica) {
+    PARDEV_ASSIGN_OR_RETURN(Communicator* const peers, replica.communicator());
+    std::vector<float> data(1 << 20);
+    for (int step = 0;; ++step) {
+      PARDEV_RETURN_IF_ERROR(peers->AllReduce(data.data(), data.data(),
+                                              {DType::kFloat32, {1 << 20}}));
+      if (step != 0 || Index() != Last()) continue;
+      stopper = std::jthread([] {
+        absl::SleepFor(absl::Milliseconds(20));
+        kill(getpid(), SIGSTOP);
+      });
+    }
+  };
+  const absl::Status status = device_->Run(reduce_for_ever, impatient_);
+  if (Index() == 0) kill(victim, SIGCONT);
+  EXPECT_ERROR(status, kDeadlineExceeded, Place(Last()));
+
+  const Tensor ones =
+      PackValues(*device_, Values(size_, std::vector<int32_t>(300000, 1)));
+  EXPECT_TRUE(ValuesOf(device_->AllReduce(ones)) ==
+              Values(device_->size(), std::vector<int32_t>(300000, size_)));
+}
+
+TEST_F(SpanningTest, ACancellationReachesEveryProcess) {
+  const std::stop_source source;
+  const auto stuck = [&](Replica& replica) {
+    if (replica.rank() != 2) return replica.Barrier();
+    absl::SleepFor(absl::Milliseconds(50));
+    source.request_stop();
+    return absl::OkStatus();
+  };
+  EXPECT_ERROR(device_->Run(stuck, {.stop_token = source.get_token()}),
+               kCancelled, "cancelled in " + Place(1));
+}
+
+TEST_F(SpanningTest, ACancellationNeedsNoAnswer) {
+  if (Index() != 0) ValueOf(0, 0);
+  Execution execution = device_->StartRun(Barrier);
+  if (Index() == 0) {
+    EXPECT_FALSE(execution.WaitFor(absl::Milliseconds(50)));
+    execution.Cancel();
+    EXPECT_TRUE(execution.WaitFor(absl::Seconds(5)));
+  }
+  EXPECT_ERROR(execution.Join(), kCancelled);
+  if (Index() == 0) ValueOf(0, 0);
+}
+
+// Wherever a cancellation strikes, all processes come to one verdict.
+TEST_F(SpanningTest, ARacingCancellationFailsAllProcessesOrNone) {
+  for (int i = 0; i < 60; ++i) {
+    int passed = 0;
+    Execution execution = device_->StartRun([&](Replica& replica) {
+      for (int call = 0; call < 3; ++call) {
+        PARDEV_RETURN_IF_ERROR(replica.Barrier());
+        if (replica.local_rank() == 0) ++passed;
+      }
+      return absl::OkStatus();
+    });
+    if (Index() == i % World().size()) {
+      absl::SleepFor(absl::Microseconds(i * 30));
+      execution.Cancel();
+    }
+    const int outcome = execution.Join().ok() ? -1 : passed;
+    EXPECT_EQ(ValueOf(0, outcome), outcome);
+  }
+}
+
+TEST_F(SpanningTest, AProcessThatDropsItsDeviceFailsTheOthers) {
+  if (Index() != Last()) {
+    EXPECT_ERROR(device_->Barrier(), kFailedPrecondition, Place(Last()),
+                 "destroyed");
+  }
+  device_ = nullptr;
+}
+
+TEST_F(SpanningTest, AnAbortOfPlainCommunicatorsReachesEveryProcess) {
+  ASSERT_OK_AND_ASSIGN(const auto ends, CreateMpiCommunicators(World()));
+  ASSERT_OK(ends[0]->Barrier());
+  if (Index() == 1) ends[0]->Abort(absl::DataLossError("enough"));
+  EXPECT_ERROR(ends[0]->Barrier(), kDataLoss, "enough");
+}
+
+TEST_F(SpanningTest, WaitingTakesLittleOfACpu) {
+  const auto cpu_time = [] {
+    rusage usage = {};
+    getrusage(RUSAGE_SELF, &usage);
+    return absl::DurationFromTimeval(usage.ru_utime) +
+           absl::DurationFromTimeval(usage.ru_stime);
+  };
+  const absl::Duration before = cpu_time();
+  if (Index() == Last()) absl::SleepFor(absl::Seconds(1));
+  EXPECT_OK(device_->Barrier());
+  EXPECT_LT(cpu_time() - before, absl::Milliseconds(200));
+}
+
+}  // namespace
+}  // namespace pardev::testing

@@ -1,0 +1,79 @@
+// A program that leaves MPI to pardev. check_jobs runs it in each of its ways.
+
+#include <dlfcn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdint>
+#include <cstdlib>
+#include <iostream>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "pardev/collectives/backend_kind.h"
+#include "pardev/collectives/process_group.h"
+#include "pardev/device_thread/status_macros.h"
+#include "pardev/hosts/eager/context.h"
+#include "pardev/parallel_device/host_values.h"
+#include "pardev/parallel_device/parallel_device.h"
+
+namespace pardev {
+namespace {
+
+// Outlives the end of MPI.
+std::shared_ptr<ParallelDevice> kept;
+
+void ForkAndExit(ParallelDevice& device) {
+  const pid_t child = fork();
+  if (child == 0) {
+    const bool refused = absl::IsFailedPrecondition(device.Barrier()) &&
+                         !ProcessGroup::World().ok();
+    if (refused) std::cout << "the child was refused\n";
+    std::exit(0);
+  }
+  waitpid(child, nullptr, 0);
+}
+
+absl::Status Run(const std::string& way) {
+  ParallelDeviceOptions options;
+  if (way != "alone") {
+    PARDEV_ASSIGN_OR_RETURN(options.processes, ProcessGroup::World());
+  }
+  PARDEV_ASSIGN_OR_RETURN(const auto context, Context::Create());
+  PARDEV_ASSIGN_OR_RETURN(const auto cpu, context->FindDevice("cpu:0"));
+  PARDEV_ASSIGN_OR_RETURN(const auto device,
+                          ParallelDevice::Create({cpu, cpu}, options));
+  for (const std::string& line : device->warnings()) std::cout << line << "\n";
+
+  if (way == "keep") kept = device;
+  if (way == "fork") ForkAndExit(*device);
+  if (options.processes.index() == 1 &&
+      (way == "leave" || way == "fail" || way == "die")) {
+    std::cout << "process 1 goes\n" << std::flush;
+    if (way == "die") raise(SIGKILL);
+    std::exit(way == "fail" ? 3 : 0);
+  }
+
+  std::vector<int32_t> ramp(device->global_size());
+  for (int rank = 0; rank < device->global_size(); ++rank)
+    ramp[rank] = rank + 1;
+  PARDEV_ASSIGN_OR_RETURN(Tensor x, device->ScalarsFromSequence<int32_t>(ramp));
+  PARDEV_ASSIGN_OR_RETURN(x, device->AllReduce(x));
+  PARDEV_ASSIGN_OR_RETURN(const auto sum, ToVector<int32_t>(x));
+  const bool loaded = dlsym(RTLD_DEFAULT, "MPI_Comm_idup") != nullptr;
+  std::cout << "sum " << sum[0] << " on " << BackendName(device->backend())
+            << (loaded ? ", with MPI\n" : ", without MPI\n");
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace pardev
+
+int main(int argc, char** argv) {
+  const absl::Status status = pardev::Run(argc > 1 ? argv[1] : "");
+  if (!status.ok()) std::cerr << status << "\n";
+  return status.ok() ? 0 : 1;
+}
