@@ -98,7 +98,7 @@ absl::Status GradientBuckets::WriteGradient(size_t variable, const Op& op,
                             NewBuffer(replica_, place.spec.dtype,
                                       layout_.buckets[place.bucket].size));
   }
-  const absl::Status status =
+  absl::Status status =
       Write(replica_, bucket, place.offset, place.spec.shape, op, inputs)
           .status();
   if (status.ok()) return status;
