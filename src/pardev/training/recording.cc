@@ -18,6 +18,7 @@
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/parallel_device/executor.h"
 #include "pardev/parallel_device/op.h"
+#include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/parallel_tensor.h"
 #include "pardev/parallel_device/tensor.h"
 #include "pardev/training/builtin_gradients.h"
@@ -100,7 +101,9 @@ Tensor Recording::Key(const Tensor& tensor) const {
   const ParallelTensor* parallel =
       replica_ != nullptr ? ParallelTensor::From(tensor) : nullptr;
   if (parallel == nullptr ||
-      std::cmp_not_equal(parallel->replicas().size(), replica_->size())) {
+      parallel->parallel_device().global_size() != replica_->size() ||
+      std::cmp_less_equal(parallel->replicas().size(),
+                          replica_->local_rank())) {
     return tensor;
   }
   return parallel->replicas()[replica_->local_rank()];
