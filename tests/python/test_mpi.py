@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -64,19 +65,10 @@ def joins_a_communicator_of_mpi4py():
     [spans_the_world, fails_everywhere_and_recovers, joins_a_communicator_of_mpi4py],
 )
 def test_in_two_processes(function):
-    open_mpi = {
-        "OMPI_ALLOW_RUN_AS_ROOT": "1",
-        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-        "OMPI_MCA_btl": "self,vader",
-        "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
-        "OMPI_MCA_hwloc_base_binding_policy": "none",
-        "OMPI_MCA_oob_tcp_if_include": "lo",
-        "OMPI_MCA_pml": "ob1",
-        "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    }
+    launch = Path(__file__).parents[1] / "mpi/launch"
     result = subprocess.run(
-        ["mpirun", "-n", "2", sys.executable, __file__, function.__name__],
-        env=os.environ | open_mpi | {"MPIEXEC_TIMEOUT": "200"},
+        [launch, "2", sys.executable, __file__, function.__name__],
+        env=os.environ | {"MPIEXEC_TIMEOUT": "200"},
         capture_output=True,
         text=True,
     )

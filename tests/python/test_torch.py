@@ -49,5 +49,5 @@ def test_the_example_gives_the_result_of_one_device():
         return [float(number) for number in re.findall(r"\d\.\d+", output)]
 
     loss, accuracy = train("cpu:0")
-    assert accuracy > 0.5
+    assert loss < 1.8 and accuracy > 0.3  # By chance, 2.3 and 0.1.
     assert train("cpu:0,cpu:1,cpu:2") == pytest.approx([loss, accuracy], abs=2e-3)

@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <type_traits>
 #include <utility>
 
 #include "absl/status/statusor.h"
@@ -43,7 +44,7 @@ const DenseTensor* OnHost(const Tensor& tensor) {
 const char* FormatOf(DType dtype) {
   static constexpr const char* kFormats[] = {
       "?", "b", "B", "h", "H", "i", "I", "l", "L", "e", nullptr, "f", "d"};
-  static_assert(sizeof(1L) == sizeof(int64_t));
+  static_assert(std::is_same_v<Py_ssize_t, int64_t>, "\"l\" must be 64 bits");
   return kFormats[static_cast<size_t>(dtype)];
 }
 
