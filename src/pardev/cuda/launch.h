@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kBlockSize)
 template <typename Functor, bool kReduces>
 struct Kernel {
   static const void* Get() {
-    static_cast<void>(listed);  // Only a static that is used is initialized.
+    static_cast<void>(kListed);  // Only a static that is used is initialized.
     return Address();
   }
 
@@ -87,15 +87,15 @@ struct Kernel {
       return reinterpret_cast<const void*>(&ForEachKernel<Functor>);
     }
 #else
-    return &listed;
+    return &kListed;
 #endif
   }
 
-  static const bool listed;
+  static const bool kListed;
 };
 
 template <typename Functor, bool kReduces>
-const bool Kernel<Functor, kReduces>::listed = ListKernel(Address());
+const bool Kernel<Functor, kReduces>::kListed = ListKernel(Address());
 
 absl::Status Launch(Stream& stream, const void* kernel, size_t blocks,
                     void** arguments);
