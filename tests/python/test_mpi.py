@@ -20,8 +20,8 @@ def spans_the_world():
 
     x = device.pack([np.full(rank + 1, rank) for rank in ranks])
     assert device.all_gather(x).tolist() == [0, 1, 1, 2, 2, 2]
-    moved = device.send_receive(device.device_ids, source=2, to=0)
-    assert device.all_gather(moved).tolist() == [2, 1, 2]
+    moved = device.send_receive(x, source=2, to=0)
+    assert device.all_gather(moved).tolist() == [2, 2, 2, 1, 1, 2, 2, 2]
 
     def step(replica):
         x = np.full(100_000, 10.0**replica.rank)
@@ -33,6 +33,8 @@ def spans_the_world():
 
 
 def fails_everywhere_and_recovers():
+    with pytest.raises(pardev.Error, match="tpu"):
+        pardev.ParallelDevice([["cpu:0", "tpu:0"][pardev.index_on_host()]])
     device = pardev.ParallelDevice(["cpu:0"], timeout=60)
     at_fault = device.first_rank == 1
 

@@ -24,6 +24,7 @@
 #include "pardev/parallel_device/parallel_tensor.h"
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
+#include "pardev/parallel_device/transfer.h"
 #include "python/src/core/arguments.h"
 #include "python/src/core/collective.h"
 #include "python/src/core/errors.h"
@@ -95,42 +96,23 @@ std::vector<ForeignArray> ReadDestinations(const ParallelDevice& device,
 // What each replica does for a collective of the device.
 struct CollectiveBody {
   absl::StatusOr<Tensors> operator()(Replica& replica) const {
-    const int local_rank = replica.local_rank();
-    const Tensor& own = internal::ComponentOf(input, local_rank);
-    PARDEV_ASSIGN_OR_RETURN(
-        Tensor result,
-        call.kind == Kind::kSendReceive
-            ? Transfer(replica, own)
-            : Perform(replica, call, own, DestinationAt(local_rank)));
+    PARDEV_ASSIGN_OR_RETURN(Tensor result, ResultOf(replica));
     return result == nullptr ? Tensors() : Tensors{std::move(result)};
   }
 
-  absl::StatusOr<Tensor> Transfer(Replica& replica, const Tensor& own) const {
-    if (std::min(call.source, call.to) < 0 ||
-        std::max(call.source, call.to) >= replica.size()) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("cannot send from rank ", call.source, " to rank ",
-                       call.to, "; the ranks are 0 to ", replica.size() - 1));
-    }
-    const ForeignArray* const out = DestinationAt(replica.local_rank());
-    if (call.source != call.to && replica.rank() == call.to) {
-      // The shape of a sender in another process is taken to be the receiver's.
-      const auto parts = ParallelTensor::From(input)->replicas();
-      const size_t sender =
-          call.source - (replica.rank() - replica.local_rank());
-      Collective receive = {.kind = Kind::kReceive, .source = call.source};
-      PARDEV_ASSIGN_OR_RETURN(
-          receive.received, (sender < parts.size() ? parts[sender] : own)->spec());
-      return Perform(replica, receive, nullptr, out);
-    }
-    if (call.source != call.to && replica.rank() == call.source) {
-      PARDEV_RETURN_IF_ERROR(replica.Send(own, call.to));
-    }
-    return Perform(replica, {Kind::kKeep}, own, out);
-  }
-
-  const ForeignArray* DestinationAt(int local_rank) const {
-    return destinations.empty() ? nullptr : &destinations[local_rank];
+  absl::StatusOr<Tensor> ResultOf(Replica& replica) const {
+    const Tensor& own = internal::ComponentOf(input, replica.local_rank());
+    const ForeignArray* const out =
+        destinations.empty() ? nullptr : &destinations[replica.local_rank()];
+    if (call.kind != Kind::kSendReceive)
+      return Perform(replica, call, own, out);
+    PARDEV_RETURN_IF_ERROR(
+        internal::CheckTransfer(call.source, call.to, replica.size()));
+    PARDEV_ASSIGN_OR_RETURN(
+        Tensor moved,
+        internal::TransferComponent(replica, input, call.source, call.to));
+    if (moved != own && out == nullptr) return moved;
+    return Perform(replica, {Kind::kKeep}, moved, out);
   }
 
   Collective call;

@@ -19,6 +19,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "pardev/collectives/mpi/join.h"
 #include "pardev/hosts/eager/context.h"
 #include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/execution.h"
@@ -110,15 +111,20 @@ absl::StatusOr<Tensors> Pending::Join() {
 std::shared_ptr<Session> Session::Create(
     const std::vector<std::string>& components,
     const ParallelDeviceOptions& options) {
-  std::unique_ptr<Context> context = ValueOrRaise(Context::Create());
-  std::vector<std::shared_ptr<Device>> devices;
-  devices.reserve(components.size());
-  for (const std::string& name : components) {
-    devices.push_back(
-        ValueOrRaise(WithoutGil([&] { return context->FindDevice(name); })));
-  }
-  const auto create = [devices, options](const std::stop_token& /*stop*/ = {}) {
-    return ParallelDevice::Create(devices, options);
+  std::shared_ptr<Context> context = ValueOrRaise(Context::Create());
+  const auto create = [context, components,
+                       options](const std::stop_token& /*stop*/ = {})
+      -> absl::StatusOr<std::shared_ptr<ParallelDevice>> {
+    std::vector<std::shared_ptr<Device>> devices;
+    for (const std::string& name : components) {
+      absl::StatusOr<std::shared_ptr<Device>> found = context->FindDevice(name);
+      if (!found.ok()) {
+        return internal::mpi::RefuseToJoin(options.processes, found.status(),
+                                           options.timeout);
+      }
+      devices.push_back(*std::move(found));
+    }
+    return ParallelDevice::Create(std::move(devices), options);
   };
   return MakeSharedUnderGil<Session>(
       std::move(context),
@@ -126,7 +132,7 @@ std::shared_ptr<Session> Session::Create(
                                                 : WithoutGil(create)));
 }
 
-Session::Session(std::unique_ptr<Context> context,
+Session::Session(std::shared_ptr<Context> context,
                  std::shared_ptr<ParallelDevice> device)
     : context_(std::move(context)), device_(std::move(device)) {}
 

@@ -76,7 +76,7 @@ class Session : public std::enable_shared_from_this<Session> {
       const std::vector<std::string>& components,
       const ParallelDeviceOptions& options);
 
-  Session(std::unique_ptr<Context> context,
+  Session(std::shared_ptr<Context> context,
           std::shared_ptr<ParallelDevice> device);
   ~Session();
 
@@ -110,7 +110,7 @@ class Session : public std::enable_shared_from_this<Session> {
   bool OwnsThisThread() const;
 
   const internal::ForkGuard fork_guard_;
-  std::unique_ptr<Context> context_;
+  std::shared_ptr<Context> context_;
   std::shared_ptr<ParallelDevice> device_;
   std::atomic<int> idle_calls_ = 0;
   uint64_t started_ = 0;

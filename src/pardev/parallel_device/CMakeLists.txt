@@ -4,7 +4,7 @@ pardev_library(parallel_device
   SOURCES device.cc device_collectives.cc execution.cc executor.cc host_bytes.cc
           host_values.cc launch.cc launcher.cc mirror.cc op.cc packing.cc
           parallel_device.cc parallel_tensor.cc replica.cc replica_collectives.cc
-          task.cc tensor.cc tracer.cc watchdog.cc
+          task.cc tensor.cc tracer.cc transfer.cc watchdog.cc
           caching_allocator.cc
   HEADERS device.h execution.h executor.h host_values.h op.h parallel_device.h
           parallel_tensor.h replica.h tensor.h
