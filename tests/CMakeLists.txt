@@ -57,3 +57,6 @@ if(TARGET tensorflow_register_device)
   set_tests_properties(TensorFlowExample PROPERTIES
     PASS_REGULAR_EXPRESSION "squares: 9 and 16\nsum: 25\n")
 endif()
+if(PARDEV_PYTHON AND PARDEV_HAS_CUDA)
+  add_subdirectory(python)
+endif()

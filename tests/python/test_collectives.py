@@ -1,6 +1,7 @@
 """Each collective, on the device and on a replica, against NumPy."""
 
 import functools
+import os
 
 import ml_dtypes
 import numpy as np
@@ -39,7 +40,8 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def trio():
-    return pardev.ParallelDevice([f"cpu:{i}" for i in range(SIZE)], timeout=60)
+    components = os.environ.get("PARDEV_TEST_TRIO", "cpu:0,cpu:1,cpu:2")
+    return pardev.ParallelDevice(components.split(","), timeout=60)
 
 
 def inputs(shape, dtype=np.float32):
