@@ -84,7 +84,7 @@ TEST_F(RandomTest, DropoutKeepsItsShareAndDrawsAnewForEachKey) {
   }
   for (const int shift : {1, 4, 128, 256}) {
     Values shifted = base;
-    std::ranges::rotate(shifted, shifted.begin() + shift);
+    std::rotate(shifted.begin(), shifted.begin() + shift, shifted.end());
     expect_independent(shifted);
   }
 }
