@@ -196,8 +196,6 @@ void Define(nb::module_& module) {
   module.def("uneven_shapes",
              [](int64_t mark) { return UnevenShapes::Get().Find(mark); });
   module.attr("FIRST_UNEVEN_MARK") = kFirstUnevenMark;
-  // Devices last as long as TensorFlow's context, which outlives the module.
-  nb::set_leak_warnings(false);
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ from pardev.tensorflow import _adapter
 
 _COLLECTIVE = "PardevCollective"
 
-# The declared shape of a token's value, by which its captures are recognized.
+# The shape of a token's empty value, by which its captures are recognized.
 _TOKEN_SHAPE = [0, 0x7DE7]
 
 # By device name. TensorFlow never unregisters a device.
@@ -48,6 +48,10 @@ class Group:
                 tf.TensorShape(_TOKEN_SHAPE), tf.float32
             ),
         )
+        with self.scope():  # A loop's gradient asks for the shape of its value.
+            tf.raw_ops.AssignVariableOp(
+                resource=self._token, value=tf.zeros(_TOKEN_SHAPE)
+            )
         (self.ids,) = self._execute("PardevDeviceIds", [], None, 1)
         groups[name] = self
 

@@ -77,6 +77,17 @@ def _size_internal(original: Original) -> Original:
     return size_internal
 
 
+def _shape_slice(original: Original) -> Original:
+    """The gradient of tf.concat reads its inputs' sizes without _shape_tuple."""
+
+    def shape_slice(tensors: Sequence[tf.Tensor], axis: int) -> Any:
+        if all(tensor._shape_tuple()[axis] is not None for tensor in tensors):
+            return original(tensors, axis)
+        return tf.stack([tf.shape(tensor)[axis] for tensor in tensors])
+
+    return shape_slice
+
+
 def _is_custom_device(original: Original) -> Original:
     """Has the host write and read a checkpoint, once, and not each replica."""
     return lambda name: name not in _ops.groups and original(name)
@@ -135,6 +146,7 @@ def install() -> None:
         (ops.EagerTensor, "_shape_tuple", _shape_tuple),
         (backprop, "_fast_fill", _fast_fill),
         (array_ops, "size_internal", _size_internal),
+        (pywrap_tfe, "TFE_Py_TensorShapeSlice", _shape_slice),
         (context, "is_custom_device", _is_custom_device),
         (pywrap_tfe, "TFE_Py_Execute", _raising_interrupts),
         (core, "_status_to_exception", _status_to_exception),

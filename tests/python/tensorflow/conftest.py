@@ -79,11 +79,11 @@ def compiled(request):
 def run_program(tmp_path):
     """Runs Python source in a new process, and returns what it printed."""
 
-    def run(source, launcher=()):
+    def run(source, *arguments, launcher=()):
         path = tmp_path / "program.py"
         path.write_text(textwrap.dedent(source))
         result = subprocess.run(
-            [*launcher, sys.executable, path],
+            [*launcher, sys.executable, path, *arguments],
             capture_output=True,
             text=True,
             timeout=240,

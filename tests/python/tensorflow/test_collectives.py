@@ -65,6 +65,24 @@ def test_large_and_empty(device, compiled):
     assert empty.numpy().shape == (0,)
 
 
+def test_buffers_are_shared_with_tensorflow(device, compiled):
+    def address(tensor):
+        return np.asarray(memoryview(tensor)).ctypes.data
+
+    first, second = tf.ones([1000]), tf.zeros([1000])
+    packed = device.pack([first, second])
+    assert [*map(address, device.unpack(packed))] == [address(first), address(second)]
+    at_root, _ = device.unpack(compiled(device.broadcast)(packed))
+    assert address(at_root) == address(first)
+
+
+def test_xla_runs_functions_but_no_collective(device):
+    x = device.of(1.0, 2.0)
+    assert device.values(tf.function(lambda x: x * x, jit_compile=True)(x)) == [1, 4]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="PardevCollective"):
+        tf.function(device.all_reduce, jit_compile=True)(x)
+
+
 def test_collectives_in_a_loop_on_one_repeated_component(make):
     device = make(["CPU:0"] * 5)
 
@@ -161,6 +179,20 @@ def test_a_backward_pass_keeps_its_order(device):
             value = loss(a, b)
         gradients = tape.gradient(value, [a, b])
     assert [device.values(gradient) for gradient in gradients] == [[2, 2], [20, 20]]
+
+
+def test_the_gradient_of_collectives_in_a_loop(device):
+    @tf.function
+    def power(x):
+        for _ in tf.range(3):
+            x = device.all_reduce(x * 2)
+        return x
+
+    x = device.of(1.0, 2.0)
+    with device, tf.GradientTape() as tape:
+        tape.watch(x)
+        y = power(x)
+    assert (float(y), float(tape.gradient(y, x))) == (96.0, 64.0)
 
 
 def test_gradients_through_pack_and_unpack(device):
@@ -260,13 +292,21 @@ def test_cancel(device):
     assert_recovered(device)
 
 
-def test_ctrl_c(device):
+@pytest.fixture
+def interruptible():
+    """A shell starts background jobs with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c(device, interruptible):
     with pytest.raises(KeyboardInterrupt):
         stall(device, once(lambda: os.kill(os.getpid(), signal.SIGINT)))
     assert_recovered(device)
 
 
-def test_ctrl_c_in_a_single_op(device):
+def test_ctrl_c_in_a_single_op(device, interruptible):
     with device:
         queue = tf.raw_ops.FIFOQueueV2(component_types=[tf.int32])
     with pytest.raises(KeyboardInterrupt), device:

@@ -1,5 +1,13 @@
 """What needs a TensorFlow context of its own."""
 
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[3]
+EXAMPLE = ROOT / "examples/tensorflow_host/keras_cnn.py"
+
 REMOTE = """
     import socket
     import pytest
@@ -75,6 +83,49 @@ ASYNCHRONOUS = """
     print("done")
 """
 
+# The first process has two replicas, and the second has one.
+SPANNING = """
+    import os
+    import numpy as np
+    import pytest
+    import tensorflow as tf
+    from pardev.tensorflow import ParallelDevice
+
+    index = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
+    device = ParallelDevice(["CPU:0"] * (2 - index), timeout=120)
+    ranks = [[0, 1], [2]][index]
+    assert (device.first_rank, device.global_size) == (ranks[0], 3)
+    assert [int(rank) for rank in device.unpack(device.device_ids)] == ranks
+
+    x = np.arange(1.0, 6.0, dtype=np.float32)
+    with device:
+        weight = tf.Variable(tf.cast(device.device_ids, tf.float32) + 2)
+        assert [drift.difference for drift in device.drifted_variables(weight)] == [2]
+        device.broadcast_variables(weight)
+
+        def gradient(share):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((weight * share) ** 2)
+            return device.average_gradients(tape.gradient(loss, weight), tf.size(share))
+
+        share = device.split(x)
+        assert device.all_gather(share).numpy().tolist() == x.tolist()
+        for step in gradient, tf.function(gradient):
+            assert float(step(share)) == pytest.approx(4 * np.mean(x**2))
+
+        @tf.function
+        def checked(rank):
+            tf.debugging.Assert(rank < 2, ["the last rank objects"])
+            return device.all_reduce(rank)
+
+        with pytest.raises(tf.errors.InvalidArgumentError, match="last rank objects"):
+            checked(device.device_ids)
+        assert int(device.all_reduce(device.device_ids)) == 3
+
+    assert ParallelDevice(["CPU:0"], communicator="self").global_size == 1
+    os.write(1, b"done\\n")
+"""
+
 
 def test_remote_components(run_program):
     assert run_program(REMOTE) == "done\n"
@@ -82,3 +133,14 @@ def test_remote_components(run_program):
 
 def test_an_asynchronous_context_a_new_one_and_a_fork(run_program):
     assert run_program(ASYNCHRONOUS) == "done\n"
+
+
+def test_the_example_learns(run_program):
+    output = run_program(EXAMPLE.read_text(), "--epochs=1", "--examples=6001")
+    assert float(output.split()[-1]) > 0.7
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="mpirun is not installed")
+def test_a_device_that_spans_processes(run_program):
+    output = run_program(SPANNING, launcher=[ROOT / "tests/mpi/launch", "2"])
+    assert output == "done\n" * 2

@@ -125,6 +125,36 @@ def test_the_gradient_of_an_uneven_target(either):
         either.expect(tape.gradient(y, x), [2.0, 4.0, 6.0], [8.0, 10.0])
 
 
+def test_the_gradient_of_a_concatenation_of_uneven_shards(device):
+    a, b = device.of([1.0], [1.0, 1.0]), device.of([1.0, 1.0], [1.0])
+    with tf.GradientTape() as tape:
+        tape.watch([a, b])
+        loss = tf.reduce_sum(tf.concat([a, b], 0) * [1.0, 2.0, 3.0])
+    for_a, for_b = map(device.values, tape.gradient(loss, [a, b]))
+    assert (for_a, for_b) == ([[1], [1, 2]], [[2, 3], [3]])
+
+
+def test_an_eager_cnn_on_uneven_shards(device):
+    def gradients(images, labels):
+        keras.utils.set_random_seed(1)
+        layers = keras.layers
+        model = keras.Sequential(
+            [layers.Conv2D(3, 2), layers.MaxPool2D(), layers.Flatten(), layers.Dense(3)]
+        )
+        loss_of = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        with tf.GradientTape() as tape:
+            loss = loss_of(labels, model(images, training=True))
+        return tape.gradient(loss, model.trainable_variables)
+
+    batch = np.random.default_rng(1).random((5, 6, 6, 1), np.float32), Y[:5]
+    expected = gradients(*batch)
+    with device:
+        images, labels = device.split(batch)
+        averages = device.average_gradients(gradients(images, labels), tf.size(labels))
+    for average, reference in zip(averages, expected, strict=True):
+        np.testing.assert_allclose(average.numpy(), reference, atol=1e-6)
+
+
 def test_drift_is_reported_and_mended(either):
     start = either.of([1.0, np.nan], [1.25, np.nan])
     with either:
@@ -205,6 +235,9 @@ def test_fit_in_the_scope_with_dropout_and_statistics(device, tmp_path):
     plain.optimizer.build(plain.trainable_variables)
     plain.load_weights(tmp_path / "model.weights.h5")
     assert_same_weights(model, plain)
+    model.export(tmp_path / "exported", verbose=False)
+    exported = tf.saved_model.load(tmp_path / "exported")
+    np.testing.assert_allclose(exported.serve(X), plain(X), atol=1e-5)
     model.save(tmp_path / "model.keras")
     with device:
         loaded = keras.saving.load_model(tmp_path / "model.keras")

@@ -67,7 +67,7 @@ class Lane {
                                   absl::Span<const Tensor> inputs,
                                   Replica& replica);
 
-  // A resource handle that names this lane and holds nothing. As an input, it
+  // A variable's handle whose name is that of this lane. As an input, it
   // also makes tf.function keep the ops that take it in program order.
   absl::StatusOr<Tensor> MakeToken();
 
