@@ -275,6 +275,10 @@ void Launch::Attach(Team* team) {
 absl::StatusOr<Communicator*> Launch::CommunicatorOf(int rank) {
   PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
   if (!attached()) {
+    if (task_.is_local()) {
+      return absl::FailedPreconditionError(
+          "an op that only this process runs cannot hold a collective");
+    }
     stages_[rank].store(Stage::kAwaitingTurn);
     launcher_.AwaitTurn(*this);
     stages_[rank].store(Stage::kRunning);

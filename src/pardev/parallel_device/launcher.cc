@@ -148,11 +148,11 @@ absl::Status Launcher::Refuse(const absl::Status& error) {
 
 absl::StatusOr<std::shared_ptr<Launch>> Launcher::Start(
     Task& task, const CallOptions& options) {
-  return Enqueue(task, options, nullptr, /*is_local=*/false);
+  return Enqueue(task, options, nullptr, task.is_local());
 }
 
 absl::Status Launcher::Run(Task& task, const CallOptions& options) {
-  return RunAndWait(task, options, /*is_local=*/false);
+  return RunAndWait(task, options, task.is_local());
 }
 
 absl::Status Launcher::RunLocally(Task& task) {

@@ -26,6 +26,7 @@
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/parallel_device/launch.h"
 #include "pardev/parallel_device/launcher.h"
+#include "pardev/parallel_device/local_op.h"
 #include "pardev/parallel_device/mirror.h"
 #include "pardev/parallel_device/task.h"
 
@@ -107,7 +108,9 @@ class OpTask final : public internal::Task {
   OpTask(std::shared_ptr<ParallelDevice> device, Op op, Tensors inputs)
       : Task(std::move(device)),
         op_(std::move(op)),
-        inputs_(std::move(inputs)) {}
+        inputs_(std::move(inputs)) {
+    set_local(internal::IsLocal(op_));
+  }
 
   absl::string_view name() const override { return op_.name; }
 
@@ -248,6 +251,7 @@ absl::StatusOr<Tensors> ParallelDevice::Execute(const Op& op,
   internal::BodyTask task(Shared(), op.name, [&op, inputs](Replica& replica) {
     return RunOp(replica, op, inputs);
   });
+  task.set_local(internal::IsLocal(op));
   return RunTask(task, options);
 }
 

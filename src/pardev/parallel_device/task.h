@@ -36,6 +36,10 @@ class Task {
 
   ParallelDevice& device() const { return *device_; }
 
+  // Whether it leaves out the device's other processes. See local_op.h.
+  bool is_local() const { return is_local_; }
+  void set_local(bool is_local) { is_local_ = is_local; }
+
   // Does one replica's part, on that replica's thread. May throw.
   absl::Status RunReplica(Replica& replica);
 
@@ -64,6 +68,7 @@ class Task {
   virtual absl::StatusOr<Tensors> Run(Replica& replica) = 0;
 
   std::shared_ptr<ParallelDevice> device_;
+  bool is_local_ = false;
   std::optional<std::stop_callback<Canceller>> on_caller_stop_;
   std::optional<std::stop_callback<Canceller>> on_parent_stop_;
   absl::FixedArray<Results, 8> results_;
