@@ -86,6 +86,7 @@ ASYNCHRONOUS = """
 # The first process has two replicas, and the second has one.
 SPANNING = """
     import os
+    import sys
     import numpy as np
     import pytest
     import tensorflow as tf
@@ -97,7 +98,7 @@ SPANNING = """
     assert (device.first_rank, device.global_size) == (ranks[0], 3)
     assert [int(rank) for rank in device.unpack(device.device_ids)] == ranks
 
-    x = np.arange(1.0, 6.0, dtype=np.float32)
+    x = np.arange(1.0, 5.0, dtype=np.float32)  # Uneven in the first process only.
     with device:
         weight = tf.Variable(tf.cast(device.device_ids, tf.float32) + 2)
         assert [drift.difference for drift in device.drifted_variables(weight)] == [2]
@@ -120,7 +121,16 @@ SPANNING = """
 
         with pytest.raises(tf.errors.InvalidArgumentError, match="last rank objects"):
             checked(device.device_ids)
-        assert int(device.all_reduce(device.device_ids)) == 3
+        if index == 0:  # What holds no collective is a process's own business.
+            assert float(tf.function(lambda: weight + 1)() * 2) == 6
+            tf.train.Checkpoint(weight=weight).write(sys.argv[1])
+
+        @tf.function
+        def nested(rank):
+            branches = [lambda: rank, lambda: tf.function(device.all_reduce)(rank)]
+            return tf.switch_case(tf.minimum(rank + 1, 1), branches)
+
+        assert int(nested(device.device_ids)) == 3
 
     assert ParallelDevice(["CPU:0"], communicator="self").global_size == 1
     os.write(1, b"done\\n")
@@ -141,6 +151,8 @@ def test_the_example_learns(run_program):
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="mpirun is not installed")
-def test_a_device_that_spans_processes(run_program):
-    output = run_program(SPANNING, launcher=[ROOT / "tests/mpi/launch", "2"])
+def test_a_device_that_spans_processes(run_program, tmp_path):
+    launcher = [ROOT / "tests/mpi/launch", "2"]
+    output = run_program(SPANNING, tmp_path / "saved", launcher=launcher)
+    assert (tmp_path / "saved.index").exists()
     assert output == "done\n" * 2

@@ -29,6 +29,7 @@
 #include "pardev/hosts/tensorflow/op_traits.h"
 #include "pardev/hosts/tensorflow/parallel_handle.h"
 #include "pardev/hosts/tensorflow/proto_message.h"
+#include "pardev/parallel_device/local_op.h"
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/parallel_tensor.h"
 
@@ -128,6 +129,9 @@ class Adapter {
 
  private:
   bool strict() const { return device_->options().strict; }
+  bool spans_processes() const {
+    return device_->global_size() > device_->size();
+  }
   bool Owns(TFE_TensorHandle* handle) const {
     return DeviceOf(handle) == device_->name();
   }
@@ -180,9 +184,10 @@ absl::Status Adapter::Execute(const TFE_Op* op, int* count,
 
   const SynchronousScope scope(context_);
   PARDEV_RETURN_IF_ERROR(scope.AwaitEarlierOps());
-  PARDEV_ASSIGN_OR_RETURN(Tensors results, Route({name, api.TFE_OpGetAttrs(op),
-                                                  *count, traits->may_block},
-                                                 *traits, inputs));
+  PARDEV_ASSIGN_OR_RETURN(Tensors results,
+                          Route({name, api.TFE_OpGetAttrs(op), *count,
+                                 traits->may_block, traits->has_collective},
+                                *traits, inputs));
   if (std::cmp_greater(results.size(), *count)) {
     return absl::InvalidArgumentError(
         absl::StrCat(name, " has ", results.size(),
@@ -387,7 +392,7 @@ absl::StatusOr<Tensors> Adapter::RunCollective(Request request, Inputs inputs) {
                                             kNameAttrListAttributes));
   // Only a kernel needs the replica's token.
   if (!inputs.empty() && IsResource(inputs.back())) inputs.remove_suffix(1);
-  request.may_block = device_->global_size() > device_->size();
+  request.may_block = spans_processes();
   return Launch(request, inputs, [&](Replica& replica, auto components) {
     const SynchronousScope scope(context_);
     return collective.Run(replica, components);
@@ -398,6 +403,12 @@ absl::StatusOr<Tensors> Adapter::Launch(const Request& request, Inputs inputs,
                                         OpBody body) {
   PARDEV_ASSIGN_OR_RETURN(const Tensors tensors, ToParallel(inputs));
   Op op = MakeOp(request.name, body);
+  if (spans_processes()) {
+    if (!request.has_collective) MakeLocal(op);
+    // The processes compare names, and each numbers its functions for itself.
+    const size_t end = op.name.find_last_not_of("0123456789");
+    if (end != std::string::npos && op.name[end] == '_') op.name.resize(end);
+  }
   if (!request.may_block || hooks_.interrupted == nullptr) {
     return device_->Execute(op, tensors);
   }

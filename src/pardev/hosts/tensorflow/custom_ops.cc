@@ -23,8 +23,6 @@
 namespace pardev::internal::tf {
 namespace {
 
-constexpr char kCollectiveOp[] = "PardevCollective";
-
 using Specs = std::initializer_list<const char*>;
 
 absl::Status DefineOp(const char* name, Specs inputs, const char* output,

@@ -5,6 +5,8 @@
 
 namespace pardev::internal::tf {
 
+inline constexpr char kCollectiveOp[] = "PardevCollective";
+
 // Defines the "Pardev..." ops in TensorFlow, and the kernel that runs a
 // collective inside a function. The first call settles the outcome.
 absl::Status RegisterCustomOps();

@@ -28,6 +28,7 @@ struct Request {
   const TFE_OpAttrs* attributes = nullptr;
   int max_outputs = 0;
   bool may_block = false;
+  bool has_collective = false;
 };
 
 // Runs `op`, which has its attributes, on `inputs`, which are ComponentTensors.

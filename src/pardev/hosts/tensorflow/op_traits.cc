@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <set>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -12,6 +13,7 @@
 #include "absl/strings/string_view.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/hosts/tensorflow/c_api.h"
+#include "pardev/hosts/tensorflow/custom_ops.h"
 #include "pardev/hosts/tensorflow/proto_message.h"
 
 namespace pardev::internal::tf {
@@ -25,7 +27,7 @@ constexpr std::pair<const char*, Role> kRoles[] = {
     {"PardevUnpack", Role::kUnpack},
     {"PardevDeviceIds", Role::kDeviceIds},
     {"PardevReplica", Role::kReplica},
-    {"PardevCollective", Role::kCollective},
+    {kCollectiveOp, Role::kCollective},
     // What TensorFlow's own parallel device calls them.
     {"TPUReplicatedInput", Role::kPack},
     {"TPUReplicatedOutput", Role::kUnpack},
@@ -81,19 +83,65 @@ std::vector<bool> ReadOnlyArguments(const ProtoMessage& function) {
   return read_only;
 }
 
+// The serialized FunctionDef, or null if `name` is no function.
+absl::StatusOr<Owned<Buffer>> DefinitionOf(TFE_Context* context,
+                                           const char* name) {
+  if (api.TFE_ContextHasFunction(context, name) == 0) return nullptr;
+  const CallStatus call;
+  Owned<Buffer> definition(api.TF_NewBuffer());
+  api.TFE_ContextGetFunctionDef(context, name, definition.get(), call.get());
+  PARDEV_RETURN_IF_ERROR(call.status());
+  return definition;
+}
+
+// The node's op, and the functions in its attributes.
+std::vector<absl::string_view> CalleesOf(const ProtoMessage& node) {
+  std::vector<absl::string_view> names = {node.String(kNodeDefOp)};
+  for (const absl::string_view entry : node.Strings(kNodeDefAttributes)) {
+    const ProtoMessage value = ProtoMessage(entry).Child(kMapEntryValue);
+    for (const auto& functions :
+         {value.Strings(kAttrValueFunction),
+          value.Child(kAttrValueList).Strings(kListValueFunctions)}) {
+      for (const absl::string_view function : functions) {
+        names.push_back(ProtoMessage(function).String(kNameAttrListName));
+      }
+    }
+  }
+  return names;
+}
+
+absl::StatusOr<bool> ReachesCollective(TFE_Context* context, const char* name) {
+  std::set<std::string> seen = {name};
+  std::vector<std::string> unread = {name};
+  while (!unread.empty() && !seen.contains(kCollectiveOp)) {
+    PARDEV_ASSIGN_OR_RETURN(const Owned<Buffer> definition,
+                            DefinitionOf(context, unread.back().c_str()));
+    unread.pop_back();
+    if (definition == nullptr) continue;
+    for (const absl::string_view node :
+         ProtoMessage(definition->view()).Strings(kFunctionDefNodes)) {
+      for (const absl::string_view callee : CalleesOf(ProtoMessage(node))) {
+        if (seen.emplace(callee).second) unread.emplace_back(callee);
+      }
+    }
+  }
+  return seen.contains(kCollectiveOp);
+}
+
 }  // namespace
 
 absl::StatusOr<OpTraits> DescribeOp(TFE_Context* context, const char* name) {
-  if (api.TFE_ContextHasFunction(context, name) != 0) {
-    const CallStatus call;
-    const Owned<Buffer> definition(api.TF_NewBuffer());
-    api.TFE_ContextGetFunctionDef(context, name, definition.get(), call.get());
-    PARDEV_RETURN_IF_ERROR(call.status());
-    return OpTraits{
-        .may_block = true,
-        .read_only = ReadOnlyArguments(ProtoMessage(definition->view()))};
+  OpTraits traits;
+  PARDEV_ASSIGN_OR_RETURN(traits.has_collective,
+                          ReachesCollective(context, name));
+  PARDEV_ASSIGN_OR_RETURN(const Owned<Buffer> definition,
+                          DefinitionOf(context, name));
+  if (definition != nullptr) {
+    traits.may_block = true;
+    traits.read_only = ReadOnlyArguments(ProtoMessage(definition->view()));
+    return traits;
   }
-  OpTraits traits = {.read_only = {IsReader(name)}};
+  traits.read_only = {IsReader(name)};
   for (const auto& [op, role] : kRoles) {
     if (absl::string_view(op) == name) {
       traits.role = role;

@@ -30,6 +30,8 @@ struct OpTraits {
   Role role = Role::kOrdinary;
   // It may loop, wait for others, or call back into the host's language.
   bool may_block = false;
+  // It is a collective, or a function with one at any depth.
+  bool has_collective = false;
   std::vector<bool> read_only;
 };
 

@@ -75,7 +75,7 @@ ProtoMessage ProtoMessage::MapValue(int number, absl::string_view key) const {
   for (const Field& field : fields_) {
     if (field.number != number) continue;
     const ProtoMessage entry(field.bytes);
-    if (entry.String(1) == key) return entry.Child(2);
+    if (entry.String(kMapEntryKey) == key) return entry.Child(kMapEntryValue);
   }
   return ProtoMessage();
 }

@@ -45,10 +45,15 @@ class ProtoMessage {
 inline constexpr int kAttrValueList = 1;
 inline constexpr int kAttrValueString = 2;
 inline constexpr int kAttrValueInteger = 3;  // Also within its list.
+inline constexpr int kAttrValueFunction = 10;
+inline constexpr int kListValueFunctions = 9;
+inline constexpr int kMapEntryKey = 1;
+inline constexpr int kMapEntryValue = 2;
 inline constexpr int kFunctionDefSignature = 1;
 inline constexpr int kFunctionDefNodes = 3;
 inline constexpr int kOpDefInputs = 2;
 inline constexpr int kArgDefName = 1;
+inline constexpr int kNameAttrListName = 1;
 inline constexpr int kNameAttrListAttributes = 2;
 inline constexpr int kNodeDefOp = 2;
 inline constexpr int kNodeDefInputs = 3;
