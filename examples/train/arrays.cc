@@ -66,14 +66,19 @@ absl::StatusOr<Arrays> ReadFile(const std::filesystem::path& file,
                                 pardev::Device& host) {
   std::vector<std::string> names;
   for (const auto& source : kSources) names.emplace_back(source.tensor_name);
-  PARDEV_ASSIGN_OR_RETURN(const pardev::Safetensors contents,
-                          pardev::ReadSafetensors(file, host, names));
+  const absl::StatusOr<pardev::Safetensors> contents =
+      pardev::ReadSafetensors(file, host, names);
+  if (absl::IsInvalidArgument(contents.status())) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        contents.status().message(), "; for IDX files, give their folder"));
+  }
+  PARDEV_RETURN_IF_ERROR(contents.status());
   Arrays arrays;
   for (const auto& source : kSources) {
     PARDEV_ASSIGN_OR_RETURN(
         arrays.*source.array,
         Describe(absl::StrCat(file.string(), ": ", source.tensor_name),
-                 contents.tensors.at(source.tensor_name)));
+                 contents->tensors.at(source.tensor_name)));
   }
   return arrays;
 }

@@ -1,8 +1,9 @@
 # Every process runs every test. This program initializes MPI itself.
 pardev_program(mpi_test
-  SOURCES conformance_test.cc failure_test.cc main.cc training_test.cc
+  SOURCES checkpoint_test.cc conformance_test.cc failure_test.cc main.cc
+          training_test.cc
   LIBRARIES conformance_suite failure_suite training_classifier MPI::MPI_CXX
-            GTest::gmock)
+            GTest::gmock ZLIB::ZLIB)
 # This one leaves MPI to pardev, and does not link it.
 pardev_program(mpi_job SOURCES job.cc LIBRARIES pardev::eager)
 foreach(program mpi_test mpi_job)
@@ -34,5 +35,6 @@ pardev_mpi_suite(Conformance 3 "*SweepTest*:*ValueTest*:AnyOrderTest*-*Int32Coun
 # From four processes on MPI reduces, and from five on a vote takes two steps.
 pardev_mpi_suite(Many 5 "AnyOrderTest*:SpanningTest*")
 pardev_mpi_suite(Training 3 "SpanningTrainingTest*")
+pardev_mpi_suite(Checkpoints 3 "SpanningCheckpointTest*")
 
 pardev_mpi_test(Jobs ${CMAKE_CURRENT_SOURCE_DIR}/check_jobs $<TARGET_FILE:mpi_job>)
