@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <chrono>
 #include <csignal>
+#include <cstddef>
 #include <filesystem>
 #include <random>
 #include <string>
@@ -143,6 +144,24 @@ TEST_F(TrainResumeTest, ResumesOnOtherDevicesAndAfterTheLastEpoch) {
   EXPECT_THAT(again.err, HasSubstr("raise --epochs"));
   EXPECT_TRUE(Saved() == finished);
 }
+
+#ifdef PARDEV_TRAIN_ON_DOUBLE
+// The double prints any breach of CUDA's rules on stderr.
+TEST_F(TrainResumeTest, ResumesFromGpusToCpusAndBack) {
+  const std::vector<Json> expected = Epochs(Elaborate());
+  std::filesystem::remove(file());
+  set_program(PARDEV_TRAIN_ON_DOUBLE);
+  size_t epoch = 0;
+  for (const char* devices : {"gpu:0,gpu:1", "cpu:0", "gpu:2,gpu:0,gpu:1"}) {
+    const Outcome outcome =
+        Train(Elaborate({"--resume", "--sharded", "--devices", devices,
+                         "--epochs", std::to_string(epoch + 1)}));
+    EXPECT_EQ(std::ranges::count(outcome.err, '\n'), 1) << outcome.err;
+    EXPECT_NEAR(JsonLines(outcome.out).at(0).at("loss"),
+                expected.at(epoch++).at("loss"), 1e-5);
+  }
+}
+#endif
 
 // Every later release must resume this file. Never write it again.
 TEST_F(TrainResumeTest, ResumesAFileOfVersion1) {
