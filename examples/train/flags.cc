@@ -17,6 +17,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
+#include "pardev/collectives/process_group.h"
 #include "pardev/device_thread/cpus.h"
 #include "pardev/device_thread/device_thread.h"
 #include "pardev/device_thread/status_macros.h"
@@ -34,18 +35,6 @@ constexpr double kAdamLearningRate = 0.001;
 constexpr double kAdamWDecay = 0.01;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-std::vector<std::string> DefaultDevices(int batch) {
-  const int gpus = pardev::GpuCount();
-  std::vector<std::string> devices(
-      std::clamp(batch / kMinExamplesPerDevice, 1,
-                 gpus > 0 ? gpus : pardev::UsableCoreCount()));
-  int index = 0;
-  for (std::string& device : devices) {
-    device = absl::StrCat(gpus > 0 ? "gpu:" : "cpu:", index++);
-  }
-  return devices;
-}
 
 // CLI11's own conversion reads "010" as octal and saturates on overflow.
 template <typename T>
@@ -172,6 +161,22 @@ absl::StatusOr<std::vector<int64_t>> ParseWidths(const std::string& text) {
 
 }  // namespace
 
+std::vector<std::string> DefaultDevices(int batch, int processes) {
+  const int gpus = pardev::GpuCount();
+  if (processes > 1) {
+    if (gpus == 0) return {"cpu:0"};
+    return {absl::StrCat("gpu:", pardev::ProcessGroup::IndexOnHost() % gpus)};
+  }
+  std::vector<std::string> devices(
+      std::clamp(batch / kMinExamplesPerDevice, 1,
+                 gpus > 0 ? gpus : pardev::UsableCoreCount()));
+  int index = 0;
+  for (std::string& device : devices) {
+    device = absl::StrCat(gpus > 0 ? "gpu:" : "cpu:", index++);
+  }
+  return devices;
+}
+
 absl::StatusOr<std::optional<Flags>> ParseFlags(int argc,
                                                 const char* const* argv) {
   Flags flags = {.timeout = absl::ToDoubleSeconds(pardev::kDefaultTimeout)};
@@ -187,7 +192,8 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc,
       "--devices", devices,
       absl::StrCat("Such as gpu:0,gpu:1 or cpu:0,cpu:1. Default: the GPUs, or "
                    "without any a CPU per core; at most one per ",
-                   kMinExamplesPerDevice, " examples of a batch"));
+                   kMinExamplesPerDevice,
+                   " examples of a batch, and under mpirun one per process"));
   app.add_flag("--sharded", flags.sharded,
                "Split the optimizer's state over the devices");
   app.add_flag("--deterministic", flags.deterministic,
@@ -226,9 +232,7 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc,
     flags.weight_decay = kAdamWDecay;
   }
   PARDEV_ASSIGN_OR_RETURN(flags.hidden, ParseWidths(hidden));
-  if (app.count("--devices") == 0) {
-    flags.devices = DefaultDevices(flags.batch);
-  } else {
+  if (app.count("--devices") > 0) {
     PARDEV_ASSIGN_OR_RETURN(flags.devices, ParseDevices(devices));
   }
   return flags;

@@ -11,7 +11,7 @@
 namespace train {
 
 struct Flags {
-  std::vector<std::string> devices;
+  std::vector<std::string> devices;  // Empty for DefaultDevices.
   bool sharded = false;
   bool deterministic = false;
   double timeout = 0;  // In seconds.
@@ -45,6 +45,9 @@ struct Flags {
 // Gives nothing if the user asked for help, which it has then printed.
 absl::StatusOr<std::optional<Flags>> ParseFlags(int argc,
                                                 const char* const* argv);
+
+// The devices of this process, which is one of `processes`.
+std::vector<std::string> DefaultDevices(int batch, int processes);
 
 }  // namespace train
 

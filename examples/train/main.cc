@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -150,9 +151,13 @@ absl::StatusOr<int> Main(int argc, const char* const* argv) try {
   PARDEV_ASSIGN_OR_RETURN(options.processes, pardev::ProcessGroup::World());
   PARDEV_ASSIGN_OR_RETURN(const std::unique_ptr<pardev::Context> context,
                           pardev::Context::Create());
+  const std::vector<std::string> devices =
+      flags->devices.empty()
+          ? DefaultDevices(flags->batch, options.processes.size())
+          : flags->devices;
   PARDEV_ASSIGN_OR_RETURN(
       const std::shared_ptr<pardev::ParallelDevice> device,
-      context->CreateParallelDevice("parallel:0", flags->devices, options));
+      context->CreateParallelDevice("parallel:0", devices, options));
   if (device->first_rank() == 0) {
     for (const std::string& warning : device->warnings()) {
       PrintMessage(absl::StrCat("warning: ", warning));

@@ -201,28 +201,28 @@ TEST_F(SafetensorsTest, NamesWhatIsWrongWithAHeader) {
   const std::string good = entry("[2]", "[0,2]");
   std::string long_shape = "[1";
   for (int i = 0; i < kMaxRank; ++i) long_shape += ",1";
-  for (const auto& [json, cause] : std::map<std::string, std::string>{
-           {"[]", "not a JSON object"},
-           {"{", "invalid JSON"},
-           {"{}\0"s, "invalid JSON"},
-           {"{\"\xFF\":1}", "invalid JSON"},
-           {R"({"a":1})", "\"a\" is not a JSON object"},
-           {R"({"a":{"dtype":"U8"}})", "has no shape"},
-           {R"({"a":{"dtype":8}})", "not a string"},
-           {R"({"a":{"shape":[],"shape":[]}})", "twice"},
-           {R"({"__metadata__":{"k":1}})", "not a string"},
-           {R"({"__metadata__":{"k":"","k":""}})", "twice"},
-           {R"({"a":{"x":)" + std::string(1000000, '['), "invalid JSON"},
-           {R"({"a":)" + good + R"(,"a":)" + good + "}", "twice"},
-           {R"({"a":)" + good + R"(,"b":)" + good + "}", "overlaps"},
-           {R"({"a":)" + entry("[1]", "[1,2]") + "}", "gap"},
-           {R"({"a":)" + entry("[3]", "[0,2]") + "}", "uint8[3]"},
-           {R"({"a":)" + entry("[-2]", "[0,2]") + "}", "list of integers"},
-           {R"({"a":)" + entry("[[2]]", "[0,2]") + "}", "list of integers"},
-           {R"({"a":)" + entry("[2]", "[2,0]") + "}", "[begin, end]"},
-           {R"({"a":)" + entry(long_shape + "]", "[0,2]") + "}", "than 64"},
-           {R"({"a":)" + entry("[4294967296,4294967296]", "[0,0]") + "}",
-            "limit"}}) {
+  const std::map<std::string, std::string> causes = {
+      {"[]", "not a JSON object"},
+      {"{", "invalid JSON"},
+      {"{}\0"s, "invalid JSON"},
+      {"{\"\xFF\":1}", "invalid JSON"},
+      {R"({"a":1})", "\"a\" is not a JSON object"},
+      {R"({"a":{"dtype":"U8"}})", "has no shape"},
+      {R"({"a":{"dtype":8}})", "not a string"},
+      {R"({"a":{"shape":[],"shape":[]}})", "twice"},
+      {R"({"__metadata__":{"k":1}})", "not a string"},
+      {R"({"__metadata__":{"k":"","k":""}})", "twice"},
+      {R"({"a":{"x":)" + std::string(1000000, '['), "invalid JSON"},
+      {R"({"a":)" + good + R"(,"a":)" + good + "}", "twice"},
+      {R"({"a":)" + good + R"(,"b":)" + good + "}", "overlaps"},
+      {R"({"a":)" + entry("[1]", "[1,2]") + "}", "gap"},
+      {R"({"a":)" + entry("[3]", "[0,2]") + "}", "uint8[3]"},
+      {R"({"a":)" + entry("[-2]", "[0,2]") + "}", "list of integers"},
+      {R"({"a":)" + entry("[[2]]", "[0,2]") + "}", "list of integers"},
+      {R"({"a":)" + entry("[2]", "[2,0]") + "}", "[begin, end]"},
+      {R"({"a":)" + entry(long_shape + "]", "[0,2]") + "}", "than 64"},
+      {R"({"a":)" + entry("[4294967296,4294967296]", "[0,0]") + "}", "limit"}};
+  for (const auto& [json, cause] : causes) {
     EXPECT_ERROR(Read(Framed(json, "xy")), kDataLoss, "corrupt header", cause)
         << json.substr(0, 100);
   }
