@@ -28,6 +28,7 @@ static_assert(std::endian::native == std::endian::little,
 constexpr auto kSpinTime = std::chrono::microseconds(250);
 // The scheduler may have put the awaited thread on this very CPU.
 constexpr auto kYieldInterval = std::chrono::microseconds(25);
+constexpr auto kCrowdedTime = std::chrono::milliseconds(100);
 constexpr int kSpinsPerCheck = 64;
 
 // The two counts in the high half of Notifier's state.
@@ -71,6 +72,19 @@ void PauseCpu() {
 #endif
 }
 
+// A yield to another program costs a whole time slice, whereas a sleeper runs
+// as soon as it is woken. So after such a yield, this returns false for a
+// while.
+bool YieldUnlessCrowded() {
+  thread_local Clock::time_point crowded_until;
+  const Clock::time_point start = Clock::now();
+  if (start < crowded_until) return false;
+  sched_yield();
+  const Clock::time_point end = Clock::now();
+  if (end - start > kSpinTime) crowded_until = end + kCrowdedTime;
+  return true;
+}
+
 }  // namespace
 
 void WorkerScope::Prepare() {
@@ -102,7 +116,7 @@ bool Backoff::Spin() {
       }
       if (elapsed > kYieldInterval * (yields_ + 1)) {
         ++yields_;
-        sched_yield();
+        return YieldUnlessCrowded();
       }
     }
   }
