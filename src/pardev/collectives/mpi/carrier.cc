@@ -1,8 +1,12 @@
 #include "pardev/collectives/mpi/carrier.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstddef>
+#include <cstdlib>
 #include <memory>
+#include <new>
 #include <utility>
 
 #include "absl/functional/function_ref.h"
@@ -13,22 +17,27 @@
 #include "pardev/collectives/mpi/library.h"
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/fork_guard.h"
+#include "pardev/device_thread/notifier.h"
 
 namespace pardev::internal::mpi {
 
 // On one host a piece should stay in the cache. A network needs long messages.
 size_t PieceBytes(const Census& census) {
-  const size_t least = census.on_one_host() ? 256 << 10 : 4 << 20;
+  const size_t least = census.on_one_host() ? 1 << 20 : 4 << 20;
   return std::clamp(census.processes() * size_t{64 << 10}, least,
                     size_t{256} << 20);
 }
 
+// MPI pins the pages of a long message, which costs less for huge ones.
 std::byte* Scratch::Reserve(size_t bytes) {
-  const size_t lines = (bytes / sizeof(Line)) + 1;
-  if (lines > size_) {
-    lines_ = std::make_unique_for_overwrite<Line[]>(lines);
-    size_ = lines;
-  }
+  constexpr size_t kHugePage = 2 << 20;
+  if (bytes_ != nullptr && bytes <= size_) return data();
+  const size_t unit = bytes > kHugePage / 32 ? kHugePage : kCacheAlignment;
+  const size_t size = (std::max<size_t>(bytes, 1) + unit - 1) / unit * unit;
+  bytes_.reset(static_cast<std::byte*>(std::aligned_alloc(unit, size)));
+  if (bytes_ == nullptr) throw std::bad_alloc();
+  if (unit == kHugePage) madvise(data(), size, MADV_HUGEPAGE);
+  size_ = size;
   return data();
 }
 

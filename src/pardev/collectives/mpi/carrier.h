@@ -2,6 +2,7 @@
 #define PARDEV_COLLECTIVES_MPI_CARRIER_H_
 
 #include <cstddef>
+#include <cstdlib>
 #include <memory>
 #include <vector>
 
@@ -11,7 +12,6 @@
 #include "pardev/collectives/mpi/census.h"
 #include "pardev/collectives/mpi/job.h"
 #include "pardev/collectives/mpi/library.h"
-#include "pardev/device_thread/notifier.h"
 
 namespace pardev::internal::mpi {
 
@@ -22,14 +22,14 @@ size_t PieceBytes(const Census& census);
 class Scratch {
  public:
   std::byte* Reserve(size_t bytes);
-  std::byte* data() const { return reinterpret_cast<std::byte*>(lines_.get()); }
+  std::byte* data() const { return bytes_.get(); }
 
  private:
-  struct alignas(kCacheAlignment) Line {
-    std::byte bytes[kCacheAlignment];
+  struct Free {
+    void operator()(std::byte* bytes) const { std::free(bytes); }
   };
 
-  std::unique_ptr<Line[]> lines_;
+  std::unique_ptr<std::byte, Free> bytes_;
   size_t size_ = 0;
 };
 

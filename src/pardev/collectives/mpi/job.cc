@@ -267,7 +267,7 @@ absl::Status Job::Await(Lock& lock, absl::FunctionRef<bool()> done,
   };
   Pacer pacer(census_.may_spin());
   while (!done()) {
-    if (HandleMessage()) continue;
+    if (HandleMessage() || pacer.HasJustBegun()) continue;
     if (!wire_->status().ok()) return GiveUp(wire_->status());
     PARDEV_RETURN_IF_ERROR(check(pacer.elapsed()));
     lock.unlock();

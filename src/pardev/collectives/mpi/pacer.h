@@ -12,16 +12,20 @@ class Pacer {
  public:
   explicit Pacer(bool may_spin) : may_spin_(may_spin) {}
 
+  // Counts a poll. True for the first few, which need no pause.
+  bool HasJustBegun() { return polls_ < kFirstPolls && ++polls_ != 0; }
+
   // Call between polls, holding no lock.
   void Pause();
 
-  // As of the last pause, and not counting the first few.
+  // From the first pause to the last.
   absl::Duration elapsed() const { return elapsed_; }
 
  private:
+  static constexpr int kFirstPolls = 48;
+
   bool may_spin_;
   int polls_ = 0;
-  int yields_ = 0;
   Clock::time_point start_;
   absl::Duration elapsed_;
 };
