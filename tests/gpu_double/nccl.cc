@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -30,7 +31,8 @@ struct World {
   std::shared_ptr<NcclFabric> fabric;
   size_t size = 0;
   bool aborted = false;
-  std::map<int, int> gpu_of_rank;
+  std::map<int, int> gpu_of_rank;  // Of this process.
+  std::string folder;              // If other processes share it.
 };
 
 enum class Stage { kConnecting, kReady, kLaunching, kFinalizing, kFinalized };
@@ -62,6 +64,7 @@ struct State {
   std::vector<std::weak_ptr<Kernel>> kernels;
   std::set<NcclStep> hung;
   bool force_blocking = false;
+  std::string shared_folder;
   int version = NCCL_VERSION_CODE;
 };
 
@@ -194,11 +197,10 @@ ncclResult_t Progress(Rank& me) {
   if (me.stage == Stage::kConnecting) {
     std::set<int> gpus;
     for (const auto& [rank, gpu] : me.world->gpu_of_rank) gpus.insert(gpu);
-    if (hung.contains(NcclStep::kConnect) ||
-        me.world->gpu_of_rank.size() < me.world->size) {
+    if (hung.contains(NcclStep::kConnect) || !me.world->fabric->IsComplete()) {
       return ncclInProgress;
     }
-    if (gpus.size() < me.world->size) me.error = ncclInvalidUsage;
+    if (gpus.size() < me.world->gpu_of_rank.size()) me.error = ncclInvalidUsage;
     me.stage = Stage::kReady;
   } else if (me.stage == Stage::kLaunching) {
     if (hung.contains(NcclStep::kLaunch) ||
@@ -294,6 +296,11 @@ void ForceBlockingNccl() {
   Global().force_blocking = true;
 }
 
+void ShareNcclThrough(const std::string& folder) {
+  const std::scoped_lock lock(Global().mutex);
+  Global().shared_folder = folder;
+}
+
 void SetNcclVersion(int code) {
   const std::scoped_lock lock(Global().mutex);
   Global().version = code;
@@ -324,9 +331,14 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
     return static_cast<ncclResult_t>(error);
   }
   const std::scoped_lock lock(Global().mutex);
+  *id = {};
+  if (!Global().shared_folder.empty()) {
+    const std::string pattern = Global().shared_folder + "/XXXXXX";
+    pattern.copy(id->internal, sizeof(id->internal) - 1);
+    return mkdtemp(id->internal) != nullptr ? ncclSuccess : ncclSystemError;
+  }
   Global().worlds.emplace_back();
   const size_t number = Global().worlds.size();
-  *id = {};
   std::memcpy(id->internal, &number, sizeof(number));
   return ncclSuccess;
 }
@@ -341,6 +353,13 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
   std::unique_lock lock(state.mutex);
   size_t number = 0;
   std::memcpy(&number, id.internal, sizeof(number));
+  if (!state.shared_folder.empty()) {
+    const std::string folder = id.internal;
+    number = std::ranges::find(state.worlds, folder, &World::folder) -
+             state.worlds.begin() + 1;
+    if (number > state.worlds.size())
+      state.worlds.push_back({.folder = folder});
+  }
   if (number == 0 || number > state.worlds.size() || rank < 0 || rank >= size ||
       config->magic != 0xCAFEBEEF) {
     return Violation(function, "got a bad id, rank or configuration");
@@ -348,13 +367,14 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
   World& world = state.worlds[number - 1];
   if (world.fabric == nullptr) {
     world.size = size;
-    world.fabric = std::make_shared<NcclFabric>(size);
+    world.fabric = std::make_shared<NcclFabric>(size, world.folder);
     world.fabric->HoldAllReduces(state.hung.contains(NcclStep::kAllReduce));
   }
   if (std::cmp_not_equal(world.size, size) ||
       !world.gpu_of_rank.emplace(rank, CurrentGpu()).second) {
     return Violation(function, "got an id that has been used");
   }
+  world.fabric->Join(rank);
   state.ranks.push_back({&world, rank, CurrentGpu(),
                          config->blocking != 0 || state.force_blocking});
   Rank& me = state.ranks.back();

@@ -4,6 +4,8 @@
 #ifndef PARDEV_TESTS_GPU_DOUBLE_NCCL_CONTROL_H_
 #define PARDEV_TESTS_GPU_DOUBLE_NCCL_CONTROL_H_
 
+#include <string>
+
 namespace pardev::gpu_double {
 
 enum class NcclStep {
@@ -24,6 +26,10 @@ void RaiseNcclError(int gpu);
 
 // As NCCL_COMM_BLOCKING=1 does, makes new communicators block in every call.
 void ForceBlockingNccl();
+
+// From now on an id names a new folder within `folder`, through whose files
+// ranks in other processes of this machine can take part.
+void ShareNcclThrough(const std::string& folder);
 
 // What ncclGetVersion says.
 void SetNcclVersion(int code);

@@ -3,12 +3,16 @@
 #include <nccl.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <tuple>
 #include <type_traits>
 #include <vector>
@@ -121,21 +125,83 @@ void NcclFabric::RunKernel(int rank, const std::vector<NcclCall>& calls) {
   for (const NcclCall& call : calls) {
     mine.push_back(std::make_shared<Posting>(
         Posting{.call = call, .rank = rank, .abandoned = aborted_[rank]}));
-    QueueOf(call.kind, rank, call.peer).push_back(mine.back());
-    if (call.kind == NcclKind::kSend) MatchTransfer(rank, call.peer);
-    if (call.kind == NcclKind::kReceive) MatchTransfer(call.peer, rank);
+    if (!folder_.empty()) Export(*mine.back());
+    Post(mine.back());
   }
-  changed_.wait(lock, [&] {
+  const auto has_ended = [&] {
+    if (!folder_.empty()) Import();
     MatchCollectives();
     return aborted_[rank] ||
            std::ranges::all_of(mine, [](const auto& p) { return p->done; });
-  });
+  };
+  if (folder_.empty()) changed_.wait(lock, has_ended);
+  while (!changed_.wait_for(lock, std::chrono::milliseconds(1), has_ended)) {
+  }
   for (const std::shared_ptr<Posting>& posting : mine) {
     if (posting->done && !posting->abandoned) continue;
     Spoil(*posting);
     posting->abandoned = true;
   }
   MatchCollectives();
+}
+
+void NcclFabric::Post(const std::shared_ptr<Posting>& posting) {
+  const NcclCall& call = posting->call;
+  QueueOf(call.kind, posting->rank, call.peer).push_back(posting);
+  if (call.kind == NcclKind::kSend) MatchTransfer(posting->rank, call.peer);
+  if (call.kind == NcclKind::kReceive) MatchTransfer(call.peer, posting->rank);
+}
+
+// Number 0 is empty, and says that the rank has joined.
+std::string NcclFabric::FileOf(int rank, int number) const {
+  return folder_ + "/" + std::to_string(rank) + "." + std::to_string(number);
+}
+
+void NcclFabric::Join(int rank) {
+  const std::scoped_lock lock(mutex_);
+  is_local_[rank] = true;
+  if (!folder_.empty()) std::ofstream(FileOf(rank, 0)).flush();
+}
+
+bool NcclFabric::IsComplete() {
+  const std::scoped_lock lock(mutex_);
+  for (int rank = 0; rank < size(); ++rank) {
+    if (is_local_[rank]) continue;
+    if (folder_.empty() || !std::filesystem::exists(FileOf(rank, 0)))
+      return false;
+  }
+  return true;
+}
+
+void NcclFabric::Export(const Posting& posting) {
+  const std::string file = FileOf(posting.rank, ++files_[posting.rank]);
+  const size_t bytes =
+      posting.abandoned ? 0 : posting.call.InputBytes(posting.rank, size());
+  std::ofstream(file + ".part")
+      .put(posting.abandoned ? 1 : 0)
+      .write(reinterpret_cast<const char*>(&posting.call), sizeof(NcclCall))
+      .write(static_cast<const char*>(posting.call.input), bytes);
+  std::filesystem::rename(file + ".part", file);
+}
+
+void NcclFabric::Import() {
+  for (int rank = 0; rank < size(); ++rank) {
+    while (!is_local_[rank]) {
+      std::ifstream file(FileOf(rank, files_[rank] + 1));
+      if (!file) break;
+      ++files_[rank];
+      const auto posting = std::make_shared<Posting>(
+          Posting{.rank = rank, .abandoned = file.get() != 0});
+      NcclCall& call = posting->call;
+      file.read(reinterpret_cast<char*>(&call), sizeof(call));
+      const size_t bytes = call.InputBytes(rank, size());
+      posting->memory.resize(bytes + call.OutputBytes(rank, size()));
+      file.read(posting->memory.data(), bytes);
+      call.input = posting->memory.data();
+      call.output = posting->memory.data() + bytes;
+      Post(posting);
+    }
+  }
 }
 
 void NcclFabric::Abort(int rank) {

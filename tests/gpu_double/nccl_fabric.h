@@ -11,7 +11,9 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 namespace pardev::gpu_double {
@@ -43,7 +45,17 @@ struct NcclCall {
 // Joins the ranks of one communicator. Thread-safe.
 class NcclFabric {
  public:
-  explicit NcclFabric(int size) : aborted_(size) {}
+  // With a `folder`, some ranks may be in other processes. Each call is then
+  // also a file there, which those processes post on their own fabric.
+  NcclFabric(int size, std::string folder)
+      : folder_(std::move(folder)),
+        aborted_(size),
+        is_local_(size),
+        files_(size) {}
+
+  // A rank of this process joins; and whether those of all have.
+  void Join(int rank);
+  bool IsComplete();
 
   // Blocks until all the calls have met their peers'. If the rank is aborted
   // first, its outputs get garbage, and so do those of the peers, now or later.
@@ -57,20 +69,28 @@ class NcclFabric {
     NcclCall call;
     int rank;
     bool done = false;
-    bool abandoned = false;  // Its buffers are gone.
+    bool abandoned = false;    // Its buffers are gone.
+    std::vector<char> memory;  // The buffers of another process's rank.
   };
   using Queue = std::deque<std::shared_ptr<Posting>>;
 
   int size() const { return static_cast<int>(aborted_.size()); }
   Queue& QueueOf(NcclKind kind, int rank, int peer);
+  void Post(const std::shared_ptr<Posting>& posting);
+  std::string FileOf(int rank, int number) const;
+  void Export(const Posting& posting);
+  void Import();
   void MatchCollectives();
   void MatchTransfer(int from, int to);
   void Complete(const std::vector<Posting*>& postings);
   void Spoil(const Posting& posting) const;
 
+  const std::string folder_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<bool> aborted_;
+  std::vector<bool> is_local_;
+  std::vector<int> files_;  // Written or read so far, for each rank.
   bool hold_all_reduces_ = false;
   std::map<std::tuple<NcclKind, int, int>, Queue> queues_;
 };

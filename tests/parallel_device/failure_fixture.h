@@ -64,7 +64,9 @@ class FailureTest : public ::testing::TestWithParam<Layout> {
     const Shard own = ShardOf(size, processes.index(), processes.size());
     std::vector<std::shared_ptr<Device>> components(own.size);
     for (int i = 0; i < own.size; ++i) components[i] = Component(own.begin + i);
-    if (processes.size() == 1) options.backend = GetParam().backend;
+    if (processes.size() == 1 || GetParam().backend == BackendKind::kNccl) {
+      options.backend = GetParam().backend;
+    }
     return ParallelDevice::Create(components, options).value();
   }
 

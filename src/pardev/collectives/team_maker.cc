@@ -4,7 +4,9 @@
 #include <memory>
 #include <optional>
 #include <set>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -12,9 +14,11 @@
 #include "absl/time/time.h"
 #include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/cuda/cuda_team.h"
+#include "pardev/collectives/group.h"
 #include "pardev/collectives/mpi/census.h"
 #include "pardev/collectives/mpi/join.h"
 #include "pardev/collectives/mpi/mpi_backend.h"
+#include "pardev/collectives/mpi/nccl_id.h"
 #include "pardev/collectives/nccl/nccl_team.h"
 #include "pardev/collectives/roster.h"
 #include "pardev/collectives/team.h"
@@ -32,6 +36,11 @@ absl::Status CheckAllHaveGpus(const TeamRequest& request) {
   return absl::InvalidArgumentError(
       absl::StrCat(RankLabel(rank, request.names[rank]),
                    " is not a GPU; leave the back end unset"));
+}
+
+absl::Status CannotUse(BackendKind backend, const absl::Status& reason) {
+  return WithContext(reason, absl::StrCat("cannot use the back end \"",
+                                          BackendName(backend), "\""));
 }
 
 NcclArithmetic ArithmeticOf(const TeamRequest& request) {
@@ -65,8 +74,7 @@ absl::StatusOr<std::unique_ptr<TeamMaker>> TeamMaker::Create(
   } else if (!forced) {
     maker->AdoptTheBest();
   } else if (const absl::Status status = maker->Adopt(*forced); !status.ok()) {
-    return WithContext(status, absl::StrCat("cannot use the back end \"",
-                                            BackendName(*forced), "\""));
+    return CannotUse(*forced, status);
   }
   return maker;
 }
@@ -109,15 +117,53 @@ absl::Status TeamMaker::JoinProcesses() {
       .backend = request_.backend,
       .deterministic = request_.deterministic,
       .native_reductions = request_.native_reductions};
-  if (request_.backend && request_.backend != BackendKind::kMpi) {
-    application.refusal = absl::InvalidArgumentError(
-        absl::StrCat("the back end \"", BackendName(*request_.backend),
-                     "\" cannot span processes; leave the back end unset"));
+  const BackendKind wanted = request_.backend.value_or(BackendKind::kNccl);
+  absl::StatusOr<std::vector<std::string>> gpus = std::vector<std::string>();
+  if (wanted == BackendKind::kNccl) {
+    gpus = OfferGpus();
+  } else if (wanted != BackendKind::kMpi) {
+    gpus = absl::InvalidArgumentError(
+        "it cannot span processes; leave the back end unset");
+  }
+  if (gpus.ok()) {
+    application.gpus = *std::move(gpus);
+  } else if (request_.backend) {
+    application.refusal = CannotUse(wanted, gpus.status());
   }
   PARDEV_ASSIGN_OR_RETURN(
       job_, mpi::Join(request_.processes, application, request_.timeout));
-  backend_ = BackendKind::kMpi;
+  const absl::Status& nccl = job_->census().nccl_status();
+  if (!nccl.ok() && request_.backend == BackendKind::kNccl) {
+    return CannotUse(wanted, nccl);
+  }
+  backend_ = nccl.ok() ? BackendKind::kNccl : BackendKind::kMpi;
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<std::string>> TeamMaker::OfferGpus() {
+  PARDEV_RETURN_IF_ERROR(Adopt(BackendKind::kNccl));
+  return nccl_->BusIds();
+}
+
+// A round that succeeded has left the communicators whole in every process.
+absl::StatusOr<bool> TeamMaker::BeginRound(absl::Duration timeout) {
+  if (backend_ != BackendKind::kNccl || !job_->follows_a_failure())
+    return false;
+  PARDEV_RETURN_IF_ERROR(job_->Meet("the check of NCCL"));
+  const bool in_step = job_->calls_given_up() == calls_given_up_;
+  PARDEV_ASSIGN_OR_RETURN(
+      const bool is_usable,
+      mpi::AllHaveId(*job_, in_step ? nccl_->UsableId() : std::nullopt));
+  if (is_usable) return false;
+  PARDEV_ASSIGN_OR_RETURN(const NcclId id, mpi::ShareNewId(*job_));
+  calls_given_up_ = job_->calls_given_up();
+  nccl_->Connect(id, *job_, timeout);
+  return true;
+}
+
+absl::Status TeamMaker::EndRound(const Team& team) {
+  if (backend_ != BackendKind::kNccl) return absl::OkStatus();
+  return nccl_->AwaitWork(*team.group);
 }
 
 Team TeamMaker::MakeTeam(absl::Duration timeout) {
@@ -126,7 +172,9 @@ Team TeamMaker::MakeTeam(absl::Duration timeout) {
       return CreateCudaTeam(gpus_, request_.names, timeout,
                             Completion::kEnqueued);
     case BackendKind::kNccl:
-      return nccl_->MakeTeam(request_.names, timeout);
+      return job_ != nullptr
+                 ? nccl_->MakeTeamOf(std::make_shared<Group>(job_), timeout)
+                 : nccl_->MakeTeam(request_.names, timeout);
     case BackendKind::kMpi:
       return mpi::CreateMpiTeam(job_, request_.deterministic, timeout);
     default:

@@ -40,6 +40,15 @@ class TeamMaker {
   // Null unless the teams span processes.
   mpi::Job* job() const { return job_.get(); }
 
+  // For a job, once a round has begun: has NCCL, if it is the back end, connect
+  // in all processes or in none. True if the team must then be replaced.
+  // Blocks.
+  absl::StatusOr<bool> BeginRound(absl::Duration timeout);
+
+  // Before the round concludes. NCCL's work may turn to garbage if another
+  // process aborts, so this blocks until it has ended, or `team` has failed.
+  absl::Status EndRound(const Team& team);
+
   // The previous team must be out of use. One thread at a time.
   Team MakeTeam(absl::Duration timeout);
 
@@ -50,12 +59,14 @@ class TeamMaker {
   absl::Status Adopt(BackendKind backend);
   void AdoptTheBest();
   absl::Status JoinProcesses();
+  absl::StatusOr<std::vector<std::string>> OfferGpus();
 
   const TeamRequest request_;
   std::vector<int> gpus_;  // Of the ranks that have one.
   BackendKind backend_ = BackendKind::kSharedMemory;
   std::shared_ptr<mpi::Job> job_;
   std::unique_ptr<NcclTeamMaker> nccl_;
+  int calls_given_up_ = 0;  // The job's count when NCCL last connected.
 };
 
 }  // namespace pardev::internal

@@ -75,8 +75,11 @@ void Launch::RunReplica(int rank) {
   const Launch* const outer = std::exchange(current_launch, this);
   Replica replica(*this, launcher_.first_rank() + rank, rank);
   const absl::Status status = CatchExceptions([&] {
-    if (ReplicaStream* const stream = launcher_.stream(rank))
+    if (ReplicaStream* const stream = launcher_.stream(rank)) {
+      // A round's start may abort work that an earlier one left on the stream.
+      if (spans_processes() && !attached()) launcher_.AwaitTurn(*this);
       stream->BeginWork(std::max(timeout_, launcher_.timeout()), stop_token_);
+    }
     return task_.RunReplica(replica);
   });
   current_launch = outer;
@@ -106,7 +109,7 @@ void Launch::Conclude() {
     // Only an attached launch shows them who has returned.
     if (!attached() && !failed()) launcher_.AwaitTurn(*this);
     if (++returned_ < launcher_.size() || failed()) return absl::OkStatus();
-    PARDEV_RETURN_IF_ERROR(job_.load()->Conclude());
+    PARDEV_RETURN_IF_ERROR(launcher_.EndRound());
     const std::scoped_lock lock(mutex_);
     concluded_ = true;
     error_ = absl::OkStatus();

@@ -276,12 +276,23 @@ void Launcher::BeginRound(Launch& launch) {
   const std::scoped_lock round_lock(round_mutex_);
   if (launch.attached() || launch.failed()) return;
   job_->Begin(launch.number(), launch.task().name(), launch.timeout());
+  const absl::StatusOr<bool> reconnected = CatchExceptions(
+      [&] { return team_maker_->BeginRound(launch.timeout()); });
+  if (!reconnected.ok()) {
+    launch.FailFromJob(reconnected.status());
+    return;
+  }
   const std::scoped_lock lock(mutex_);
-  if (!TeamIsHealthy()) {
+  if (*reconnected || !TeamIsHealthy()) {
     retired = std::exchange(team_, team_maker_->MakeTeam(timeout_));
   }
   job_->Serve(team_.group, team_.endpoints[0]->collectives());
   launch.Attach(&team_);
+}
+
+absl::Status Launcher::EndRound() {
+  PARDEV_RETURN_IF_ERROR(team_maker_->EndRound(team_));
+  return job_->Conclude();
 }
 
 void Launcher::CancelAll() {

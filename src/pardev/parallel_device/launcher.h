@@ -79,6 +79,10 @@ class Launcher {
   // Blocks until `launch` is attached or has been asked to stop.
   void AwaitTurn(Launch& launch);
 
+  // For the attached launch of a job, whose replicas have returned. Blocks
+  // until those of every process have.
+  absl::Status EndRound();
+
   // "; " and each rank's last collective, or "" if none has ever been used.
   std::string LastCalls();
 

@@ -80,8 +80,8 @@ class Job {
   bool is_waiting() const { return waiters_.load() != 0; }
   uint64_t waits() const { return waits_.load(); }
 
-  // The next five are for one thread at a time. Those that return a status
-  // block, and an error from them has failed the round.
+  // Those from here to Conclude are for one thread at a time. Those that return
+  // a status block, and an error from them has failed the round.
 
   // Waits until every process has made `call`. `enclose` may write up to
   // kEnclosureBytes for the others, and returns how many.
@@ -93,6 +93,10 @@ class Job {
 
   // Waits until every process has come to the step called `name`.
   absl::Status Meet(absl::string_view name);
+
+  // After either: a number, the same in every process, which has grown if one
+  // of them has left a call without knowing whether the others entered it.
+  int calls_given_up() const { return channels_wanted_; }
 
   // After either: has `start` begin that many requests on a communicator, and
   // waits for them. `start` returns MPI's result. After an error, MPI may use

@@ -61,6 +61,10 @@ std::string RollCall::Result() const {
       late.push_back(*answers_[process]);
     }
   }
+  if (silent.size() > 1 && silent.size() + 1 == answers_.size()) {
+    return absl::StrCat("all other processes, from which there is no answer; ",
+                        census_.Describe(census_.index()), " may be cut off");
+  }
   if (!silent.empty()) {
     return absl::StrCat(
         List(silent), ", from which there is no answer",

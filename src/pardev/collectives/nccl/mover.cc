@@ -102,9 +102,8 @@ absl::Status Mover::Dispatch(const Call& call, const Meeting& meeting) {
     return Flush();
   }
   for (int rank = 0; rank < size_; ++rank) {
-    const Signature part = meeting.SignatureOf(rank);
-    ranges_[rank] = {part.first_row * call.row_bytes,
-                     part.rows() * call.row_bytes};
+    const Shard rows = meeting.RowsOf(rank);
+    ranges_[rank] = {rows.begin * call.row_bytes, rows.size * call.row_bytes};
   }
   return Gather(call.input, call.output);
 }

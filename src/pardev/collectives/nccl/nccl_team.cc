@@ -1,11 +1,14 @@
-// NCCL between the GPUs of one process, whose ranks meet in shared memory.
+// NCCL between the GPUs of one process, whose ranks meet in shared memory, and
+// perhaps with those of other processes through a job.
 
 #include "pardev/collectives/nccl/nccl_team.h"
 
+#include <cuda_runtime_api.h>
 #include <nccl.h>
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cstddef>
 #include <memory>
 #include <mutex>
@@ -14,6 +17,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
@@ -24,6 +28,8 @@
 #include "pardev/collectives/call.h"
 #include "pardev/collectives/cuda/stream_use.h"
 #include "pardev/collectives/group.h"
+#include "pardev/collectives/mpi/job.h"
+#include "pardev/collectives/mpi/matcher.h"
 #include "pardev/collectives/nccl/deadline.h"
 #include "pardev/collectives/nccl/ledger.h"
 #include "pardev/collectives/nccl/library.h"
@@ -34,6 +40,7 @@
 #include "pardev/collectives/team.h"
 #include "pardev/cuda/buffer.h"
 #include "pardev/cuda/device.h"
+#include "pardev/cuda/runtime.h"
 #include "pardev/cuda/stream.h"
 #include "pardev/cuda/transfer.h"
 #include "pardev/device_thread/errors.h"
@@ -43,12 +50,28 @@ namespace pardev::internal {
 namespace nccl {
 namespace {
 
-// Every rank of one NCCL communicator. It serves team after team, until its
-// ledger fails. Thread-safe.
+// A process's place in a communicator that others share.
+struct Membership {
+  NcclId id;
+  int first_rank;
+  int size;
+};
+
+std::vector<std::string> LabelsOf(const Roster& roster, int first,
+                                  size_t count) {
+  std::vector<std::string> labels(count);
+  for (std::string& label : labels) label = roster.Label(first++);
+  return labels;
+}
+
+// This process's ranks of one NCCL communicator, counted from 0. It serves team
+// after team, until its ledger fails. Thread-safe.
 class Clique {
  public:
-  Clique(std::vector<int> gpus, std::vector<std::string> labels)
+  Clique(std::vector<int> gpus, std::vector<std::string> labels,
+         const std::optional<Membership>& membership = std::nullopt)
       : gpus_(std::move(gpus)),
+        membership_(membership),
         ledger_(std::make_shared<Ledger>(std::move(labels))),
         turn_(std::make_shared<Turn>(gpus_, ledger_)),
         links_(gpus_.size()),
@@ -65,6 +88,11 @@ class Clique {
   Link& link(int rank) const { return *links_[rank]; }
   Turn& turn() const { return *turn_; }
   StreamUse& use(int rank) { return uses_[rank]; }
+
+  const std::optional<Membership>& membership() const { return membership_; }
+
+  // Set once a peer may have enqueued a transfer that this process has not.
+  std::atomic<bool>& out_of_step() { return out_of_step_; }
 
   // Makes all ranks connect, whether or not their replicas have come.
   absl::Status Start(absl::Duration timeout) {
@@ -124,30 +152,33 @@ class Clique {
  private:
   absl::Status CreateLinks(absl::Duration timeout) {
     const Library& library = *LoadLibrary();
-    ncclUniqueId id;
-    PARDEV_RETURN_IF_ERROR(
-        library.Check(library.get_unique_id(&id), "making an id"));
     const int size = static_cast<int>(gpus_.size());
+    Membership place = membership_.value_or(Membership{.size = size});
+    if (!membership_) {
+      PARDEV_ASSIGN_OR_RETURN(place.id, CreateNcclId());
+    }
     for (int rank = 0; rank < size; ++rank) {
       PARDEV_ASSIGN_OR_RETURN(links_[rank], Link::Create({.library = &library,
-                                                          .id = id,
-                                                          .rank = rank,
-                                                          .size = size,
+                                                          .id = std::bit_cast<ncclUniqueId>(place.id),
+                                                          .rank = place.first_rank + rank,
+                                                          .size = place.size,
                                                           .gpu = gpus_[rank],
                                                           .ledger = ledger_,
                                                           .account = rank,
                                                           .timeout = timeout,
-                                                          .turn = turn_}));
+                                                          .turn = membership_ ? nullptr : turn_}));
     }
     return absl::OkStatus();
   }
 
   const std::vector<int> gpus_;
+  const std::optional<Membership> membership_;
   const std::shared_ptr<Ledger> ledger_;
   const std::shared_ptr<Turn> turn_;
   std::vector<std::unique_ptr<Link>> links_;
   std::vector<StreamUse> uses_;
   std::atomic<bool> started_ = false;
+  std::atomic<bool> out_of_step_ = false;
   std::mutex mutex_;
 };
 
@@ -158,7 +189,8 @@ class TeamBackend final : public Backend {
       : clique_(std::move(clique)),
         group_(std::move(group)),
         rank_(rank),
-        mover_(rank, group_->size(), arithmetic) {}
+        mover_(group_->first_rank() + rank, group_->global_size(), arithmetic) {
+  }
 
   absl::string_view name() const override {
     return BackendName(BackendKind::kNccl);
@@ -194,12 +226,19 @@ class TeamBackend final : public Backend {
     return ledger().status();
   }
 
+  bool spans_processes() const override { return group_->job() != nullptr; }
+
   absl::Status PrepareTransfer(const Call* send, const Call* receive) override {
     set_algorithm("nccl_native");
     const std::byte* input = send != nullptr ? send->input : nullptr;
     const std::byte* output = receive != nullptr ? receive->output : nullptr;
-    if (input == nullptr && output == nullptr) return absl::OkStatus();
-    return CatchExceptions([&] { return GetReady(input, output); });
+    return CatchExceptions([&] {
+      if (input != nullptr || output != nullptr) {
+        PARDEV_RETURN_IF_ERROR(GetReady(input, output));
+      }
+      return spans_processes() ? TransferInJob(send, receive)
+                               : absl::OkStatus();
+    });
   }
 
   absl::Status Receive(const Call& send, const Call& receive) override {
@@ -234,6 +273,41 @@ class TeamBackend final : public Backend {
     return absl::OkStatus();
   }
 
+  // Each end enqueues its own part, with both halves as one group.
+  absl::Status TransferInJob(const Call* send, const Call* receive) {
+    const auto match = [](const mpi::Halves& halves, mpi::Handle /*channel*/) {
+      return halves.send.is_unmatched() || halves.receive.is_unmatched()
+                 ? mpi::Job::Step::kWaiting
+                 : mpi::Job::Step::kDone;
+    };
+    if (absl::Status matched =
+            group_->job()->Transfer(rank_, send, receive, match);
+        !matched.ok()) {
+      clique_->out_of_step() = true;
+      return matched;
+    }
+    return Commit([&] {
+      absl::InlinedVector<Operation, 2> operations;
+      if (send != nullptr && MovesData(*send)) {
+        operations.push_back(Send(send->input, send->bytes, send->peer));
+      }
+      void* const output = receive != nullptr ? receive->output : nullptr;
+      if (output != nullptr) {
+        operations.push_back(
+            nccl::Receive(output, receive->bytes, receive->peer));
+      }
+      if (operations.empty()) return absl::OkStatus();
+      const Deadline deadline = Deadline::ForWork(
+          group_, timeout(), receive != nullptr ? *receive : *send);
+      const Turn::Claim claim(clique_->turn());
+      PARDEV_RETURN_IF_ERROR(clique_->Open(rank_, claim, deadline));
+      cuda::CommitUse(use().stream(), output, use().position());
+      PARDEV_RETURN_IF_ERROR(
+          clique_->link(rank_).Enqueue(operations, use().stream(), deadline));
+      return clique_->Close(rank_, claim);
+    });
+  }
+
   // Peers may already have enqueued work that only an abort would end.
   template <typename Step>
   absl::Status Commit(Step step) {
@@ -253,19 +327,67 @@ class Maker final : public NcclTeamMaker {
   Maker(std::vector<int> gpus, NcclArithmetic arithmetic)
       : gpus_(std::move(gpus)), arithmetic_(arithmetic) {}
 
-  Team MakeTeam(std::vector<std::string> names,
-                absl::Duration timeout) override {
-    const auto group = std::make_shared<Group>(std::move(names));
+  Team MakeTeamOf(std::shared_ptr<Group> group,
+                  absl::Duration timeout) override {
     while (clique_ == nullptr || !clique_->ledger().Serve(group)) {
-      std::vector<std::string> labels(group->size());
-      for (int rank = 0; rank < group->size(); ++rank) {
-        labels[rank] = group->roster().Label(rank);
+      if (group->job() != nullptr) {
+        group->Abort(clique_->ledger().status()).IgnoreError();
+        break;
       }
-      clique_ = std::make_shared<Clique>(gpus_, std::move(labels));
+      clique_ = std::make_shared<Clique>(
+          gpus_, LabelsOf(group->roster(), 0, gpus_.size()));
     }
     return AssembleTeam(group, timeout, [&](int rank) {
       return std::make_unique<TeamBackend>(clique_, group, rank, arithmetic_);
     });
+  }
+
+  absl::StatusOr<std::vector<std::string>> BusIds() const override {
+    std::vector<std::string> ids;
+    for (const int gpu : gpus_) {
+      char id[32] = {};
+      PARDEV_RETURN_IF_ERROR(cuda::Check(
+          cudaDeviceGetPCIBusId(id, sizeof(id) - 1, gpu), "identifying a GPU"));
+      ids.emplace_back(id);
+    }
+    return ids;
+  }
+
+  std::optional<NcclId> UsableId() const override {
+    if (clique_ == nullptr || clique_->ledger().failed() ||
+        clique_->out_of_step()) {
+      return std::nullopt;
+    }
+    return clique_->membership()->id;
+  }
+
+  void Connect(const NcclId& id, const mpi::Job& job,
+               absl::Duration timeout) override {
+    if (clique_ != nullptr) {
+      clique_->ledger()
+          .Fail(absl::UnavailableError(
+              "NCCL was aborted, since an execution failed with its work under "
+              "way in some process"))
+          .IgnoreError();
+    }
+    const mpi::Census& census = job.census();
+    clique_ = std::make_shared<Clique>(
+        gpus_, LabelsOf(census.roster(), census.first_rank(), gpus_.size()),
+        Membership{id, census.first_rank(), census.ranks()});
+    // Another process's first transfer needs these ranks too.
+    clique_->Start(timeout).IgnoreError();
+  }
+
+  absl::Status AwaitWork(const Group& group) override {
+    Ledger& ledger = clique_->ledger();
+    for (int rank = 0; rank < group.size(); ++rank) {
+      PollUntil([&] {
+        if (ledger.IsBusy(rank)) ledger.Review(rank);
+        return !ledger.IsBusy(rank) || ledger.failed() || group.aborted();
+      });
+    }
+    PARDEV_RETURN_IF_ERROR(ledger.status());
+    return group.status();
   }
 
  private:

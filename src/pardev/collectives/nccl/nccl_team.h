@@ -5,12 +5,15 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "pardev/collectives/nccl_communicator.h"
 #include "pardev/collectives/team.h"
 
 namespace pardev::internal {
@@ -40,10 +43,30 @@ class NcclTeamMaker {
  public:
   virtual ~NcclTeamMaker() = default;
 
-  // One name per GPU. The previous team must be out of use. Its communicators
-  // are kept unless NCCL itself had to be aborted.
-  virtual Team MakeTeam(std::vector<std::string> names,
-                        absl::Duration timeout) = 0;
+  // `group` is new, and has one rank per GPU. The previous team must be out of
+  // use. Its communicators are kept unless NCCL itself had to be aborted.
+  virtual Team MakeTeamOf(std::shared_ptr<Group> group,
+                          absl::Duration timeout) = 0;
+  Team MakeTeam(std::vector<std::string> names, absl::Duration timeout) {
+    return MakeTeamOf(std::make_shared<Group>(std::move(names)), timeout);
+  }
+
+  // The rest is for GPUs that are part of a job, whose teams get communicators
+  // only from Connect.
+
+  // What tells each GPU from the others on its host.
+  virtual absl::StatusOr<std::vector<std::string>> BusIds() const = 0;
+
+  // The id of the communicators, if they can still be used.
+  virtual std::optional<NcclId> UsableId() const = 0;
+
+  // Aborts the communicators, and starts to make new ones for later teams. Does
+  // not block, and a failure shows in those teams.
+  virtual void Connect(const NcclId& id, const mpi::Job& job,
+                       absl::Duration timeout) = 0;
+
+  // Blocks until the work enqueued so far has ended, or `group` is aborted.
+  virtual absl::Status AwaitWork(const Group& group) = 0;
 };
 
 // Rank i is on the CUDA device gpus[i]. Fails as CheckNcclLoads does, and with

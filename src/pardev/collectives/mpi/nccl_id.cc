@@ -1,0 +1,48 @@
+#include "pardev/collectives/mpi/nccl_id.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "pardev/collectives/mpi/carrier.h"
+#include "pardev/collectives/mpi/census.h"
+#include "pardev/collectives/mpi/job.h"
+#include "pardev/collectives/nccl_communicator.h"
+#include "pardev/device_thread/errors.h"
+#include "pardev/device_thread/status_macros.h"
+
+namespace pardev::internal::mpi {
+
+absl::StatusOr<bool> AllHaveId(Job& job, const std::optional<NcclId>& id) {
+  const Census& census = job.census();
+  const NcclId own = id.value_or(NcclId());  // A real one is never blank.
+  Carrier carrier(job);
+  carrier.out().Lay(census.processes(), [](int) { return sizeof(NcclId); });
+  std::ranges::copy(own, carrier.out()[census.index()]);
+  PARDEV_RETURN_IF_ERROR(carrier.AllGather());
+  for (int process = 0; process < census.processes(); ++process) {
+    if (!std::equal(own.begin(), own.end(), carrier.out()[process]))
+      return false;
+  }
+  return id.has_value();
+}
+
+absl::StatusOr<NcclId> ShareNewId(Job& job) {
+  const Census& census = job.census();
+  Carrier carrier(job);
+  carrier.out().Lay(census.processes(), [](int process) {
+    return process == 0 ? sizeof(NcclId) : 0;
+  });
+  if (census.index() == 0) {
+    const absl::StatusOr<NcclId> made = CreateNcclId();
+    if (!made.ok()) return WithContext(made.status(), census.Describe(0));
+    std::ranges::copy(*made, carrier.out()[0]);
+  }
+  PARDEV_RETURN_IF_ERROR(job.Meet("the sharing of NCCL's id"));
+  PARDEV_RETURN_IF_ERROR(carrier.Broadcast(0));
+  NcclId id;
+  std::copy_n(carrier.out()[0], id.size(), id.begin());
+  return id;
+}
+
+}  // namespace pardev::internal::mpi

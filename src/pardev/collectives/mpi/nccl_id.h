@@ -1,0 +1,24 @@
+// How the processes of a job come to share one NCCL communicator.
+
+#ifndef PARDEV_COLLECTIVES_MPI_NCCL_ID_H_
+#define PARDEV_COLLECTIVES_MPI_NCCL_ID_H_
+
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "pardev/collectives/mpi/job.h"
+#include "pardev/collectives/nccl_communicator.h"
+
+namespace pardev::internal::mpi {
+
+// Both block, and every process calls them at the same point of a round.
+
+// Whether every process passes the same id. The processes must just have met.
+absl::StatusOr<bool> AllHaveId(Job& job, const std::optional<NcclId>& id);
+
+// An id that the first process makes.
+absl::StatusOr<NcclId> ShareNewId(Job& job);
+
+}  // namespace pardev::internal::mpi
+
+#endif  // PARDEV_COLLECTIVES_MPI_NCCL_ID_H_
