@@ -33,8 +33,28 @@ endforeach()
 pardev_mpi_suite(Conformance 2 "*SweepTest*:*ValueTest*:AnyOrderTest*")
 pardev_mpi_suite(Conformance 3 "*SweepTest*:*ValueTest*:AnyOrderTest*-*Int32Counts*")
 # From four processes on MPI reduces, and from five on a vote takes two steps.
-pardev_mpi_suite(Many 5 "AnyOrderTest*:SpanningTest*")
+pardev_mpi_suite(Many 5 "AnyOrderTest*:*EachRanksError*:*IsStopped*:*Racing*:*Drops*")
 pardev_mpi_suite(Training 3 "SpanningTrainingTest*")
 pardev_mpi_suite(Checkpoints 3 "SpanningCheckpointTest*")
 
+if(PARDEV_HAS_CUDA AND PARDEV_NCCL_INCLUDE_DIR)
+  pardev_program_on_double(mpi_gpu_test SOURCES gpu_test.cc main.cc
+    LIBRARIES failure_suite MPI::MPI_CXX GTest::gmock)
+  target_compile_options(mpi_gpu_test PRIVATE -O0)
+  target_include_directories(mpi_gpu_test SYSTEM PRIVATE ${PARDEV_NCCL_INCLUDE_DIR})
+  pardev_mpi_test(NcclDouble/2 ${CMAKE_CURRENT_SOURCE_DIR}/launch 2
+    $<TARGET_FILE:mpi_gpu_test> --gtest_brief=1
+    --gtest_filter=*ErrorsTest*:SpanningGpusTest*-${in_one_process})
+endif()
+
 pardev_mpi_test(Jobs ${CMAKE_CURRENT_SOURCE_DIR}/check_jobs $<TARGET_FILE:mpi_job>)
+
+# These train on all of Fashion-MNIST, which takes too long when sanitized.
+if(TARGET pardev_train AND NOT PARDEV_SANITIZER)
+  set(train $<TARGET_FILE:pardev_train>)
+  pardev_mpi_test(Resume ${CMAKE_CURRENT_SOURCE_DIR}/check_training ${train})
+  if(MPI_CXX_LIBRARIES MATCHES openmpi)  # The script passes Open MPI's options.
+    pardev_mpi_test(Hosts ${PROJECT_SOURCE_DIR}/scripts/demo_hosts ${train})
+    set_tests_properties(Mpi.Hosts PROPERTIES SKIP_RETURN_CODE 77)
+  endif()
+endif()

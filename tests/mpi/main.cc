@@ -61,8 +61,7 @@ int ValueOf(int process, int value) {
 
 int main(int argc, char** argv) {
   namespace testing = pardev::testing;
-  int provided = 0;
-  MPI_Init_thread(&argc, &argv, MPI_THREAD_SERIALIZED, &provided);
+  MPI_Init(&argc, &argv);
   ::testing::InitGoogleTest(&argc, argv);
   ::testing::UnitTest::GetInstance()->listeners().Append(new testing::InStep);
   testing::world = pardev::ProcessGroup::World().value();
