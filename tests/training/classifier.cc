@@ -63,12 +63,12 @@ Tensors Classifier::variables() const {
 }
 
 // Without a step, it evaluates.
-Tensor Classifier::Logits(Executor& executor, const Tensor& x,
-                          std::optional<int64_t> step,
-                          int64_t first_example) const {
+absl::StatusOr<Tensor> Classifier::Logits(Executor& executor, const Tensor& x,
+                                          std::optional<int64_t> step,
+                                          int64_t first_example) const {
   Tensor y = Must(ops::MatMul(executor, x, Read(executor, first_)));
   if (recipe_.normalizes) {
-    y = Must(step ? norm_.Train(executor, y) : norm_.Evaluate(executor, y));
+    PARDEV_ASSIGN_OR_RETURN(y, step ? norm_.Train(executor, y) : norm_.Evaluate(executor, y));
   }
   y = Must(ops::Tanh(executor, y));
   if (step) {
@@ -81,8 +81,8 @@ Tensor Classifier::Logits(Executor& executor, const Tensor& x,
   return Must(ops::Mul(executor, y, Read(executor, gain_)));
 }
 
-Tensor Classifier::Losses(Replica& replica, GradientTape& tape, int64_t step,
-                          Shard examples) const {
+absl::StatusOr<Tensor> Classifier::Losses(Replica& replica, GradientTape& tape,
+                                          int64_t step, Shard examples) const {
   EXPECT_OK(tape.Watch(optimizer_->variables()));
   const Tensor x = Pattern(replica.device(),
                            (100 * (step + 1)) + (examples.begin * kFeatures),
@@ -92,8 +92,10 @@ Tensor Classifier::Losses(Replica& replica, GradientTape& tape, int64_t step,
     label = (step + (i * i)) % kClasses;
     ++i;
   }
+  PARDEV_ASSIGN_OR_RETURN(const Tensor logits,
+                          Logits(tape, x, step, examples.begin));
   return Must(ops::SparseSoftmaxCrossEntropy(
-                  tape, Logits(tape, x, step, examples.begin),
+                  tape, logits,
                   Must(MakeTensor<int64_t>(replica.device(), labels))))
       .loss;
 }
@@ -104,8 +106,9 @@ absl::Status Classifier::Step(Replica& replica, int64_t step) {
   const double scale = Must(recipe_.schedule.At(step));
   if (!recipe_.micro_batches) {
     GradientTape tape(replica);
-    return optimizer_->Minimize(replica, tape,
-                                Losses(replica, tape, step, shard), scale);
+    PARDEV_ASSIGN_OR_RETURN(const Tensor losses,
+                            Losses(replica, tape, step, shard));
+    return optimizer_->Minimize(replica, tape, losses, scale);
   }
   GradientAccumulator accumulator(replica, *optimizer_);
   const int parts = *recipe_.micro_batches + replica.rank();
@@ -113,7 +116,8 @@ absl::Status Classifier::Step(Replica& replica, int64_t step) {
     Shard part = ShardOf(shard.size, i, parts);
     part.begin += shard.begin;
     GradientTape tape(replica);
-    const Tensor losses = Losses(replica, tape, step, part);
+    PARDEV_ASSIGN_OR_RETURN(const Tensor losses,
+                            Losses(replica, tape, step, part));
     // The two ways to end a step may be mixed.
     if (i + 1 == parts && (step & (1 << replica.rank())) == 0) {
       return accumulator.AddAndApply(tape, losses, scale);
@@ -139,9 +143,9 @@ Values Classifier::Results() {
   for (const Tensor& variable : variables()) {
     tensors.push_back(Read(device_, variable));
   }
-  tensors.push_back(Logits(device_,
-                           Pattern(device_, 7, {2, kFeatures}, recipe_.dtype),
-                           std::nullopt, 0));
+  tensors.push_back(
+      Must(Logits(device_, Pattern(device_, 7, {2, kFeatures}, recipe_.dtype),
+                  std::nullopt, 0)));
   Values results;
   for (const Tensor& tensor : tensors) {
     const Values part =

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/training/batch_norm.h"
@@ -42,10 +43,11 @@ class Classifier {
   FusedOptimizer& optimizer() { return *optimizer_; }
 
  private:
-  Tensor Logits(Executor& executor, const Tensor& x,
-                std::optional<int64_t> step, int64_t first_example) const;
-  Tensor Losses(Replica& replica, GradientTape& tape, int64_t step,
-                Shard examples) const;
+  absl::StatusOr<Tensor> Logits(Executor& executor, const Tensor& x,
+                                std::optional<int64_t> step,
+                                int64_t first_example) const;
+  absl::StatusOr<Tensor> Losses(Replica& replica, GradientTape& tape,
+                                int64_t step, Shard examples) const;
   absl::Status Step(Replica& replica, int64_t step);
 
   ParallelDevice& device_;

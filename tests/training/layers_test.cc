@@ -156,6 +156,20 @@ TEST_F(BatchNormTest, OnlyFiniteValuesEnterTheRunningStatistics) {
   ExpectRunning(4, 1);
 }
 
+TEST_F(BatchNormTest, OnAReplicasTapeTheStatisticsWaitForTheGradients) {
+  for (const bool differentiates : {false, true}) {
+    ExpectRunning(0, 1);
+    ASSERT_OK(device_.Run([&](Replica& replica) {
+      GradientTape tape(replica);
+      PARDEV_RETURN_IF_ERROR(tape.Watch({norm_.scale()}));
+      const Tensor y = Must(norm_.Train(tape, Ones(replica, {1, 1})));
+      return differentiates ? tape.Gradients(y, {norm_.scale()}).status()
+                            : absl::OkStatus();
+    }));
+  }
+  ExpectRunning(0.5, 0.5);
+}
+
 TEST_F(BatchNormTest, RefusesBadArguments) {
   for (const Shape& shape : {Shape{1}, Shape{2, 3}}) {
     EXPECT_ERROR(norm_.Train(device_, Ones(device_, shape)), kInvalidArgument,

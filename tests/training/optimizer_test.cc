@@ -12,6 +12,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "pardev/hosts/eager/ops.h"
+#include "pardev/training/batch_norm.h"
 #include "pardev/training/drift.h"
 #include "pardev/training/fused_optimizer.h"
 #include "pardev/training/gradient_accumulator.h"
@@ -213,6 +214,47 @@ TEST_P(OptimizerTest, ANonFiniteGradientOnOneReplicaSkipsTheStepOnAll) {
   EXPECT_DOUBLE_EQ(Report().gradient_norm, std::sqrt(14));
 }
 
+TEST_P(OptimizerTest, RunningStatisticsMoveOnlyWithAStepThatApplies) {
+  ParallelDevice& device = Parallel(2);
+  const BatchNorm norm = Must(BatchNorm::Create(
+      device, 1, {.dtype = DType::kFloat64, .momentum = 0.5}));
+  const auto optimizer = Must(FusedOptimizer::Create(
+      device, {norm.scale(), norm.offset()}, Options(kAdamW)));
+  // Two micro-batches, <3, 5> and <7, 9>. `ending` decides how rank 1 goes on.
+  enum Ending : uint8_t { kStep, kSkip, kFail, kDropTapes };
+  const auto step = [&](Ending ending) {
+    return device.Run([&](Replica& replica) -> absl::Status {
+      const Ending own = replica.rank() == 1 ? ending : kStep;
+      GradientAccumulator accumulator(replica, *optimizer);
+      for (const double first : {3, 7}) {
+        GradientTape tape(replica);
+        PARDEV_RETURN_IF_ERROR(tape.Watch(optimizer->variables()));
+        Tensor x = Vector({first + (2 * replica.rank())});
+        x = Must(ops::Reshape(replica, x, {1, 1}));
+        PARDEV_ASSIGN_OR_RETURN(x, norm.Train(tape, x));
+        x = Must(ops::Mul(tape, x, Vector({own == kSkip ? kInfinity : 1})));
+        if (own != kDropTapes) PARDEV_RETURN_IF_ERROR(accumulator.Add(tape, x));
+      }
+      return own == kFail ? absl::AbortedError("late") : accumulator.Apply();
+    });
+  };
+  const auto expect_running = [&](double mean, double variance) {
+    EXPECT_THAT(ReadComponents(device, norm.running_mean()),
+                Each(Values{mean}));
+    EXPECT_THAT(ReadComponents(device, norm.running_variance()),
+                Each(Values{variance}));
+  };
+  ASSERT_OK(step(kSkip));
+  EXPECT_EQ(Must(optimizer->Report(device)).skipped_steps, 1);
+  expect_running(0, 1);
+  EXPECT_ERROR(step(kFail), kAborted, "late");
+  expect_running(0, 1);
+  EXPECT_TRUE(absl::IsInvalidArgument(step(kDropTapes)));
+  expect_running(0, 1);
+  ASSERT_OK(step(kStep));
+  expect_running(5, 1.75);
+}
+
 TEST_P(OptimizerTest, AStepThatOneReplicaCannotWriteAppliesOnNone) {
   Start(2, {{1}}, {.learning_rate = 1, .momentum = 0.5});
   ASSERT_OK(
@@ -228,7 +270,7 @@ TEST_P(OptimizerTest, AStepThatOneReplicaCannotWriteAppliesOnNone) {
 
 TEST_P(OptimizerTest, ARunCancelledAtAnyMomentResumesToTheSameBits) {
   constexpr int64_t kSteps = 300;
-  Recipe recipe = {Options(kAdamW), {}, DType::kFloat32, 0.25, false};
+  Recipe recipe = {Options(kAdamW), {}, DType::kFloat32, 0.25};
   recipe.optimizer.bucket_bytes = 64;
   ParallelDevice& device = Parallel(3);
   Classifier calm(device, recipe);

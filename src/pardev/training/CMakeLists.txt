@@ -5,7 +5,7 @@ pardev_library(training
           gradient_tape.cc idx.cc optimizer.cc recording.cc sgd.cc variables.cc
           batch_norm.cc bucket_layout.cc census.cc drift.cc fused_optimizer.cc
           gradient_accumulator.cc gradient_buckets.cc metrics.cc random.cc
-          buffers.cc schedule.cc updater.cc
+          buffers.cc running_statistics.cc schedule.cc updater.cc
   HEADERS batch_norm.h drift.h fused_optimizer.h gradient_accumulator.h
           metrics.h random.h schedule.h
           gradient_registry.h gradient_sync.h gradient_tape.h idx.h optimizer.h

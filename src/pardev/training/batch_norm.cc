@@ -13,8 +13,12 @@
 #include "pardev/parallel_device/executor.h"
 #include "pardev/parallel_device/host_bytes.h"
 #include "pardev/parallel_device/op.h"
+#include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
+#include "pardev/training/gradient_tape.h"
 #include "pardev/training/op_names.h"
+#include "pardev/training/recording.h"
+#include "pardev/training/running_statistics.h"
 #include "pardev/training/variables.h"
 
 namespace pardev {
@@ -37,23 +41,18 @@ absl::Status CheckInput(const Tensor& x, const TensorSpec& features) {
                    TensorSpec{x->dtype(), shape}.ToString()));
 }
 
-// The outputs of the op Statistics for the global batch. `shift` may be null.
-absl::StatusOr<Tensors> Statistics(Executor& executor, const Tensor& x,
-                                   const Tensor& mean, const Tensor& variance,
-                                   const Tensor& shift,
-                                   const BatchNormOptions& options) {
-  const auto shifted = [&shift](Tensors inputs) {
-    if (shift != nullptr) inputs.push_back(shift);
-    return inputs;
-  };
-  PARDEV_ASSIGN_OR_RETURN(Tensor moments,
-                          executor.ExecuteOne({op::kMoments}, shifted({x, x})));
-  PARDEV_ASSIGN_OR_RETURN(
-      moments, executor.ExecuteOne({op::kCollectiveReduce}, {moments}));
-  return executor.Execute(
-      {op::kStatistics,
-       {{"momentum", options.momentum}, {"epsilon", options.epsilon}}},
-      shifted({moments, mean, variance}));
+// Gives `blend` the moments of the global batch, and returns the outputs of the
+// op Statistics for them.
+absl::StatusOr<Tensors> Measure(Executor& executor, const Tensor& x,
+                                const Tensor& mean, const Tensor& variance,
+                                internal::Blend& blend) {
+  Tensors inputs = {x, x};
+  if (blend.shift != nullptr) inputs.push_back(blend.shift);
+  PARDEV_ASSIGN_OR_RETURN(const Tensor own,
+                          executor.ExecuteOne({op::kMoments}, inputs));
+  PARDEV_ASSIGN_OR_RETURN(blend.moments,
+                          executor.ExecuteOne({op::kCollectiveReduce}, {own}));
+  return internal::StatisticsOf(executor, blend, mean, variance);
 }
 
 absl::StatusOr<Tensor> ScaleAndOffset(Executor& executor, const Tensor& x,
@@ -108,20 +107,28 @@ absl::StatusOr<Tensor> BatchNorm::Train(Executor& executor,
                           ReadVariable(executor, running_mean_));
   PARDEV_ASSIGN_OR_RETURN(const Tensor variance,
                           ReadVariable(executor, running_variance_));
-  PARDEV_ASSIGN_OR_RETURN(
-      Tensors statistics,
-      Statistics(executor, x, mean, variance, nullptr, options_));
+  internal::Blend blend = {.statistics = {op::kStatistics,
+                                          {{"momentum", options_.momentum},
+                                           {"epsilon", options_.epsilon}}},
+                           .running_mean = running_mean_,
+                           .running_variance = running_variance_};
+  PARDEV_ASSIGN_OR_RETURN(Tensors statistics,
+                          Measure(executor, x, mean, variance, blend));
   // The sums are float64. For float32 inputs that leaves digits to spare; for
   // float64, a mean far from 0 would cancel the variance's.
   if (options_.dtype == DType::kFloat64) {
-    PARDEV_ASSIGN_OR_RETURN(statistics, Statistics(executor, x, mean, variance,
-                                                   statistics[0], options_));
+    blend.shift = statistics[0];
+    PARDEV_ASSIGN_OR_RETURN(statistics,
+                            Measure(executor, x, mean, variance, blend));
   }
-  const Op assign = {op::kAssignVariableOp};
-  PARDEV_RETURN_IF_ERROR(
-      executor.Execute(assign, {running_mean_, statistics[2]}).status());
-  PARDEV_RETURN_IF_ERROR(
-      executor.Execute(assign, {running_variance_, statistics[3]}).status());
+  // Only such a tape can take part in an optimizer's step.
+  const auto* const tape = dynamic_cast<const GradientTape*>(&executor);
+  if (tape != nullptr && tape->recording_ != nullptr &&
+      dynamic_cast<const Replica*>(&tape->executor_) != nullptr) {
+    tape->recording_->Defer(std::move(blend));
+  } else {
+    PARDEV_RETURN_IF_ERROR(internal::BlendNow(executor, {blend}));
+  }
   PARDEV_ASSIGN_OR_RETURN(
       const Tensor standardized,
       executor.ExecuteOne({op::kStandardize},

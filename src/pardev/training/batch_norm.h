@@ -36,8 +36,12 @@ class BatchNorm {
 
   // Normalizes by the mean and the variance of all replicas' examples. It is a
   // collective, and so is its gradient: a replica with no examples calls it
-  // too. It updates the running statistics at once, except with a value that is
-  // not finite, such as the unbiased variance of one example.
+  // too, in the same way.
+  //
+  // On a tape that wraps a Replica, the running statistics move with the step
+  // that takes the tape, and so not if that is skipped or fails; or else when
+  // the tape gives its Gradients. On any other executor they move at once. They
+  // never take in what is not finite, such as the variance of one example.
   absl::StatusOr<Tensor> Train(Executor& executor, const Tensor& x) const;
 
   // Normalizes by the running statistics. Not a collective.

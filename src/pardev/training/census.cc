@@ -32,8 +32,8 @@ absl::StatusOr<Census> TakeCensus(Replica& replica, Census own) {
   bool complete = std::ranges::count(own.present, true) == variables;
   PARDEV_ASSIGN_OR_RETURN(
       const std::vector<int64_t> reports,
-      Exchange(replica, (2 * own.examples) + (complete ? 1 : 0), variables));
-  Census all = {.present = std::move(own.present)};
+      Exchange(replica, (2 * own.examples) + (complete ? 1 : 0), variables + own.blends));
+  Census all = {.present = std::move(own.present), .blends = own.blends};
   for (const int64_t report : reports) {
     all.examples += report / 2;
     complete |= report % 2 != 0;

@@ -16,6 +16,9 @@ struct Census {
   // Whether there is a gradient, for each variable.
   std::vector<bool> present;
   int64_t examples = 0;
+  // The batches that wait to enter running statistics. Replicas with different
+  // numbers of them would drift apart, so the exchange then fails.
+  int64_t blends = 0;
 };
 
 // That of all replicas together. One exchange, if some replica has every

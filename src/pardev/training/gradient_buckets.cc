@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -21,6 +22,7 @@
 #include "pardev/training/buffers.h"
 #include "pardev/training/census.h"
 #include "pardev/training/op_names.h"
+#include "pardev/training/running_statistics.h"
 
 namespace pardev::internal {
 
@@ -67,6 +69,10 @@ absl::Status GradientBuckets::Complete(size_t source) {
   return absl::OkStatus();
 }
 
+void GradientBuckets::Defer(absl::Span<const Blend> blends) {
+  blends_.insert(blends_.end(), blends.begin(), blends.end());
+}
+
 absl::StatusOr<ReducedGradients> GradientBuckets::Finish(int64_t examples) && {
   if (!last_tape_) {
     // For peers that are at their last tape. It is the course of an empty walk.
@@ -76,8 +82,9 @@ absl::StatusOr<ReducedGradients> GradientBuckets::Finish(int64_t examples) && {
       PARDEV_RETURN_IF_ERROR(Complete(i));
     }
   }
-  PARDEV_ASSIGN_OR_RETURN(Census census,
-                          TakeCensus(replica_, {present_, examples}));
+  PARDEV_ASSIGN_OR_RETURN(
+      Census census,
+      TakeCensus(replica_, {present_, examples, std::ssize(blends_)}));
   for (; reduced_ < buckets_.size(); ++reduced_) {
     if (std::ranges::any_of(
             layout_.buckets[reduced_].variables,
@@ -86,7 +93,8 @@ absl::StatusOr<ReducedGradients> GradientBuckets::Finish(int64_t examples) && {
       PARDEV_RETURN_IF_ERROR(Reduce(reduced_));
     }
   }
-  return ReducedGradients{std::move(census), std::move(buckets_)};
+  return ReducedGradients{std::move(census), std::move(buckets_),
+                          std::move(blends_)};
 }
 
 absl::Status GradientBuckets::WriteGradient(size_t variable, const Op& op,

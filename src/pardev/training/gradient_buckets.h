@@ -14,6 +14,7 @@
 #include "pardev/training/bucket_layout.h"
 #include "pardev/training/census.h"
 #include "pardev/training/gradient_sink.h"
+#include "pardev/training/running_statistics.h"
 
 namespace pardev::internal {
 
@@ -23,6 +24,7 @@ struct ReducedGradients {
   // Each bucket, or if they were scattered this replica's shard of it. Possibly
   // null if none of its variables has a gradient; otherwise those are zeros.
   Tensors buckets;
+  std::vector<Blend> blends;
 };
 
 // One replica's gradients for one step, from any number of tapes.
@@ -39,6 +41,7 @@ class GradientBuckets final : public GradientSink {
   absl::Status Add(size_t source, const Op& op,
                    absl::Span<const Tensor> inputs) override;
   absl::Status Complete(size_t source) override;
+  void Defer(absl::Span<const Blend> blends) override;
 
   // Reduces what is left. A collective.
   absl::StatusOr<ReducedGradients> Finish(int64_t examples) &&;
@@ -57,6 +60,7 @@ class GradientBuckets final : public GradientSink {
   bool overlaps_ = false;
   Tensors buckets_;
   std::vector<bool> present_;
+  std::vector<Blend> blends_;
   // For each bucket, how many of its variables the last tape has completed.
   std::vector<size_t> completed_;
   // All replicas reduce the buckets in order. This many have been.

@@ -10,6 +10,7 @@
 #include "pardev/parallel_device/executor.h"
 #include "pardev/parallel_device/op.h"
 #include "pardev/parallel_device/tensor.h"
+#include "pardev/training/running_statistics.h"
 
 namespace pardev::internal {
 
@@ -28,6 +29,9 @@ class GradientSink {
 
   // The walk adds no more to this source. Called once for each.
   virtual absl::Status Complete(size_t source) = 0;
+
+  // Comes last, with the blends that are to wait for the step.
+  virtual void Defer(absl::Span<const Blend> blends) = 0;
 };
 
 // What a built-in gradient function runs on when its result is for a sink. It

@@ -64,6 +64,7 @@ class GradientTape final : public Executor {
                                     absl::Span<const Tensor> sources);
 
  private:
+  friend class BatchNorm;
   friend class GradientAccumulator;
 
   // Gradients, but a `sink` gets them in place of the caller.

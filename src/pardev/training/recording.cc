@@ -25,6 +25,7 @@
 #include "pardev/training/gradient_registry.h"
 #include "pardev/training/gradient_sink.h"
 #include "pardev/training/op_names.h"
+#include "pardev/training/running_statistics.h"
 
 namespace pardev::internal {
 namespace {
@@ -91,6 +92,11 @@ absl::StatusOr<Tensors> Recording::Differentiate(
     for (const size_t source : ops_.back().completes) {
       PARDEV_RETURN_IF_ERROR(sink_->Complete(source));
     }
+  }
+  if (sink_ != nullptr) {
+    sink_->Defer(blends_);
+  } else {
+    PARDEV_RETURN_IF_ERROR(BlendNow(executor, blends_));
   }
   Tensors gradients;
   for (const NodeId id : source_ids) gradients.push_back(nodes_[id].gradient);

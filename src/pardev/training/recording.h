@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
@@ -15,6 +16,7 @@
 #include "pardev/parallel_device/tensor.h"
 #include "pardev/training/gradient_registry.h"
 #include "pardev/training/gradient_sink.h"
+#include "pardev/training/running_statistics.h"
 
 namespace pardev::internal {
 
@@ -29,6 +31,9 @@ class Recording {
 
   // Keeps the op, and tracks its float and variable outputs.
   void Record(const Op& op, absl::Span<const Tensor> inputs, Tensors outputs);
+
+  // Keeps `blend` for the sink, or without one for the end of Differentiate.
+  void Defer(Blend blend) { blends_.push_back(std::move(blend)); }
 
   // Walks back from `target`, releasing each op as it passes. Every source must
   // be tracked. A `sink` gets the gradients in place of the caller; the sources
@@ -78,6 +83,7 @@ class Recording {
   std::unordered_map<Tensor, NodeId> ids_;
   std::vector<Node> nodes_ = std::vector<Node>(1);
   std::vector<RecordedOp> ops_;
+  std::vector<Blend> blends_;
 };
 
 }  // namespace pardev::internal

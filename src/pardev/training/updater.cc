@@ -29,6 +29,7 @@
 #include "pardev/training/fused_optimizer.h"
 #include "pardev/training/gradient_buckets.h"
 #include "pardev/training/op_names.h"
+#include "pardev/training/running_statistics.h"
 #include "pardev/training/variables.h"
 
 namespace pardev::internal {
@@ -303,7 +304,7 @@ absl::Status Updater::ApplyBuckets(Replica& replica,
                   : Slice(replica, bucket, place.offset, place.spec.shape));
   }
   const double scale = 1 / static_cast<double>(std::max<int64_t>(examples, 1));
-  return Step(replica, {gradients, squares, scale}, rate_scale);
+  return Step(replica, {gradients, squares, scale, reduced.blends}, rate_scale);
 }
 
 absl::Status Updater::Step(Executor& executor, const Gradients& gradients,
@@ -323,15 +324,20 @@ absl::Status Updater::Step(Executor& executor, const Gradients& gradients,
                           ReadVariable(executor, counters));
   PARDEV_ASSIGN_OR_RETURN(const Tensors planned,
                           executor.Execute(plan, {counts, gradients.squares}));
+  PARDEV_ASSIGN_OR_RETURN(
+      Tensors assignments,
+      BlendAssignments(executor, gradients.blends, gradients.squares));
   if (sharded()) {
     return StepShards(dynamic_cast<Replica&>(executor), gradients.each, planned,
-                      {op::kUpdated, RuleOf(options, rate_scale)});
+                      {op::kUpdated, RuleOf(options, rate_scale)},
+                      std::move(assignments));
   }
   Tensors inputs = {counters, planned[0], planned[1]};
   for (const int64_t i : indices) {
     inputs.insert(inputs.end(), {gradients.each[i], variables[i]});
     inputs.insert(inputs.end(), slots[i].begin(), slots[i].end());
   }
+  inputs.insert(inputs.end(), assignments.begin(), assignments.end());
   Op update = {op::kUpdate, RuleOf(options, rate_scale)};
   update.attributes.Set("indices", std::move(indices));
   return executor.Execute(update, inputs).status();
@@ -341,9 +347,9 @@ absl::Status Updater::Step(Executor& executor, const Gradients& gradients,
 // and assigned at the end. The variables become views of the gathered buckets.
 absl::Status Updater::StepShards(Replica& replica,
                                  absl::Span<const Tensor> pieces,
-                                 const Tensors& planned,
-                                 const Op& updated) const {
-  Tensors assignments = {counters, planned[0]};
+                                 const Tensors& planned, const Op& updated,
+                                 Tensors assignments) const {
+  assignments.insert(assignments.end(), {counters, planned[0]});
   for (size_t b = 0; b < layout->buckets.size(); ++b) {
     const BucketLayout::Bucket& bucket = layout->buckets[b];
     if (std::ranges::all_of(bucket.variables,

@@ -16,6 +16,7 @@
 #include "pardev/training/bucket_layout.h"
 #include "pardev/training/fused_optimizer.h"
 #include "pardev/training/gradient_buckets.h"
+#include "pardev/training/running_statistics.h"
 
 namespace pardev::internal {
 
@@ -68,6 +69,7 @@ class Updater {
     // The sum of the squares of all of them, equal on all replicas.
     Tensor squares;
     double scale = 1;
+    absl::Span<const Blend> blends;
   };
 
   absl::Status MakeState(Executor& executor, absl::Span<const Tensor> values);
@@ -76,7 +78,8 @@ class Updater {
   absl::Status Step(Executor& executor, const Gradients& gradients,
                     double rate_scale) const;
   absl::Status StepShards(Replica& replica, absl::Span<const Tensor> pieces,
-                          const Tensors& planned, const Op& updated) const;
+                          const Tensors& planned, const Op& updated,
+                          Tensors assignments) const;
   absl::Status StepPiece(Replica& replica, size_t variable,
                          const Tensor& gradient, const Tensor& plan,
                          const Op& updated, const Tensor& bucket,

@@ -146,6 +146,27 @@ absl::StatusOr<const Variable*> Assignee(const OpCall& call, size_t index) {
   return variable;
 }
 
+// These two take the inputs from `first` on as pairs of a variable and a value.
+absl::Status CheckPairs(const OpCall& call, size_t first) {
+  if ((call.inputs.size() - first) % 2 != 0) {
+    return absl::InvalidArgumentError("the last variable has no value");
+  }
+  for (size_t i = first; i < call.inputs.size(); i += 2) {
+    if (const absl::Status status = Assignee(call, i).status(); !status.ok()) {
+      return WithContext(status, absl::StrCat("variable ", (i - first) / 2));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AssignPairs(const OpCall& call, size_t first) {
+  for (size_t i = first; i < call.inputs.size(); i += 2) {
+    PARDEV_RETURN_IF_ERROR(
+        Variable::From(call.inputs[i])->Assign(call.inputs[i + 1]));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status MeetPeers(const OpCall& call) {
   return call.replica != nullptr ? call.replica->Barrier() : absl::OkStatus();
 }
@@ -218,11 +239,12 @@ absl::StatusOr<Tensors> Update(const OpCall& call) {
       const Shape indices,
       ParseIndices(call.attributes, plan.size() / kPlanColumns));
   const size_t group_size = 2 + rule.slots;
-  if (plan.spec().dtype != DType::kFloat64 ||
-      call.inputs.size() != kFirstGroup + (indices.size() * group_size)) {
+  const size_t first_pair = kFirstGroup + (indices.size() * group_size);
+  if (plan.spec().dtype != DType::kFloat64 || call.inputs.size() < first_pair) {
     return absl::InvalidArgumentError(
         "the inputs must be a float64 plan, and a group for each index");
   }
+  PARDEV_RETURN_IF_ERROR(CheckPairs(call, first_pair));
   std::vector<Group> groups;
   groups.reserve(indices.size());
   for (const int64_t index : indices) {
@@ -242,23 +264,14 @@ absl::StatusOr<Tensors> Update(const OpCall& call) {
                      plan.data<double>() + (indices[i] * kPlanColumns)}));
   }
   PARDEV_RETURN_IF_ERROR(counters->Assign(call.inputs[1]));
+  PARDEV_RETURN_IF_ERROR(AssignPairs(call, first_pair));
   return Tensors();
 }
 
 absl::StatusOr<Tensors> Assign(const OpCall& call) {
-  if (call.inputs.size() % 2 != 0) {
-    return absl::InvalidArgumentError("the last variable has no value");
-  }
-  for (size_t i = 0; i < call.inputs.size(); i += 2) {
-    if (const absl::Status status = Assignee(call, i).status(); !status.ok()) {
-      return WithContext(status, absl::StrCat("variable ", i / 2));
-    }
-  }
+  PARDEV_RETURN_IF_ERROR(CheckPairs(call, 0));
   PARDEV_RETURN_IF_ERROR(MeetPeers(call));
-  for (size_t i = 0; i < call.inputs.size(); i += 2) {
-    PARDEV_RETURN_IF_ERROR(
-        Variable::From(call.inputs[i])->Assign(call.inputs[i + 1]));
-  }
+  PARDEV_RETURN_IF_ERROR(AssignPairs(call, 0));
   return Tensors();
 }
 

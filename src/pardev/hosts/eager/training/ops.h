@@ -24,8 +24,10 @@
 //       ascending `indices`, whose gradients are to be multiplied by `scale`.
 //   Updated(plan row, gradient, weights, slots...) {rule}
 //       The next weights and slots.
-//   Update(counters variable, counters, plan, groups...) {indices, rule}
+//   Update(counters variable, counters, plan, groups..., pairs...)
+//       {indices, rule}
 //       The same in place, for groups of a gradient, a variable and its slots.
+//       The pairs are as in Assign.
 //   Assign(variable, value, ...)
 //       This and Update meet the other replicas after every check and before
 //       the first write.
