@@ -101,6 +101,17 @@ absl::Status CheckPair(const Array& inputs, const Array& labels) {
   return absl::OkStatus();
 }
 
+// Whether the two may order their examples' values alike. Flat ones may.
+bool SameLayout(const Array& a, const Array& b) {
+  const auto axes = [](const Array& inputs) {
+    std::vector<int64_t> sizes(inputs.spec.shape.begin() + 1,
+                               inputs.spec.shape.end());
+    std::erase(sizes, 1);
+    return sizes;
+  };
+  return axes(a).size() != axes(b).size() || axes(a) == axes(b);
+}
+
 void ReadRow(const Array& array, int64_t row, std::vector<double>& values) {
   values.resize(array.width);
   pardev::VisitDType(array.spec.dtype, [&]<typename T>(T) {
@@ -176,6 +187,12 @@ absl::StatusOr<Arrays> ReadArrays(const std::filesystem::path& path,
         HasImages(arrays.train_x) ? " pixels" : " values",
         ", but test examples have ", arrays.test_x.width);
   }
+  if (!SameLayout(arrays.train_x, arrays.test_x)) {
+    return arrays.test_x.Error("holds ", arrays.test_x.spec.ToString(),
+                               ", but the training images are ",
+                               arrays.train_x.spec.ToString(),
+                               "; give both the same order of axes");
+  }
   return arrays;
 }
 
@@ -211,7 +228,7 @@ absl::StatusOr<std::vector<int64_t>> ClassesOf(const Array& labels,
 }
 
 absl::StatusOr<std::vector<float>> ScalesOf(const Array& inputs,
-                                            const std::vector<float>& center) {
+                                            const std::vector<double>& center) {
   PARDEV_ASSIGN_OR_RETURN(const Ranges ranges, RangesOf(inputs));
   std::vector<float> scales(inputs.width,
                             Reciprocal(ranges.all.most - ranges.all.least));

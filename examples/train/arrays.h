@@ -50,7 +50,7 @@ absl::StatusOr<std::vector<int64_t>> ClassesOf(const Array& labels,
 // For each column, the factor that brings its distance from `center` within 1.
 // The columns of images share one. Refuses a value that is not finite.
 absl::StatusOr<std::vector<float>> ScalesOf(const Array& inputs,
-                                            const std::vector<float>& center);
+                                            const std::vector<double>& center);
 
 // Refuses a value that is not finite as a float32.
 absl::Status CheckFinite(const Array& inputs);

@@ -3,6 +3,7 @@
 #include <zlib.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -93,7 +94,7 @@ absl::StatusOr<Examples> MakeExamples(const Array& inputs, const Array& labels,
 
 // The mean of evenly spaced examples. Inputs that are all positive make SGD
 // swing; subtracting this steadies it.
-absl::StatusOr<std::vector<float>> Center(const Array& inputs) {
+absl::StatusOr<std::vector<double>> Center(const Array& inputs, DType dtype) {
   constexpr int64_t kMaxSample = 1000;
   pardev::Device& host = *inputs.tensor->device();
   const int64_t size = std::min(kMaxSample, inputs.rows);
@@ -103,9 +104,32 @@ absl::StatusOr<std::vector<float>> Center(const Array& inputs) {
                           pardev::MakeTensor<int64_t>(host, rows));
   PARDEV_ASSIGN_OR_RETURN(Tensor sample,
                           ops::Gather(host, inputs.tensor, indices));
-  PARDEV_ASSIGN_OR_RETURN(sample, ops::Cast(host, sample, DType::kFloat32));
+  PARDEV_ASSIGN_OR_RETURN(sample, ops::Cast(host, sample, dtype));
   PARDEV_ASSIGN_OR_RETURN(sample, ops::Mean(host, sample, {0}));
-  return pardev::ToVector<float>(sample);
+  PARDEV_ASSIGN_OR_RETURN(sample, ops::Cast(host, sample, DType::kFloat64));
+  return pardev::ToVector<double>(sample);
+}
+
+struct Scaling {
+  // Whether float32 would spend over 10 of its 24 bits on some column's
+  // distance from 0, as with timestamps or coordinates.
+  bool IsFarFromZero() const {
+    for (size_t i = 0; i < center.size(); ++i) {
+      if (std::abs(center[i]) * scales[i] > 1024) return true;
+    }
+    return false;
+  }
+
+  DType dtype;  // In which the center is subtracted.
+  std::vector<double> center;
+  std::vector<float> scales;
+};
+
+absl::StatusOr<Scaling> ScalingIn(DType dtype, const Array& inputs) {
+  Scaling scaling = {dtype};
+  PARDEV_ASSIGN_OR_RETURN(scaling.center, Center(inputs, dtype));
+  PARDEV_ASSIGN_OR_RETURN(scaling.scales, ScalesOf(inputs, scaling.center));
+  return scaling;
 }
 
 }  // namespace
@@ -125,13 +149,18 @@ absl::StatusOr<Dataset> LoadDataset(const std::filesystem::path& path,
       data.test, MakeExamples(arrays.test_x, arrays.test_y, max_classes,
                               fingerprints, device, data.classes));
 
-  PARDEV_ASSIGN_OR_RETURN(const std::vector<float> center,
-                          Center(arrays.train_x));
-  PARDEV_ASSIGN_OR_RETURN(const std::vector<float> scales,
-                          ScalesOf(arrays.train_x, center));
+  PARDEV_ASSIGN_OR_RETURN(Scaling scaling,
+                          ScalingIn(DType::kFloat32, arrays.train_x));
+  if (scaling.IsFarFromZero()) {
+    PARDEV_ASSIGN_OR_RETURN(scaling,
+                            ScalingIn(DType::kFloat64, arrays.train_x));
+  }
   PARDEV_RETURN_IF_ERROR(CheckFinite(arrays.test_x));
-  PARDEV_ASSIGN_OR_RETURN(data.center, Distribute(center, host, device));
-  PARDEV_ASSIGN_OR_RETURN(data.scale, Distribute(scales, host, device));
+  PARDEV_ASSIGN_OR_RETURN(Tensor center,
+                          pardev::MakeTensor<double>(host, scaling.center));
+  PARDEV_ASSIGN_OR_RETURN(center, ops::Cast(host, center, scaling.dtype));
+  PARDEV_ASSIGN_OR_RETURN(data.center, Distribute(center, device));
+  PARDEV_ASSIGN_OR_RETURN(data.scale, Distribute(scaling.scales, host, device));
   return data;
 }
 
@@ -145,8 +174,9 @@ absl::StatusOr<Batch> GatherBatch(pardev::Replica& replica, const Dataset& data,
                           ops::Gather(replica, examples.labels, indices));
   PARDEV_ASSIGN_OR_RETURN(Tensor x,
                           ops::Gather(replica, examples.inputs, indices));
-  PARDEV_ASSIGN_OR_RETURN(x, ops::Cast(replica, x, DType::kFloat32));
+  PARDEV_ASSIGN_OR_RETURN(x, ops::Cast(replica, x, data.center->dtype()));
   PARDEV_ASSIGN_OR_RETURN(x, ops::Sub(replica, x, data.center));
+  PARDEV_ASSIGN_OR_RETURN(x, ops::Cast(replica, x, DType::kFloat32));
   PARDEV_ASSIGN_OR_RETURN(batch.inputs, ops::Mul(replica, x, data.scale));
   return batch;
 }

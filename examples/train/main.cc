@@ -75,9 +75,14 @@ absl::StatusOr<EpochOutcome> TrainEpoch(const Job& job, const Cursor& start,
 // Keeps the last good checkpoint if training has diverged.
 absl::Status SaveIfFinite(const Job& job, const EpochOutcome& outcome,
                           int epoch) {
-  if (std::isfinite(outcome.mean_loss)) return job.storage.Save(outcome.end);
-  return absl::OutOfRangeError(
-      absl::StrCat("the loss of epoch ", epoch, " is not finite; lower --lr"));
+  // The epoch's loss was taken before its last step, which may be the bad one.
+  PARDEV_ASSIGN_OR_RETURN(const double latest, job.trainer.SampleLoss());
+  if (std::isfinite(outcome.mean_loss) && std::isfinite(latest)) {
+    return job.storage.Save(outcome.end);
+  }
+  return absl::OutOfRangeError(absl::StrCat(
+      "the loss ", std::isfinite(outcome.mean_loss) ? "after" : "of", " epoch ",
+      epoch, " is not finite; lower --lr"));
 }
 
 // Returns the exit status.

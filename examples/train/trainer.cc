@@ -32,6 +32,7 @@ using pardev::Replica;
 using pardev::Tensor;
 
 constexpr int64_t kEvaluationRowsPerReplica = 256;
+constexpr int64_t kSampleRows = 256;
 
 pardev::OptimizerOptions OptimizerOptionsOf(const Flags& flags) {
   pardev::OptimizerOptions options = {.learning_rate = flags.learning_rate,
@@ -46,6 +47,22 @@ pardev::OptimizerOptions OptimizerOptionsOf(const Flags& flags) {
     options.beta1 = flags.momentum;
   }
   return options;
+}
+
+// The mean of all that the replicas add in `measure`.
+absl::StatusOr<double> MeanOver(
+    pardev::ParallelDevice& device,
+    absl::FunctionRef<absl::Status(Replica&, pardev::MeanMetric&)> measure) {
+  double mean = 0;
+  PARDEV_RETURN_IF_ERROR(device.Run([&](Replica& replica) -> absl::Status {
+    pardev::MeanMetric metric;
+    PARDEV_RETURN_IF_ERROR(measure(replica, metric));
+    PARDEV_ASSIGN_OR_RETURN(const pardev::MetricTotals totals,
+                            metric.Totals(replica));
+    if (replica.local_rank() == 0) mean = totals.mean();
+    return absl::OkStatus();
+  }));
+  return mean;
 }
 
 }  // namespace
@@ -159,6 +176,27 @@ absl::StatusOr<EpochOutcome> Trainer::FinishEpoch(
   return outcome;
 }
 
+absl::StatusOr<double> Trainer::SampleLoss() const {
+  PARDEV_ASSIGN_OR_RETURN(const Batches sample,
+                          Batches::Create({.examples = data_.train.count,
+                                           .batch_size = kSampleRows,
+                                           .shuffle = false}));
+  return MeanOver(
+      device_, [&](Replica& replica, pardev::MeanMetric& loss) -> absl::Status {
+        const pardev::BatchShard shard =
+            sample.ShardFor(replica.rank(), replica.size());
+    PARDEV_ASSIGN_OR_RETURN(
+        const Batch batch,
+        GatherBatch(replica, data_, data_.train, shard.rows));
+    PARDEV_ASSIGN_OR_RETURN(const Tensor logits,
+                            model_.Logits(replica, batch.inputs));
+    PARDEV_ASSIGN_OR_RETURN(
+        const ops::CrossEntropy entropy,
+        ops::SparseSoftmaxCrossEntropy(replica, logits, batch.labels));
+        return loss.Add(replica, entropy.loss);
+      });
+}
+
 absl::StatusOr<double> Trainer::Evaluate() const {
   PARDEV_ASSIGN_OR_RETURN(
       const Batches first,
@@ -166,29 +204,25 @@ absl::StatusOr<double> Trainer::Evaluate() const {
           {.examples = data_.test.count,
            .batch_size = kEvaluationRowsPerReplica * device_.global_size(),
            .shuffle = false}));
-  double accuracy = 0;
-  PARDEV_RETURN_IF_ERROR(device_.Run([&](Replica& replica) -> absl::Status {
-    pardev::MeanMetric hits;
-    for (Batches batches = first; batches.position().epoch == 0;
-         batches.Advance()) {
-      const pardev::BatchShard shard =
-          batches.ShardFor(replica.rank(), replica.size());
+  return MeanOver(
+      device_, [&](Replica& replica, pardev::MeanMetric& hits) -> absl::Status {
+        for (Batches batches = first; batches.position().epoch == 0;
+             batches.Advance()) {
+          const pardev::BatchShard shard =
+              batches.ShardFor(replica.rank(), replica.size());
       PARDEV_ASSIGN_OR_RETURN(
           const Batch batch,
           GatherBatch(replica, data_, data_.test, shard.rows));
       PARDEV_ASSIGN_OR_RETURN(Tensor x, model_.Logits(replica, batch.inputs));
       PARDEV_ASSIGN_OR_RETURN(x, ops::ArgMax(replica, x));
       PARDEV_ASSIGN_OR_RETURN(x, ops::Equal(replica, x, batch.labels));
-      PARDEV_RETURN_IF_ERROR(hits.Add(replica, x));
-      // A long evaluation must show progress, or it would run into the timeout.
-      PARDEV_RETURN_IF_ERROR(replica.Barrier());
-    }
-    PARDEV_ASSIGN_OR_RETURN(const pardev::MetricTotals totals,
-                            hits.Totals(replica));
-    if (replica.local_rank() == 0) accuracy = totals.mean();
-    return absl::OkStatus();
-  }));
-  return accuracy;
+          PARDEV_RETURN_IF_ERROR(hits.Add(replica, x));
+          // A long evaluation must show progress, or it would run into the
+          // timeout.
+          PARDEV_RETURN_IF_ERROR(replica.Barrier());
+        }
+        return absl::OkStatus();
+      });
 }
 
 }  // namespace train

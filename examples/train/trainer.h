@@ -32,7 +32,7 @@ struct EpochOutcome {
   int signal = 0;        // That cut the epoch short, if one did.
 };
 
-// The two loops over the data. Each is one launch, and blocks until it is done.
+// The loops over the data. Each is one launch, and blocks until it is done.
 class Trainer {
  public:
   // The arguments must outlive the trainer.
@@ -46,6 +46,9 @@ class Trainer {
   // that are done, on the thread of the first process's first replica.
   absl::StatusOr<EpochOutcome> FinishEpoch(
       const Cursor& start, absl::FunctionRef<void(int64_t)> on_step) const;
+
+  // Returns the present model's mean loss on the first few training examples.
+  absl::StatusOr<double> SampleLoss() const;
 
   // Returns the fraction of the test set that the model gets right.
   absl::StatusOr<double> Evaluate() const;

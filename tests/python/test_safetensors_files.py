@@ -91,8 +91,10 @@ def test_the_type_of_the_data_changes_nothing(tmp_path, data, dtype):
         (lambda x: x.reshape(-1, 16) * 10.0 ** np.arange(-4, 12), lambda y: y),
         (lambda x: x[:, 0, 0], lambda y: y == 0),
         (lambda x: x, lambda y: y * 150),
+        (lambda x: x.reshape(-1, 16) + 1_700_000_000_000, lambda y: y),
+        (lambda x: x * 1e-9 + 48, lambda y: y),
     ],
-    ids=["bool", "one-hot", "table", "one feature", "301 classes"],
+    ids=["bool", "one-hot", "table", "one feature", "301 classes", "times", "places"],
 )
 def test_learns_data_of_any_shape_and_scale(tmp_path, x, y):
     assert last_epoch(write_data(tmp_path / "data", x, y))["accuracy"] == 1
@@ -104,6 +106,10 @@ def test_learns_data_of_any_shape_and_scale(tmp_path, x, y):
         ({"x": lambda x: np.where(x == 127, np.nan, x)}, "0 of example 0 is nan"),
         ({"x": lambda x: x * 1e300}, "not a finite float32"),
         ({"x": lambda x: x[:0]}, "train_x: holds no images"),
+        (
+            {"x": lambda x: x.reshape((-1, 2, 8) if len(x) == 50 else (-1, 8, 2))},
+            "test_x: holds int64[50, 2, 8], but the training images are",
+        ),
         ({"y": lambda y: y / 2}, "label 0.5 of example 1 is not an integer"),
         ({"y": lambda y: y - 1}, "label -1 of example 0 is out of range"),
         ({"y": lambda y: y << 40}, "out of range"),

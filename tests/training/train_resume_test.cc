@@ -213,6 +213,11 @@ TEST_F(TrainResumeTest, AFullDiskOrADivergenceKeepsTheLastCheckpoint) {
   EXPECT_THAT(full.err, HasSubstr("model: cannot write"));
   EXPECT_THAT(Train(Saving({"--resume", "--lr", "1e30"})).err,
               HasSubstr("not finite"));
+  // The epoch is one step, whose own loss is still finite.
+  const Outcome last_step =
+      Train(Saving({"--resume", "--lr", "1e30", "--batch", "1000"}));
+  EXPECT_EQ(last_step.exit_code, 1);
+  EXPECT_THAT(last_step.err, HasSubstr("after epoch 2 is not finite"));
   EXPECT_TRUE(Saved() == before);
   EXPECT_THAT(Files(), ::testing::ElementsAre("model"));
 }
