@@ -24,6 +24,7 @@
 #include "pardev/cuda/buffer.h"
 #include "pardev/cuda/stream.h"
 #include "pardev/cuda/transfer.h"
+#include "pardev/device_thread/notifier.h"
 #include "pardev/device_thread/status_macros.h"
 #include "tests/collectives/gpu_buffer.h"
 #include "tests/support/status_matchers.h"
@@ -54,8 +55,11 @@ inline void WaitUntil(absl::FunctionRef<bool()> condition) {
 inline void OnGpus(int ranks, absl::FunctionRef<void(int rank)> body) {
   std::vector<std::jthread> threads;
   threads.reserve(ranks);
+  internal::WorkerScope::Prepare();
   for (int rank = 0; rank < ranks; ++rank) {
     threads.emplace_back([body, rank] {
+      // As a replica is, so that it does not spin on a CPU that others need.
+      const internal::WorkerScope worker;
       this_threads_gpu = rank;
       body(rank);
     });
