@@ -322,5 +322,18 @@ TEST_F(GpuOpsTest, EveryOpGivesTheResultOfTheCpu) {
   }
 }
 
+// A GPU faults on a misaligned word, and so does the double under UBSan.
+TEST_F(GpuOpsTest, GathersFromAViewAtAnOddOffset) {
+  const std::shared_ptr<Device> gpu = Must(context_->FindDevice("gpu:0"));
+  const Tensor bytes =
+      Must(MakeTensor<uint8_t>(*gpu, {0, 1, 2, 3, 4, 5, 6, 7, 8}));
+  const Tensor rows = Must(gpu->ExecuteOne(
+      {"pardev.Slice", {{"offset", 1}, {"shape", Shape{2, 4}}}}, {bytes}));
+  const Tensor gathered =
+      Must(ops::Gather(*gpu, rows, Must(MakeTensor<int32_t>(*gpu, {1, 0}))));
+  EXPECT_EQ(Must(ToVector<uint8_t>(gathered)),
+            (std::vector<uint8_t>{5, 6, 7, 8, 1, 2, 3, 4}));
+}
+
 }  // namespace
 }  // namespace pardev::testing

@@ -84,8 +84,12 @@ absl::Status Gather(const KernelCall& call) {
   // Not from `x`, which may have no rows.
   const size_t bytes =
       call.outputs[0].size() / indices * ElementSize(x.spec().dtype);
-  return bytes % sizeof(uint32_t) == 0 ? GatherWords<uint32_t>(call, bytes)
-                                       : GatherWords<uint8_t>(call, bytes);
+  // A view of narrow elements may start anywhere, and a GPU faults on a word
+  // that is not aligned.
+  const uintptr_t offsets = bytes | reinterpret_cast<uintptr_t>(x.data()) |
+                            reinterpret_cast<uintptr_t>(call.outputs[0].data());
+  return offsets % sizeof(uint32_t) == 0 ? GatherWords<uint32_t>(call, bytes)
+                                         : GatherWords<uint8_t>(call, bytes);
 }
 
 // Each thread owns one column of every kGroups-th row, and adds to them in the
