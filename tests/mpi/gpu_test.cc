@@ -174,6 +174,42 @@ TEST_F(SpanningGpusTest, WorkThatHangsInOneProcessFailsTheExecutionInAll) {
   ExpectWorks(*device);
 }
 
+// The second process aborts a kernel that has yet to start. When it does start,
+// the first one's kernels take its garbage, and end as if all were well.
+TEST_F(SpanningGpusTest, GarbageFromAnAbortInAnotherProcessIsNoticed) {
+  const auto device = ThreeGpus();
+  const Tensor x = PackValues(*device, {{1}, {2}, {3}});
+  ExpectWorks(*device);
+  Tensor earlier;
+  Tensor garbage;
+  const absl::Status status = device->Run([&](Replica& replica) {
+    PARDEV_ASSIGN_OR_RETURN(const Tensor first, replica.AllReduce(x));
+    EXPECT_EQ(ToVector<int32_t>(first).value(), std::vector<int32_t>{6});
+    if (replica.rank() == 2) gpu_double::Hang(2);
+    PARDEV_ASSIGN_OR_RETURN(const Tensor second, replica.AllReduce(x));
+    if (replica.rank() == 0) {
+      earlier = first;
+      garbage = second;
+    }
+    PARDEV_RETURN_IF_ERROR(replica.Barrier());
+    if (replica.rank() == 2) gpu_double::RaiseNcclError(2);
+    return absl::OkStatus();
+  });
+  EXPECT_ERROR(status, kUnavailable);
+  if (IsFirst()) {
+    for (const auto& gpu : device->components()) EXPECT_OK(gpu->Synchronize());
+  } else {
+    WaitUntil([] { return gpu_double::LiveNcclCommunicators() == 0; });
+    gpu_double::Resume(2);
+  }
+  EXPECT_OK(device->Barrier());
+  if (IsFirst()) {
+    EXPECT_ERROR(ToVector<int32_t>(garbage), kUnavailable, "aborted");
+    EXPECT_EQ(ToVector<int32_t>(earlier).value(), std::vector<int32_t>{6});
+  }
+  ExpectWorks(*device);
+}
+
 TEST_F(SpanningGpusTest, AnIdThatCannotBeMadeFailsOneExecution) {
   const auto device = ThreeGpus();
   if (IsFirst()) gpu_double::FailCall("ncclGetUniqueId", ncclSystemError);

@@ -238,6 +238,88 @@ TEST(NcclHazardTest, AnExecutionWaitsForAFailureThatIsUnderWay) {
   }).join();
 }
 
+// A lone rank's all-to-all is only a copy.
+TEST(NcclHazardTest, WorkThatNeedsNoNcclDoesNotHoldUpTheNextExecution) {
+  OnNcclRanks(Way::kTeam, 1, [](Communicator& me) {
+    const GpuFloats x({1});
+    const GpuFloats y({0});
+    ASSERT_OK(me.AllToAll(x.data(), y.data(), x.spec));
+    me.Abort();
+    const absl::Time start = absl::Now();
+    internal::ReplicaStream(0).BeginWork(kLong, {});
+    EXPECT_LT(absl::Now() - start, kLong / 2);
+    EXPECT_EQ(y.Read().value(), Floats{1});
+  });
+}
+
+// A peer may launch its first kernel as soon as NCCL has connected.
+TEST(NcclHazardTest, ALinkMakesWhatItNeedsBeforeItConnects) {
+  HangNccl(NcclStep::kConnect);
+  std::jthread ranks(
+      [] { OnNcclRanks(Way::kFromId, 2, [](Communicator&) {}); });
+  WaitUntil([] { return CallCount("ncclCommInitRankConfig") == 2; });
+  const int streams = CallCount("cudaStreamCreateWithFlags");
+  const int allocations = CallCount("cudaMalloc");
+  ResumeNccl(NcclStep::kConnect);
+  ranks.join();
+  EXPECT_EQ(CallCount("cudaStreamCreateWithFlags"), streams);
+  EXPECT_EQ(CallCount("cudaMalloc"), allocations);
+}
+
+// Destroying a communicator frees memory.
+TEST(NcclHazardTest, NoTeamIsDestroyedWhileAnotherLaunches) {
+  auto leaving = MakerFor(2);
+  const auto staying = MakerFor(2);
+  OnTeam(*leaving, 2, kLong, ExpectSumWorks);
+  OnTeam(*staying, 2, kLong, ExpectSumWorks);
+  const int sums = CallCount("ncclAllReduce");
+  HangNccl(NcclStep::kLaunch);
+  const std::jthread launcher(
+      [&] { OnTeam(*staying, 2, kLong, ExpectSumWorks); });
+  WaitUntil([&] { return CallCount("ncclAllReduce") == sums + 2; });
+  std::jthread destroyer([&] { leaving.reset(); });
+  WaitUntil([] { return CallCount("ncclCommFinalize") == 2; });
+  Linger();
+  EXPECT_EQ(CallCount("ncclCommDestroy"), 0);
+  ResumeNccl(NcclStep::kLaunch);
+  destroyer.join();
+  EXPECT_EQ(CallCount("ncclCommDestroy"), 2);
+}
+
+TEST(NcclHazardTest, EndedWorkFailsFromTheStepThatAnotherProcessAborted) {
+  using internal::nccl::Ledger;
+  using enum Ledger::Kind;
+  const auto stream = cuda::Stream::Create(0).value();
+  const auto add = [&](Ledger& ledger, Ledger::Kind kind) {
+    const cuda::Stream::Position position = stream->Advance();
+    EXPECT_OK(ledger.Open(
+        0, *stream, position,
+        internal::nccl::Deadline::ForPeers(nullptr, kLong, "testing"), kind));
+    EXPECT_OK(ledger.Close(0, *stream));
+    return position;
+  };
+  const auto ours = std::make_shared<Ledger>(std::vector<std::string>(1));
+  const auto theirs = std::make_shared<Ledger>(std::vector<std::string>(1));
+  const auto whole = add(*ours, kCollective);
+  const auto confirmed = add(*ours, kTransfer);
+  ours->Confirm();
+  const auto doubtful = add(*ours, kTransfer);
+  const auto later = add(*ours, kCollective);
+  add(*theirs, kCollective);
+  ASSERT_OK(stream->Synchronize());
+  EXPECT_EQ(ours->FirstUnfinished(), Ledger::kNoStep);
+
+  const Stall stall(*stream);
+  add(*theirs, kTransfer);
+  theirs->Fail(absl::UnavailableError("gone")).IgnoreError();
+  EXPECT_OK(stream->StatusAt(later));
+  ours->FailFrom(theirs->FirstUnfinished(), absl::AbortedError("cut short"));
+  EXPECT_OK(stream->StatusAt(whole));
+  EXPECT_OK(stream->StatusAt(confirmed));
+  EXPECT_ERROR(stream->StatusAt(doubtful), kAborted, "cut short");
+  EXPECT_ERROR(stream->StatusAt(later), kAborted, "cut short");
+}
+
 // What holds for both back ends of a parallel device on GPUs.
 class GpuHazardTest : public ::testing::TestWithParam<BackendKind> {
  protected:

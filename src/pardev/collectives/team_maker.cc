@@ -1,6 +1,7 @@
 #include "pardev/collectives/team_maker.h"
 
 #include <algorithm>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <set>
@@ -147,14 +148,21 @@ absl::StatusOr<std::vector<std::string>> TeamMaker::OfferGpus() {
 
 // A round that succeeded has left the communicators whole in every process.
 absl::StatusOr<bool> TeamMaker::BeginRound(absl::Duration timeout) {
-  if (backend_ != BackendKind::kNccl || !job_->follows_a_failure())
+  if (backend_ != BackendKind::kNccl) return false;
+  if (!job_->follows_a_failure()) {
+    nccl_->Confirm();
     return false;
+  }
   PARDEV_RETURN_IF_ERROR(job_->Meet("the check of NCCL"));
   const bool in_step = job_->calls_given_up() == calls_given_up_;
   PARDEV_ASSIGN_OR_RETURN(
       const bool is_usable,
       mpi::AllHaveId(*job_, in_step ? nccl_->UsableId() : std::nullopt));
   if (is_usable) return false;
+  PARDEV_ASSIGN_OR_RETURN(
+      const uint64_t first_unfinished,
+      mpi::FirstUnfinishedOfAll(*job_, nccl_->FirstUnfinished()));
+  nccl_->Abort(first_unfinished);
   PARDEV_ASSIGN_OR_RETURN(const NcclId id, mpi::ShareNewId(*job_));
   calls_given_up_ = job_->calls_given_up();
   nccl_->Connect(id, *job_, timeout);

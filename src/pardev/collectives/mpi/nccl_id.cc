@@ -1,6 +1,8 @@
 #include "pardev/collectives/mpi/nccl_id.h"
 
 #include <algorithm>
+#include <cstdint>
+#include <cstring>
 #include <optional>
 
 #include "absl/status/statusor.h"
@@ -25,6 +27,22 @@ absl::StatusOr<bool> AllHaveId(Job& job, const std::optional<NcclId>& id) {
       return false;
   }
   return id.has_value();
+}
+
+absl::StatusOr<uint64_t> FirstUnfinishedOfAll(Job& job, uint64_t own) {
+  const Census& census = job.census();
+  Carrier carrier(job);
+  carrier.out().Lay(census.processes(), [](int) { return sizeof(uint64_t); });
+  std::memcpy(carrier.out()[census.index()], &own, sizeof(own));
+  PARDEV_RETURN_IF_ERROR(job.Meet("the count of NCCL's calls"));
+  PARDEV_RETURN_IF_ERROR(carrier.AllGather());
+  uint64_t first = own;
+  for (int process = 0; process < census.processes(); ++process) {
+    uint64_t theirs = 0;
+    std::memcpy(&theirs, carrier.out()[process], sizeof(theirs));
+    first = std::min(first, theirs);
+  }
+  return first;
 }
 
 absl::StatusOr<NcclId> ShareNewId(Job& job) {

@@ -3,6 +3,7 @@
 #ifndef PARDEV_COLLECTIVES_MPI_NCCL_ID_H_
 #define PARDEV_COLLECTIVES_MPI_NCCL_ID_H_
 
+#include <cstdint>
 #include <optional>
 
 #include "absl/status/statusor.h"
@@ -11,10 +12,13 @@
 
 namespace pardev::internal::mpi {
 
-// Both block, and every process calls them at the same point of a round.
+// All block, and every process calls them at the same point of a round.
 
 // Whether every process passes the same id. The processes must just have met.
 absl::StatusOr<bool> AllHaveId(Job& job, const std::optional<NcclId>& id);
+
+// The least of the processes' values.
+absl::StatusOr<uint64_t> FirstUnfinishedOfAll(Job& job, uint64_t own);
 
 // An id that the first process makes.
 absl::StatusOr<NcclId> ShareNewId(Job& job);

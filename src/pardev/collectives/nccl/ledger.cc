@@ -1,5 +1,7 @@
 #include "pardev/collectives/nccl/ledger.h"
 
+#include <algorithm>
+#include <cstddef>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -15,6 +17,12 @@
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal::nccl {
+namespace {
+
+// Far more calls than any rank's host can run ahead of its GPU.
+constexpr size_t kMaxUnconfirmed = 2048;
+
+}  // namespace
 
 Ledger::Ledger(std::vector<std::string> labels)
     : labels_(std::move(labels)), accounts_(labels_.size()) {}
@@ -28,7 +36,7 @@ bool Ledger::Serve(std::shared_ptr<Group> group) {
 
 absl::Status Ledger::Open(int account, cuda::Stream& stream,
                           cuda::Stream::Position position,
-                          const Deadline& deadline) {
+                          const Deadline& deadline, Kind kind) {
   Account& mine = accounts_[account];
   std::unique_lock lock(mine.mutex);
   if (failing_.load()) {
@@ -40,8 +48,10 @@ absl::Status Ledger::Open(int account, cuda::Stream& stream,
     stream.AddMonitor(weak_from_this());
     mine.monitored = shared;
   }
-  mine.work.push_back({std::move(shared), position, deadline});
+  mine.step = (mine.step | 1) + (kind == Kind::kCollective ? 1 : 0);
+  mine.work.push_back({std::move(shared), position, mine.step, deadline});
   mine.busy.store(true);
+  mine.Remember(mine.work.back());
   return absl::OkStatus();
 }
 
@@ -59,7 +69,11 @@ absl::StatusOr<cuda::Mark> Ledger::Close(int account, cuda::Stream& stream) {
   {
     Account& mine = accounts_[account];
     const std::scoped_lock lock(mine.mutex);
-    if (!mine.work.empty()) mine.work.back().end = *end;
+    if (!mine.work.empty()) {
+      mine.work.back().end = *end;
+      // The account's thread has not heard of work that needed no NCCL.
+      if (mine.work.back().start == nullptr) mine.notifier.NotifyAll();
+    }
   }
   PARDEV_RETURN_IF_ERROR(status());
   return end;
@@ -74,6 +88,15 @@ absl::Status Ledger::Account::DropEnded() {
   }
   busy.store(!work.empty());
   return absl::OkStatus();
+}
+
+void Ledger::Account::Remember(const Work& newest) {
+  for (auto old = unconfirmed.rbegin();
+       old != unconfirmed.rend() && old->step == newest.step; ++old) {
+    if (old->stream.lock() == newest.stream) return;
+  }
+  if (unconfirmed.size() == kMaxUnconfirmed) unconfirmed.pop_front();
+  unconfirmed.push_back({newest.stream, newest.since, newest.step});
 }
 
 void Ledger::Review(int account) {
@@ -106,6 +129,7 @@ absl::Status Ledger::Fail(const absl::Status& error) {
     const std::scoped_lock account_lock(account.mutex);
     account.DropEnded().IgnoreError();  // What has ended by now is good.
     for (const Work& work : account.work) work.stream->Fail(error, work.since);
+    if (!account.work.empty()) account.aborted_from = account.work.front().step;
     account.work.clear();
     account.busy.store(false);
   }
@@ -118,6 +142,40 @@ absl::Status Ledger::status() const {
   if (!failing_.load()) return absl::OkStatus();
   const std::scoped_lock lock(mutex_);
   return cause_;
+}
+
+Ledger::Step Ledger::FirstUnfinished() {
+  Step first = kNoStep;
+  for (Account& account : accounts_) {
+    const std::scoped_lock lock(account.mutex);
+    account.DropEnded().IgnoreError();
+    first = std::min(first, account.work.empty() ? account.aborted_from
+                                                 : account.work.front().step);
+  }
+  return first;
+}
+
+void Ledger::FailFrom(Step step, const absl::Status& error) {
+  const absl::Status cause = Fail(error);
+  for (Account& account : accounts_) {
+    const std::scoped_lock lock(account.mutex);
+    for (const Trace& trace : account.unconfirmed) {
+      const std::shared_ptr<cuda::Stream> stream = trace.stream.lock();
+      // A stream that has recovered from this very failure stays recovered.
+      if (trace.step >= step && stream != nullptr &&
+          stream->StatusAt(trace.since).ok()) {
+        stream->Fail(cause, trace.since);
+      }
+    }
+    account.unconfirmed.clear();
+  }
+}
+
+void Ledger::Confirm() {
+  for (Account& account : accounts_) {
+    const std::scoped_lock lock(account.mutex);
+    account.unconfirmed.clear();
+  }
 }
 
 bool Ledger::IsSettled() {

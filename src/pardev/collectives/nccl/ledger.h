@@ -23,10 +23,18 @@ namespace pardev::internal::nccl {
 //
 // An aborted NCCL kernel ends as if it had succeeded, and may feed garbage to
 // its peers. So every stream with unfinished work is told before failed()
-// turns true, and no rank aborts before that.
+// turns true, and no rank aborts before that. Other processes cannot be told in
+// time, so recent work is remembered, to be declared garbage afterwards.
 class Ledger final : public cuda::StreamMonitor,
                      public std::enable_shared_from_this<Ledger> {
  public:
+  // Orders the calls of all ranks, in any process. Each collective has a step
+  // of its own, and the transfers between two collectives share one.
+  using Step = uint64_t;
+  static constexpr Step kNoStep = ~Step{0};
+
+  enum class Kind : uint8_t { kCollective, kTransfer };
+
   // One label per account, which is a rank of this process.
   explicit Ledger(std::vector<std::string> labels);
 
@@ -42,7 +50,8 @@ class Ledger final : public cuda::StreamMonitor,
   // each account. It counts as written at `position`. The deadline's time runs
   // once the account's earlier work has ended. Close returns the work's end.
   absl::Status Open(int account, cuda::Stream& stream,
-                    cuda::Stream::Position position, const Deadline& deadline);
+                    cuda::Stream::Position position, const Deadline& deadline,
+                    Kind kind = Kind::kCollective);
   absl::StatusOr<cuda::Mark> Close(int account, cuda::Stream& stream);
 
   // Says where the open work starts, unless an earlier call has.
@@ -60,6 +69,16 @@ class Ledger final : public cuda::StreamMonitor,
   bool failed() const { return failed_.load(); }
   absl::Status status() const;
 
+  // The first step with work that has not ended, or had not when this failed.
+  Step FirstUnfinished();
+
+  // Fails, and takes the work from `step` on for garbage even if it has ended.
+  void FailFrom(Step step, const absl::Status& error);
+
+  // Puts the work so far out of FailFrom's reach: it has ended in all
+  // processes.
+  void Confirm();
+
   // The accounts' threads watch the work, whether or not anyone waits for it.
   absl::Status Poll() override { return absl::OkStatus(); }
   void OnTimeout(const absl::Status& error) override;
@@ -69,19 +88,31 @@ class Ledger final : public cuda::StreamMonitor,
   struct Work {
     std::shared_ptr<cuda::Stream> stream;
     cuda::Stream::Position since;
+    Step step;
     Deadline deadline;
     cuda::Mark start = nullptr;
     cuda::Mark end = nullptr;  // Null until Close.
   };
 
+  // Where a step begins on a stream.
+  struct Trace {
+    std::weak_ptr<cuda::Stream> stream;
+    cuda::Stream::Position since;
+    Step step;
+  };
+
   struct alignas(kCacheAlignment) Account {
-    // Needs the mutex.
+    // These need the mutex.
     absl::Status DropEnded();
+    void Remember(const Work& newest);
 
     // Fail needs it, so it is never held during a call that could block.
     std::mutex mutex;
     std::deque<Work> work;  // Oldest first.
     uint64_t ended = 0;     // Since the last review.
+    Step step = 0;          // Of the newest work. Odd for transfers.
+    Step aborted_from = kNoStep;
+    std::deque<Trace> unconfirmed;  // Oldest first.
     std::weak_ptr<cuda::Stream> monitored;
     std::atomic<bool> busy = false;
     Notifier notifier;

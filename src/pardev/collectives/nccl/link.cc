@@ -131,6 +131,9 @@ class Link::Owner {
 
   absl::Status Connect() {
     PARDEV_RETURN_IF_ERROR(cuda::MakeCurrent(config.gpu));
+    // Before the ranks meet in NCCL. Later, an allocation could wait for a
+    // peer's trial, which waits for this rank's.
+    if (config.size > 1) PARDEV_RETURN_IF_ERROR(PrepareTrial());
     ncclConfig_t options = NCCL_CONFIG_INITIALIZER;
     options.blocking = 0;
     // Longer than a short call may wait, or it might never get to the end.
@@ -147,14 +150,17 @@ class Link::Owner {
     return config.size == 1 ? absl::OkStatus() : RunTrial(interrupt);
   }
 
-  // Nobody reads the result, so the ledger need not know of it. It ends only
-  // once every rank has launched it, and so has claimed the turn.
-  absl::Status RunTrial(Interrupt interrupt) {
+  absl::Status PrepareTrial() {
     PARDEV_ASSIGN_OR_RETURN(trial_stream_, cuda::Stream::Create(config.gpu));
     PARDEV_ASSIGN_OR_RETURN(trial_byte_,
                             cuda::Buffer::Allocate(*trial_stream_, 1));
+    return cuda::Fill(*trial_stream_, trial_byte_.get(), 0, 1);
+  }
+
+  // Nobody reads the result, so the ledger need not know of it. It ends only
+  // once every rank has launched it, and so has claimed the turn.
+  absl::Status RunTrial(Interrupt interrupt) {
     void* const byte = trial_byte_.get();
-    PARDEV_RETURN_IF_ERROR(cuda::Fill(*trial_stream_, byte, 0, 1));
     std::optional<Turn::Claim> claim;
     if (config.turn != nullptr) {
       PARDEV_RETURN_IF_ERROR(claim.emplace(*config.turn).Await(interrupt));
@@ -189,17 +195,18 @@ class Link::Owner {
   // Returns OK when it is time to close.
   absl::Status Serve() {
     Enter(Stage::kIdle);
+    bool is_watching = false;
     const auto needed = [&] {
       return stage.load() == Stage::kEnqueuing || closing.load() ||
-             ledger().failed();
+             ledger().failed() ||
+             (!is_watching && ledger().IsBusy(config.account));
     };
     Clock::time_point reviewed = Clock::now();
     bool just_served = false;
     while (true) {
+      is_watching = ledger().IsBusy(config.account);
       requests().Wait(needed,
-                      ledger().IsBusy(config.account)
-                          ? kPollInterval
-                          : absl::InfiniteDuration(),
+                      is_watching ? kPollInterval : absl::InfiniteDuration(),
                       /*may_spin=*/just_served);
       PARDEV_RETURN_IF_ERROR(ledger().status());
       just_served = stage.load() == Stage::kEnqueuing;
@@ -228,9 +235,15 @@ class Link::Owner {
   absl::Status Finalize() {
     Deadline deadline =
         Deadline::ForPeers(nullptr, teardown_limit, "shutting down");
-    PARDEV_RETURN_IF_ERROR(Settle(nccl().finalize(communicator_),
-                                  "shutting down",
-                                  [&] { return deadline.Check(label()); }));
+    const auto interrupt = [&] { return deadline.Check(label()); };
+    PARDEV_RETURN_IF_ERROR(
+        Settle(nccl().finalize(communicator_), "shutting down", interrupt));
+    // NCCL frees memory here, which would deadlock with a call that another
+    // communicator has launched on only some of its GPUs.
+    std::optional<Turn::Claim> claim;
+    if (config.turn != nullptr) {
+      PARDEV_RETURN_IF_ERROR(claim.emplace(*config.turn).Await(interrupt));
+    }
     nccl().destroy(std::exchange(communicator_, nullptr));
     return absl::OkStatus();
   }

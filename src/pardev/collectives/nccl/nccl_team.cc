@@ -10,6 +10,7 @@
 #include <atomic>
 #include <bit>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -109,13 +110,13 @@ class Clique {
 
   // A rank's work is enqueued between these two, under one claim.
   absl::Status Open(int rank, const Turn::Claim& claim,
-                    const Deadline& deadline) {
+                    const Deadline& deadline, Ledger::Kind kind) {
     Deadline waiting = deadline;
     PARDEV_RETURN_IF_ERROR(
         claim.Await([&] { return waiting.Check(ledger_->label(rank)); }));
     const StreamUse& mine = uses_[rank];
     PARDEV_RETURN_IF_ERROR(claim.Follow(mine.stream()));
-    return ledger_->Open(rank, mine.stream(), mine.position(), deadline);
+    return ledger_->Open(rank, mine.stream(), mine.position(), deadline, kind);
   }
 
   absl::Status Close(int rank, const Turn::Claim& claim) {
@@ -135,8 +136,9 @@ class Clique {
     cuda::Stream& stream = uses_[to].stream();
     const std::scoped_lock lock(mutex_);
     const Turn::Claim claim(*turn_);
-    PARDEV_RETURN_IF_ERROR(Open(from, claim, deadline));
-    PARDEV_RETURN_IF_ERROR(Open(to, claim, deadline));
+    PARDEV_RETURN_IF_ERROR(
+        Open(from, claim, deadline, Ledger::Kind::kTransfer));
+    PARDEV_RETURN_IF_ERROR(Open(to, claim, deadline, Ledger::Kind::kTransfer));
     uses_[to].DependOn(uses_[from]);
     cuda::CommitUse(stream, receive.output, uses_[to].position());
     // NCCL connects two ranks on first use, so each end may wait for the other.
@@ -212,7 +214,8 @@ class TeamBackend final : public Backend {
     Commit([&] {
       const Deadline deadline = Deadline::ForWork(group_, timeout(), call);
       PARDEV_RETURN_IF_ERROR(
-          clique_->Open(rank_, claim.emplace(clique_->turn()), deadline));
+          clique_->Open(rank_, claim.emplace(clique_->turn()), deadline,
+                        Ledger::Kind::kCollective));
       use().DependOn(clique_->use((rank_ + 1) % meeting.size()));
       cuda::CommitUse(use().stream(), WrittenBy(call), use().position());
       PARDEV_RETURN_IF_ERROR(
@@ -300,7 +303,8 @@ class TeamBackend final : public Backend {
       const Deadline deadline = Deadline::ForWork(
           group_, timeout(), receive != nullptr ? *receive : *send);
       const Turn::Claim claim(clique_->turn());
-      PARDEV_RETURN_IF_ERROR(clique_->Open(rank_, claim, deadline));
+      PARDEV_RETURN_IF_ERROR(
+          clique_->Open(rank_, claim, deadline, Ledger::Kind::kTransfer));
       cuda::CommitUse(use().stream(), output, use().position());
       PARDEV_RETURN_IF_ERROR(
           clique_->link(rank_).Enqueue(operations, use().stream(), deadline));
@@ -361,15 +365,26 @@ class Maker final : public NcclTeamMaker {
     return clique_->membership()->id;
   }
 
+  uint64_t FirstUnfinished() override {
+    return clique_ == nullptr ? Ledger::kNoStep
+                              : clique_->ledger().FirstUnfinished();
+  }
+
+  void Confirm() override {
+    if (clique_ != nullptr) clique_->ledger().Confirm();
+  }
+
+  void Abort(uint64_t first_unfinished) override {
+    if (clique_ == nullptr) return;
+    clique_->ledger().FailFrom(
+        first_unfinished,
+        absl::UnavailableError(
+            "NCCL was aborted, since an execution failed with its work under "
+            "way in some process"));
+  }
+
   void Connect(const NcclId& id, const mpi::Job& job,
                absl::Duration timeout) override {
-    if (clique_ != nullptr) {
-      clique_->ledger()
-          .Fail(absl::UnavailableError(
-              "NCCL was aborted, since an execution failed with its work under "
-              "way in some process"))
-          .IgnoreError();
-    }
     const mpi::Census& census = job.census();
     clique_ = std::make_shared<Clique>(
         gpus_, LabelsOf(census.roster(), census.first_rank(), gpus_.size()),

@@ -60,8 +60,20 @@ class NcclTeamMaker {
   // The id of the communicators, if they can still be used.
   virtual std::optional<NcclId> UsableId() const = 0;
 
-  // Aborts the communicators, and starts to make new ones for later teams. Does
-  // not block, and a failure shows in those teams.
+  // The first call that has not ended here, or had not when NCCL was aborted,
+  // as a number that all processes share. The largest if there is none.
+  virtual uint64_t FirstUnfinished() = 0;
+
+  // Says that the calls so far have ended in all processes.
+  virtual void Confirm() = 0;
+
+  // Aborts the communicators. Another process's abort may have fed garbage to
+  // the calls from `first_unfinished` on, so those fail even if they have
+  // ended.
+  virtual void Abort(uint64_t first_unfinished) = 0;
+
+  // Starts to make new communicators for later teams, after an Abort. Does not
+  // block, and a failure shows in those teams.
   virtual void Connect(const NcclId& id, const mpi::Job& job,
                        absl::Duration timeout) = 0;
 
