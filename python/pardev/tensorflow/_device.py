@@ -140,10 +140,10 @@ class ParallelDevice:
             _patches.install()
             remote = [c for c in self.components if not c.startswith(f"{host}/")]
             self._group = _ops.Group(self.name, registration, remote)
+            _devices.append(self)
         self._name = self.name  # As TensorFlow's class has it.
         # Lets tf.function see whether a variable that it created has its value.
         parallel_device._all_parallel_devices[self.name] = self
-        _devices.append(self)
         for line in registration.warnings:
             warnings.warn(line, RuntimeWarning, stacklevel=2)
 
@@ -203,9 +203,21 @@ class ParallelDevice:
             return self._group.pack(list(tensors))
         with tf.device(None):
             values = _read_variables(list(tensors))
-        return tf.nest.map_structure(
-            lambda *parts: self._group.pack([*parts]), *values, expand_composites=True
-        )
+        return tf.nest.map_structure(self._pack_one, *values)
+
+    def _pack_one(self, *parts: Any) -> Any:
+        if all(isinstance(part, tf.Tensor) for part in parts):
+            return self._group.pack([*parts])
+        # A composite, such as a ragged tensor, whose shapes may differ.
+        first, *others = map(tf.type_spec_from_value, parts)
+        spec = first.most_specific_common_supertype(others)
+        if spec is None:
+            raise ValueError(
+                f"cannot pack different kinds of value: {[first, *others]}"
+            )
+        pieces = [tf.nest.flatten(part, expand_composites=True) for part in parts]
+        packed = [self._group.pack([*piece]) for piece in zip(*pieces, strict=True)]
+        return tf.nest.pack_sequence_as(spec, packed, expand_composites=True)
 
     def unpack(self, parallel_tensor: Nest) -> list[Nest]:
         """Returns one tensor, or nest, per component, without a copy.

@@ -92,23 +92,26 @@ def _train_step(device: ParallelDevice, model: Any, step: Step, batch: Any) -> A
         def apply(method: Callable[..., Any], grads: Any, *args: Any, **kw: Any) -> Any:
             return method(device.average_gradients(list(grads), count), *args, **kw)
 
-        _wrap(model.optimizer, "apply", apply)
-        try:
-            logs = step(share)
-        finally:
-            del model.optimizer.apply
         # Such as the moving statistics of batch normalization.
         statistics = [
-            weight
+            weight.value
             for layer in model._flatten_layers()
             if layer.trainable
             for weight in layer._non_trainable_variables
             if tf.as_dtype(weight.dtype).is_floating
         ]
+        before = [weight.read_value() for weight in statistics]
+        _wrap(model.optimizer, "apply", apply)
+        try:
+            logs = step(share)
+        finally:
+            del model.optimizer.apply
         if statistics:
-            means = device.average_gradients([w.value for w in statistics], count)
-            for weight, mean in zip(statistics, means, strict=True):
-                weight.assign(mean)
+            # Averaging the changes leaves the constant ones exactly as they are.
+            changes = [new - old for new, old in zip(statistics, before, strict=True)]
+            means = device.average_gradients(changes, count)
+            for weight, old, mean in zip(statistics, before, means, strict=True):
+                weight.assign(old + mean)
         return logs
 
     return _sharded_step(device, model, train, batch)

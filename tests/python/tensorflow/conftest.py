@@ -90,6 +90,7 @@ def run_program(tmp_path):
             check=False,
         )
         assert result.returncode == 0, result.stdout + result.stderr
+        assert "leaked" not in result.stderr
         return result.stdout
 
     return run

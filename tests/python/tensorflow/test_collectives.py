@@ -270,7 +270,7 @@ def stall(device, started=lambda: None):
 
 
 def test_a_timeout(make):
-    device = make(["CPU:0", "CPU:1"], timeout=2)
+    device = make(["CPU:0", "CPU:1"], timeout=3)
     with pytest.raises(tf.errors.DeadlineExceededError, match=r"rank 1 \(CPU:1\)"):
         stall(device)
     assert_recovered(device)

@@ -10,6 +10,7 @@ EXAMPLE = ROOT / "examples/tensorflow_host/keras_cnn.py"
 
 REMOTE = """
     import socket
+    import threading
     import pytest
     import tensorflow as tf
     from pardev.tensorflow import ParallelDevice
@@ -35,9 +36,11 @@ REMOTE = """
     with device:
         variable = tf.Variable(20.0)
         variable.assign_add(change)
-        for _ in range(100):
+        for i in range(100):
             expect(change * change, 9, 4)
-        expect(tf.function(lambda x: x + variable)(change), 26, 16)
+            expect(change + i, 3 + i, i - 2)  # A new constant, sent just before.
+        for _ in range(30):  # Each a new function, sent just before.
+            expect(tf.function(lambda x: x + variable, autograph=False)(change), 26, 16)
     expect(variable, 23, 18)
     assert "task:1" in str(change)
     expect(device.all_reduce(change), 1, 1)
@@ -45,6 +48,25 @@ REMOTE = """
         tf.function(device.all_reduce)(change)
     with pytest.raises(tf.errors.InvalidArgumentError, match="task:1"):
         tf.debugging.check_numerics(tf.sqrt(change), "a negative root")
+    expect(change + 1, 4, -1)
+
+    @tf.function
+    def spin(x):
+        while x < 0:
+            x *= 1
+        return x
+
+    def keep_cancelling():
+        while not stopped.wait(1):
+            device.cancel()
+
+    stopped = threading.Event()
+    canceller = threading.Thread(target=keep_cancelling, daemon=True)
+    canceller.start()
+    with pytest.raises(tf.errors.CancelledError):
+        spin(change)
+    stopped.set()
+    canceller.join()
     expect(change + 1, 4, -1)
     print("done")
 """

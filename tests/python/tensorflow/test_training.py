@@ -21,6 +21,12 @@ def test_equal_components_read_as_one(device):
             device.of(*pair).numpy()
 
 
+def test_a_copy_goes_where_it_is_sent(device):
+    pair = device.of(1.0, 1.0)
+    with tf.device("CPU:3"):
+        assert tf.identity(pair).backing_device.endswith("CPU:3")
+
+
 def test_ordinary_inputs_are_mirrored(device):
     device.expect(device.device_ids + tf.constant(10), 10, 11)
 
@@ -76,6 +82,11 @@ def test_split(three, source):
         shards = split(batch)
     assert three.values(shards["x"]) == [[[0, 1], [2, 3]], [[4, 5]], [[6, 7]]]
     assert three.values(shards["y"][0]) == [[0, 1], [2], [3]]
+
+
+def test_split_a_ragged_batch(device):
+    shards = device.unpack(device.split(tf.ragged.constant([[1], [2, 3], [4]])))
+    assert [shard.to_list() for shard in shards] == [[[1], [2, 3]], [[4]]]
 
 
 def test_split_refuses_what_is_no_batch(device):
@@ -227,6 +238,7 @@ def test_fit_in_the_scope_with_dropout_and_statistics(device, tmp_path):
         device.distribute(model)
         model.fit(X, Y, batch_size=4, verbose=0)
         assert device.drifted_variables([model, model.optimizer]) == []
+        assert np.abs(model.layers[1].moving_mean.numpy()).max() > 0
         left, right = device.values(model.layers[2](tf.ones([64]), training=True))
     assert left != right
 

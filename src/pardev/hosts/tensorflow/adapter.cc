@@ -29,6 +29,7 @@
 #include "pardev/hosts/tensorflow/op_traits.h"
 #include "pardev/hosts/tensorflow/parallel_handle.h"
 #include "pardev/hosts/tensorflow/proto_message.h"
+#include "pardev/parallel_device/host_values.h"
 #include "pardev/parallel_device/local_op.h"
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/parallel_tensor.h"
@@ -92,8 +93,9 @@ class Adapter {
           Hooks hooks)
       : context_(context), device_(std::move(device)), hooks_(hooks) {
     for (const std::shared_ptr<Device>& replica : device_->replica_devices()) {
-      lanes_.push_back(
-          std::make_unique<Lane>(std::static_pointer_cast<Component>(replica)));
+      auto component = std::static_pointer_cast<Component>(replica);
+      has_remote_ |= component->remote();
+      lanes_.push_back(std::make_unique<Lane>(std::move(component)));
     }
   }
 
@@ -120,8 +122,13 @@ class Adapter {
     const Tensor& tensor = FromHandle(handle);
     if (strict() && device_->size() > 1) return tensor->spec().status();
     PARDEV_ASSIGN_OR_RETURN(const Tensor value, CommonValue(tensor));
-    // TensorFlow moves it on from there if it has to.
-    return Share(ComponentTensor::Of(value).handle());
+    TFE_TensorHandle* const first = ComponentTensor::Of(value).handle();
+    if (IsResource(first)) return Share(first);
+    // Under soft placement `target` may name no device. TensorFlow then picks
+    // one, and moves the value there itself.
+    Handle moved(api.TFE_TensorHandleCopyToDevice(first, context_, target,
+                                                  CallStatus().get()));
+    return moved != nullptr ? std::move(moved) : Share(first);
   }
 
   absl::Status Execute(const TFE_Op* op, int* count,
@@ -140,6 +147,7 @@ class Adapter {
   }
 
   absl::StatusOr<const OpTraits*> TraitsOf(const char* name);
+  absl::Status AwaitStreams();
   absl::StatusOr<Tensors> Route(const Request& request, const OpTraits& traits,
                                 Inputs inputs);
   absl::StatusOr<Tensor> Mirror(TFE_TensorHandle* handle);
@@ -159,6 +167,7 @@ class Adapter {
   const std::shared_ptr<ParallelDevice> device_;
   const Hooks hooks_;
   std::vector<std::unique_ptr<Lane>> lanes_;  // By local rank.
+  bool has_remote_ = false;
 
   std::mutex mutex_;
   std::unordered_map<std::string, OpTraits> traits_;  // Guarded by mutex_.
@@ -182,7 +191,8 @@ absl::Status Adapter::Execute(const TFE_Op* op, int* count,
   }
   PARDEV_ASSIGN_OR_RETURN(const OpTraits* traits, TraitsOf(name));
 
-  const SynchronousScope scope(context_);
+  // A replica's request to a worker would overtake those still being streamed.
+  const SynchronousScope scope(context_, has_remote_);
   PARDEV_RETURN_IF_ERROR(scope.AwaitEarlierOps());
   PARDEV_ASSIGN_OR_RETURN(Tensors results,
                           Route({name, api.TFE_OpGetAttrs(op), *count,
@@ -209,9 +219,22 @@ absl::StatusOr<const OpTraits*> Adapter::TraitsOf(const char* name) {
   auto found = traits_.find(name);
   if (found == traits_.end()) {
     PARDEV_ASSIGN_OR_RETURN(OpTraits traits, DescribeOp(context_, name));
+    if (traits.may_block) PARDEV_RETURN_IF_ERROR(AwaitStreams());
     found = traits_.emplace(name, std::move(traits)).first;
   }
   return &found->second;
+}
+
+// TensorFlow streams a new function to its workers, and nothing waits for that.
+// So this streams a tensor after it, and waits for the tensor.
+absl::Status Adapter::AwaitStreams() {
+  for (size_t i = 0; i < lanes_.size(); ++i) {
+    if (!ComponentAt(i).remote()) continue;
+    PARDEV_ASSIGN_OR_RETURN(const Tensor marker,
+                            MakeScalar(ComponentAt(i), 0.0F));
+    PARDEV_RETURN_IF_ERROR(marker->shape().status());
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Tensors> Adapter::Route(const Request& request,
@@ -394,7 +417,7 @@ absl::StatusOr<Tensors> Adapter::RunCollective(Request request, Inputs inputs) {
   if (!inputs.empty() && IsResource(inputs.back())) inputs.remove_suffix(1);
   request.may_block = spans_processes();
   return Launch(request, inputs, [&](Replica& replica, auto components) {
-    const SynchronousScope scope(context_);
+    const SynchronousScope scope(context_, has_remote_);
     return collective.Run(replica, components);
   });
 }

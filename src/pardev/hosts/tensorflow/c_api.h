@@ -187,6 +187,7 @@ struct HandleCallbacks {
 
 struct Api {
 #define PARDEV_DECLARE(result, name, ...) result (*name)(__VA_ARGS__);
+  // NOLINTNEXTLINE(readability-identifier-naming): TensorFlow's own names.
   PARDEV_TENSORFLOW_FUNCTIONS(PARDEV_DECLARE)
 #undef PARDEV_DECLARE
 };
