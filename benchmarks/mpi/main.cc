@@ -116,8 +116,9 @@ absl::Status Run(size_t largest) {
     std::printf("# processes %d\n", world.size());
     std::printf("# bytes mpi_us pardev_us ratio extra_small_collectives\n");
   }
-  for (const size_t bytes : {8, 128, 1 << 10, 8 << 10, 64 << 10, 256 << 10,
-                             1 << 20, 4 << 20, 16 << 20, 128 << 20}) {
+  for (const size_t bytes :
+       {8, 128, 1 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20,
+        4 << 20, 16 << 20, 128 << 20}) {
     if (bytes <= largest) PARDEV_RETURN_IF_ERROR(Compare(*ends[0], bytes));
   }
   return TimeExecution(world);

@@ -31,12 +31,15 @@ const Message* Ballot::FindEarly(uint64_t round, uint64_t number) const {
 }
 
 void Ballot::Cast(MessagePtr vote) {
-  std::swap(own_, vote);
-  own_->header.source = wire_.index();
+  vote->header.source = wire_.index();
+  const size_t enclosed = vote->enclosure_size();
+  vote->SetEnclosureSize(0);
+  MessagePtr previous = std::exchange(own_, wire_.Copy(*vote));
+  vote->SetEnclosureSize(enclosed);
   step_ = 0;
-  BeginStep();
+  BeginStep(std::move(vote));
   // Only now, while the votes travel.
-  if (vote != nullptr) wire_.Recycle(std::move(vote));
+  if (previous != nullptr) wire_.Recycle(std::move(previous));
   counted_.resize(wire_.distances().size());
   for (MessagePtr& old : counted_) {
     if (old != nullptr) wire_.Recycle(std::move(old));
@@ -47,11 +50,12 @@ size_t Ballot::EndOfStep() const {
   return std::min(step_ + kRadix - 1, wire_.distances().size());
 }
 
-void Ballot::BeginStep() {
+void Ballot::BeginStep(MessagePtr vote) {
   missing_ = EndOfStep() - step_;
-  for (size_t i = step_; i < EndOfStep(); ++i) {
-    wire_.Send(wire_.Ahead(wire_.distances()[i]), *own_);
+  for (size_t i = step_ + 1; i < EndOfStep(); ++i) {
+    wire_.Send(wire_.Ahead(wire_.distances()[i]), *vote);
   }
+  wire_.Send(wire_.Ahead(wire_.distances()[step_]), std::move(vote));
 }
 
 MessagePtr Ballot::Take(int process) {
@@ -86,7 +90,7 @@ absl::StatusOr<bool> Ballot::Count() {
     }
     if (missing_ != 0) return false;
     step_ = EndOfStep();
-    BeginStep();
+    if (step_ < wire_.distances().size()) BeginStep(wire_.Copy(*own_));
   }
   return wire_.HasSentVotes();
 }

@@ -40,7 +40,8 @@ class Ballot {
   // error if it never will be.
   absl::StatusOr<bool> Count();
 
-  // The vote last cast. Once agreed, its value is the largest of all processes.
+  // The vote last cast, less its enclosure. Once agreed, its value is the
+  // largest of all processes.
   const Message& own() const { return *own_; }
 
   // What `process` sent with its vote, if there are at most kRadix processes.
@@ -49,7 +50,7 @@ class Ballot {
 
  private:
   size_t EndOfStep() const;
-  void BeginStep();
+  void BeginStep(MessagePtr vote);
   MessagePtr Take(int process);
   absl::Status Compare(const Message& vote) const;
 

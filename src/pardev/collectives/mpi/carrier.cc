@@ -20,6 +20,28 @@
 #include "pardev/device_thread/notifier.h"
 
 namespace pardev::internal::mpi {
+namespace {
+
+// The messages in which bytes go to one process. Within a host, MPI copies a
+// short one through shared memory, which for a few of them is faster than the
+// handshake and the system call of a long one.
+struct Fragments {
+  static constexpr int kShort = 3968;
+
+  Fragments(int total, bool on_one_host)
+      : bytes(total),
+        step(on_one_host && total <= kShort * Job::kMaxRequests / 2 ? kShort
+                                                                    : total),
+        count(total == 0 ? 0 : ((total - 1) / step) + 1) {}
+
+  int SizeOf(int index) const { return std::min(step, bytes - (index * step)); }
+
+  int bytes;
+  int step;
+  int count;
+};
+
+}  // namespace
 
 // On one host a piece should stay in the cache. A network needs long messages.
 size_t PieceBytes(const Census& census) {
@@ -70,13 +92,22 @@ absl::Status Carrier::Perform(int requests,
 // Between two processes every collective is this, which MPI starts far sooner.
 absl::Status Carrier::Swap(const Parts& from, int part, Parts& to) {
   const int other = 1 - index_;
-  return Perform(2, [&](Handle channel, Handle* requests) {
-    const int result = mpi_.irecv(to[other], to.counts_[other], mpi_.byte,
-                                  other, 0, channel, &requests[0]);
-    if (result != 0) return result;
-    return mpi_.isend(from[part], from.counts_[part], mpi_.byte, other, 0,
-                      channel, &requests[1]);
-  });
+  const bool on_one_host = job_.census().on_one_host();
+  const Fragments incoming(to.counts_[other], on_one_host);
+  const Fragments outgoing(from.counts_[part], on_one_host);
+  const auto start = [&](Handle channel, Handle* request) {
+    int result = 0;
+    for (int i = 0; i < outgoing.count && result == 0; ++i) {
+      result = mpi_.isend(from[part] + (i * outgoing.step), outgoing.SizeOf(i),
+                          mpi_.byte, other, 0, channel, request++);
+    }
+    for (int i = 0; i < incoming.count && result == 0; ++i) {
+      result = mpi_.irecv(to[other] + (i * incoming.step), incoming.SizeOf(i),
+                          mpi_.byte, other, 0, channel, request++);
+    }
+    return result;
+  };
+  return Perform(incoming.count + outgoing.count, start);
 }
 
 absl::Status Carrier::AllToAll() {

@@ -1,9 +1,9 @@
 #include "pardev/collectives/mpi/job.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <ctime>
 #include <memory>
 #include <optional>
 #include <string>
@@ -25,7 +25,6 @@
 #include "pardev/collectives/rendezvous.h"
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/fork_guard.h"
-#include "pardev/device_thread/notifier.h"
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal::mpi {
@@ -33,9 +32,6 @@ namespace {
 
 // How long a wait in a failed round goes on for a verdict, or for data.
 constexpr absl::Duration kGrace = absl::Milliseconds(500);
-
-// Far below kGrace, so that nobody votes for a call that others have given up.
-constexpr auto kCatchUpInterval = std::chrono::milliseconds(1);
 
 // How long a transfer waits before it looks for a cycle.
 constexpr absl::Duration kProbeDelay = absl::Milliseconds(20);
@@ -243,8 +239,11 @@ void Job::ReviewOffers() {
 // Before this process commits itself: says whether the round can go on.
 absl::Status Job::CatchUp() {
   if (session_.ended()) return Record(round_, Session::EndedError());
-  const Clock::time_point now = Clock::now();
-  if (now - caught_up_ > kCatchUpInterval) {
+  // This clock is cheap, and ticks far more often than kGrace. Within one tick
+  // nobody can have given this process up.
+  timespec now = {};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  if (now.tv_nsec != caught_up_.tv_nsec || now.tv_sec != caught_up_.tv_sec) {
     while (HandleMessage()) {
     }
     caught_up_ = now;
@@ -394,7 +393,7 @@ absl::Status Job::Perform(int requests,
   Lock lock = session_.Acquire();
   if (session_.ended()) return Record(round_, Session::EndedError());
   PARDEV_RETURN_IF_ERROR(RenewChannel(lock));
-  Handle handles[2] = {};
+  Handle handles[kMaxRequests] = {};
   const absl::Status started =
       library().Check(start(channel_->communicator, handles), "moving data");
   if (!started.ok()) return GiveUp(started);

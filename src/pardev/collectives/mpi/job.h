@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <ctime>
 #include <limits>
 #include <map>
 #include <memory>
@@ -24,7 +25,6 @@
 #include "pardev/collectives/mpi/roll_call.h"
 #include "pardev/collectives/mpi/session.h"
 #include "pardev/collectives/mpi/wire.h"
-#include "pardev/device_thread/notifier.h"
 
 namespace pardev::internal::mpi {
 
@@ -101,6 +101,7 @@ class Job {
   // After either: has `start` begin that many requests on a communicator, and
   // waits for them. `start` returns MPI's result. After an error, MPI may use
   // the requests' memory for ever.
+  static constexpr int kMaxRequests = 18;
   absl::Status Perform(int requests,
                        absl::FunctionRef<int(Handle, Handle*)> start);
 
@@ -166,7 +167,7 @@ class Job {
   Matcher matcher_;
   std::optional<RollCall> roll_call_;
   std::map<uint64_t, Failure> failures_;  // By round, from the current one on.
-  Clock::time_point caught_up_;
+  timespec caught_up_ = {};
 
   // Of the current round.
   uint64_t round_ = 0;

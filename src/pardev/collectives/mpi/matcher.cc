@@ -38,8 +38,7 @@ void Matcher::Post(int rank, const Call* send, const Call* receive,
                                       .to = call->peer,
                                       .type = MessageType::kOffer});
     offer->SetSignature(*call);
-    wire_.Send(census_.ProcessOf(call->peer), *offer);
-    wire_.Recycle(std::move(offer));
+    wire_.Send(census_.ProcessOf(call->peer), std::move(offer));
   }
 }
 

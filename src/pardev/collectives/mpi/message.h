@@ -56,6 +56,8 @@ class Message {
   void SetText(absl::string_view text, size_t limit = kEnclosureBytes);
   void SetEnclosureSize(size_t bytes) { enclosure_bytes_ = bytes; }
 
+  size_t enclosure_size() const { return enclosure_bytes_; }
+
   bool has_signature() const { return signature_words_ != 0; }
   // These refer to the message.
   Signature signature() const;

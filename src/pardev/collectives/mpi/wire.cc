@@ -47,17 +47,21 @@ MessagePtr Wire::Compose(const Message::Header& header) {
   return message;
 }
 
-void Wire::Send(int process, const Message& message) {
+MessagePtr Wire::Copy(const Message& message) {
+  MessagePtr copy = TakeSpare();
+  std::memcpy(static_cast<void*>(copy.get()), &message, message.size());
+  return copy;
+}
+
+void Wire::Send(int process, MessagePtr message) {
   if (!status_.ok() || left_[process]) return;
-  Sending& sending = sending_.emplace_back(Sending{TakeSpare()});
-  std::memcpy(static_cast<void*>(sending.message.get()), &message,
-              message.size());
+  const auto size = static_cast<int>(message->size());
+  Sending& sending = sending_.emplace_back(Sending{std::move(message)});
   sending.message->header.job = job_;
   sending.message->header.source = index_;
   status_ = library_.Check(
-      library_.isend(sending.message.get(), static_cast<int>(message.size()),
-                     library_.byte, process, kMessageTag, communicator_,
-                     &sending.request),
+      library_.isend(sending.message.get(), size, library_.byte, process,
+                     kMessageTag, communicator_, &sending.request),
       "sending a message");
 }
 
@@ -81,7 +85,6 @@ void Wire::RetireSends() {
 }
 
 MessagePtr Wire::Receive() {
-  if (!sending_.empty()) RetireSends();
   while (status_.ok()) {
     if (incoming_ == nullptr) {
       incoming_ = TakeSpare();
@@ -91,6 +94,9 @@ MessagePtr Wire::Receive() {
                                         kMessageTag, communicator_, &receive_),
                          "receiving a message");
     }
+    // Only now, since MPI would copy a message that came with no receive
+    // posted.
+    if (!sending_.empty()) RetireSends();
     if (!HasCompleted(receive_)) break;
     MessagePtr message = std::move(incoming_);
     if (message->header.job != job_) continue;

@@ -45,8 +45,12 @@ class Wire {
   MessagePtr Compose(const Message::Header& header);
   void Recycle(MessagePtr message) { spare_.push_back(std::move(message)); }
 
-  // Both copy `message`.
-  void Send(int process, const Message& message);
+  MessagePtr Copy(const Message& message);
+
+  void Send(int process, MessagePtr message);
+  void Send(int process, const Message& message) {
+    Send(process, Copy(message));
+  }
   void SendToNeighbours(const Message& message);
 
   // The next message, or null. Lets MPI make progress.
