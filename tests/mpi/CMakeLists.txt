@@ -1,6 +1,6 @@
 # Every process runs every test. This program initializes MPI itself.
 pardev_program(mpi_test
-  SOURCES checkpoint_test.cc conformance_test.cc failure_test.cc main.cc
+  SOURCES checkpoint_test.cc conformance_test.cc failure_test.cc main.cc random_test.cc
           training_test.cc
   LIBRARIES conformance_suite failure_suite training_classifier MPI::MPI_CXX
             GTest::gmock ZLIB::ZLIB)
@@ -25,15 +25,16 @@ function(pardev_mpi_suite name processes filter)
 endfunction()
 
 # These tests of the failure suite have their ranks share variables, or need a
-# replica to outrun its execution. SpanningTest has their counterparts.
+# replica to outrun its execution, as most of WaitingTest does. SpanningTest has
+# their counterparts.
 set(in_one_process "*InTurnFailsAnAssertion*:*ASkippedCall*:*ARealErrorOutranks*")
 foreach(processes 2 3)
-  pardev_mpi_suite(Failures ${processes} "*ErrorsTest*:SpanningTest*-${in_one_process}")
+  pardev_mpi_suite(Failures ${processes} "*ErrorsTest*:SpanningTest*:RandomTest*-${in_one_process}")
 endforeach()
 pardev_mpi_suite(Conformance 2 "*SweepTest*:*ValueTest*:AnyOrderTest*")
 pardev_mpi_suite(Conformance 3 "*SweepTest*:*ValueTest*:AnyOrderTest*-*Int32Counts*")
 # From four processes on MPI reduces, and from five on a vote takes two steps.
-pardev_mpi_suite(Many 5 "AnyOrderTest*:*EachRanksError*:*IsStopped*:*Racing*:*Drops*")
+pardev_mpi_suite(Many 5 "AnyOrderTest*:*EachRanksError*:*IsStopped*:*Racing*:*Drops*:RandomTest*")
 pardev_mpi_suite(Training 3 "SpanningTrainingTest*")
 pardev_mpi_suite(Checkpoints 3 "SpanningCheckpointTest*")
 

@@ -6,7 +6,10 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdint>
+#include <cstdio>
+#include <fstream>
 #include <memory>
+#include <sstream>
 #include <stop_token>
 #include <string>
 #include <thread>
@@ -17,6 +20,7 @@
 #include "absl/time/time.h"
 #include "pardev/collectives/mpi/launch_environment.h"
 #include "pardev/collectives/process_group.h"
+#include "pardev/parallel_device/local_op.h"
 #include "tests/mpi/world.h"
 #include "tests/parallel_device/failure_fixture.h"
 #include "tests/parallel_device/fixture.h"
@@ -156,6 +160,16 @@ TEST_F(SpanningTest, AFailedExecutionIsNotPairedWithTheNext) {
                kInvalidArgument, "disagree on the execution", "Neg", "Barrier");
 }
 
+TEST_F(SpanningTest, ALocalOpThatFailsLeavesTheOthersAlone) {
+  if (Index() != 0) return;
+  Op op = {"NoSuchOp"};
+  internal::MakeLocal(op);
+  EXPECT_FALSE(device_->Execute(op, {}).ok());
+  EXPECT_ERROR(device_->Execute(op, {nullptr}), kInvalidArgument, "null");
+  EXPECT_ERROR(device_->Execute(op, {}, {.timeout = -absl::Seconds(1)}),
+               kInvalidArgument, "positive");
+}
+
 TEST_F(SpanningTest, ALateRankIsNamed) {
   for (const int late : {1, size_ - 1}) {
     const absl::Time start = absl::Now();
@@ -170,6 +184,34 @@ TEST_F(SpanningTest, ALateRankIsNamed) {
     EXPECT_LT(absl::Now() - start, absl::Seconds(5));
     ExpectWorks(*device_);
   }
+}
+
+TEST_F(SpanningTest, WorkThatMakesProgressMayOutlastTheTimeout) {
+  const auto slow = [](Replica& replica) {
+    for (int step = 0; step < 30; ++step) {
+      if (replica.rank() == 2) absl::SleepFor(absl::Milliseconds(50));
+      PARDEV_RETURN_IF_ERROR(replica.Barrier());
+    }
+    return absl::OkStatus();
+  };
+  Execution first = device_->StartRun(slow, impatient_);
+  EXPECT_OK(device_->Barrier(impatient_));
+  EXPECT_OK(first.Join());
+}
+
+TEST_F(SpanningTest, EachProcessWritesItsOwnTrace) {
+  const std::string stem =
+      absl::StrCat(::testing::TempDir(), "pardev_trace_", ValueOf(0, getpid()));
+  ASSERT_OK(MakeDevice(1, {.trace_file = stem + ".json", .processes = World()})
+                ->Barrier());
+  const std::string file = absl::StrCat(
+      stem, Index() == 0 ? "" : absl::StrCat(".", Index()), ".json");
+  std::stringstream text;
+  text << std::ifstream(file).rdbuf();
+  std::remove(file.c_str());
+  EXPECT_THAT(text.str(),
+              ::testing::HasSubstr(absl::StrCat("rank ", Index(), " (CPU:0 in ",
+                                                Place(Index()))));
 }
 
 TEST_F(SpanningTest, ATransferTimesOut) {

@@ -71,7 +71,8 @@ int main(int argc, char** argv) {
         testing::Split(index < count ? 0 : MPI_UNDEFINED, index));
   }
   testing::every_second = *testing::Split(index % 2, -index);
-  const int result = RUN_ALL_TESTS();
+  int result = RUN_ALL_TESTS();
+  if (::testing::UnitTest::GetInstance()->test_to_run_count() == 0) result = 1;
 
   // MPI ends the process if it is called after this, as a destructor might.
   const auto late = pardev::CreateMpiCommunicators(testing::world).value();

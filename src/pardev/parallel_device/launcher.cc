@@ -179,7 +179,7 @@ absl::StatusOr<std::shared_ptr<Launch>> Launcher::Enqueue(
   const absl::Duration timeout = options.timeout.value_or(timeout_);
   if (options.timeout) {
     const absl::Status status = CheckTimeout(timeout);
-    if (!status.ok()) return Refuse(status);
+    if (!status.ok()) return is_local ? status : Refuse(status);
   }
   const Launch* const parent =
       borrowed != nullptr ? Launch::Current() : nullptr;

@@ -102,6 +102,13 @@ absl::StatusOr<Tensors> RunOp(Replica& replica, const Op& op,
   return replica.device().Dispatch(op, components, &replica);
 }
 
+// Other processes hear of it only if they were to run the op too.
+absl::Status RefuseOp(internal::Launcher& launcher, const Op& op,
+                      const absl::Status& reason) {
+  const absl::Status error = internal::WithContext(reason, op.name);
+  return internal::IsLocal(op) ? error : launcher.Refuse(error);
+}
+
 // An op that its execution owns.
 class OpTask final : public internal::Task {
  public:
@@ -228,8 +235,7 @@ Execution ParallelDevice::StartExecute(Op op, absl::Span<const Tensor> inputs,
                                        const CallOptions& options) {
   absl::StatusOr<Tensors> mirrored = internal::MirrorInputs(*this, inputs);
   if (!mirrored.ok()) {
-    return Execution(
-        launcher_->Refuse(internal::WithContext(mirrored.status(), op.name)));
+    return Execution(RefuseOp(*launcher_, op, mirrored.status()));
   }
   return StartTask(
       std::make_unique<OpTask>(Shared(), std::move(op), *std::move(mirrored)),
@@ -243,8 +249,7 @@ absl::StatusOr<Tensors> ParallelDevice::Execute(const Op& op,
   if (!internal::AllBelongTo(*this, inputs)) {
     mirrored = internal::MirrorInputs(*this, inputs);
     if (!mirrored.ok()) {
-      return launcher_->Refuse(
-          internal::WithContext(mirrored.status(), op.name));
+      return RefuseOp(*launcher_, op, mirrored.status());
     }
     inputs = *mirrored;
   }

@@ -357,7 +357,7 @@ absl::Status Job::Conclude() {
 
 absl::Status Job::AwaitRequests(Lock& lock, absl::Span<Handle> requests) {
   absl::Status error;
-  const absl::Status status = AwaitCall(lock, [&] {
+  absl::Status status = AwaitCall(lock, [&] {
     for (; !requests.empty(); requests.remove_prefix(1)) {
       const absl::StatusOr<bool> completed = library().Test(requests.front());
       error = completed.status();

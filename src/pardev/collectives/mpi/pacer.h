@@ -1,6 +1,8 @@
 #ifndef PARDEV_COLLECTIVES_MPI_PACER_H_
 #define PARDEV_COLLECTIVES_MPI_PACER_H_
 
+#include <cstdint>
+
 #include "absl/time/time.h"
 #include "pardev/device_thread/notifier.h"
 
@@ -13,7 +15,7 @@ class Pacer {
   explicit Pacer(bool may_spin) : may_spin_(may_spin) {}
 
   // Counts a poll. True for the first few, which need no pause.
-  bool HasJustBegun() { return polls_ < kFirstPolls && ++polls_ != 0; }
+  bool HasJustBegun() { return ++polls_ <= kFirstPolls; }
 
   // Call between polls, holding no lock.
   void Pause();
@@ -25,7 +27,7 @@ class Pacer {
   static constexpr int kFirstPolls = 48;
 
   bool may_spin_;
-  int polls_ = 0;
+  int64_t polls_ = 0;
   Clock::time_point start_;
   absl::Duration elapsed_;
 };

@@ -1,6 +1,7 @@
 #include "pardev/collectives/mpi/partial.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -64,7 +65,7 @@ template <bool kDivide, typename T, typename Wide>
 void FinishFloats(const Wide* total, int ranks, size_t count, T* result) {
   for (size_t i = 0; i < count; ++i) {
     Wide value = kDivide ? total[i] / static_cast<Wide>(ranks) : total[i];
-    if (value != value) value = std::numeric_limits<Wide>::quiet_NaN();
+    if (std::isnan(value)) value = std::numeric_limits<Wide>::quiet_NaN();
     if constexpr (std::is_class_v<T>) {
       result[i] = T::FromFloat(value);
     } else {
