@@ -12,6 +12,10 @@ from pardev._errors import Error
 
 _Array = npt.NDArray[Any]
 
+_DTYPE_NAMES = {"bool", "float16", "bfloat16", "float32", "float64"} | {
+    f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
+}
+
 
 def _invalid(message: str) -> Error:
     return Error("INVALID_ARGUMENT", message)
@@ -76,6 +80,11 @@ def _is_bfloat16(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "V" and dtype.name == "bfloat16"
 
 
+@functools.lru_cache  # Reading a dtype's name is slow.
+def _is_supported(dtype: np.dtype[Any]) -> bool:
+    return dtype.name in _DTYPE_NAMES
+
+
 def _as_array(value: Any, dtype: np.dtype[Any] | None = None) -> _Array:
     try:
         array = np.asarray(value, dtype)
@@ -83,9 +92,7 @@ def _as_array(value: Any, dtype: np.dtype[Any] | None = None) -> _Array:
         raise _invalid(
             f"cannot read a {type(value).__name__} as an array: {error}"
         ) from error
-    if (array.dtype.kind in "biuf" and array.itemsize <= 8) or _is_bfloat16(
-        array.dtype
-    ):
+    if _is_supported(array.dtype):
         return array
     raise _invalid(
         f"the dtype {array.dtype} (of a {type(value).__name__}) is not supported; "
@@ -144,7 +151,10 @@ def to_one_dtype(values: list[Any], like: str) -> list[_Array]:
     """
     arrays = [_as_array(value) for value in values]
     if like in ("", "resource"):
-        dtype = np.result_type(*([a for a in arrays if a.size] or arrays))
+        telling = [a for a in arrays if a.size] or arrays
+        dtype = np.result_type(*telling)
+        if _kind_order(dtype) > max(_kind_order(a.dtype) for a in telling):
+            dtype = np.dtype(np.uint64)  # NumPy joins it and int64 as float64.
     else:
         dtype = numpy_dtype(like)
     for i, array in enumerate(arrays):

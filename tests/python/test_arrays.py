@@ -145,6 +145,7 @@ def test_out_must_be_writable(pair, raises_error):
         (through(pair, read_only(x)), "read-only"),
         (x.tobytes(), "read-only"),
         (repeated, "broadcast"),
+        (np.lib.stride_tricks.as_strided(np.ones(3), (2, 2), (8, 8)), "share memory"),
         (x.astype(">f8"), "native byte order"),
     ]:
         with raises_error("INVALID_ARGUMENT", text):
@@ -160,6 +161,7 @@ def test_out_must_be_writable(pair, raises_error):
         ([1, 2], "int64"),
         ([1, 2.5], "float64"),
         ([True, False], "bool"),
+        ([(1 << 63) + 1, 1], "uint64"),
         ([[], [1, 2]], "int64"),
         ([[[1, 2]], ((3, 4),)], "int64"),
         ([np.float32(1), 2.5], "float32"),
@@ -182,6 +184,9 @@ def test_python_values_share_a_dtype(pair, values, dtype):
         ([np.ones(1, complex)] * 2, "not supported"),
         ([[[1], [1, 2]], 1], "cannot read a list"),
         ([1 << 70, 1], "not supported"),
+        ([1 << 63, -1], "out of the range of uint64"),
+        ([np.ones(1, ml_dtypes.float8_e5m2)] * 2, "float8_e5m2 .* not supported"),
+        ([np.float32(1), np.int32(1)], "float32 and int32"),
         ([np.uint8(1), 300], "out of the range of uint8"),
     ],
 )
@@ -224,6 +229,17 @@ def test_a_tensor_as_a_number_and_as_bytes(pair):
     assert hashlib.sha1(tensor).digest() == hashlib.sha1(BASE).digest()
     with pytest.raises(BufferError):
         tensor.__dlpack__(dl_device=(2, 0))
+
+
+def test_a_tensor_compares_by_value(pair):
+    total = pair.all_reduce(pair.pack([1, 2]))
+    assert total == 3
+    assert total == pair.unpack(total)[1]
+    assert (total != 3, total < 3, total > 3) == (False, False, False)
+    assert 3 <= total <= 3
+    assert (pair.all_reduce([1, 2]) == [2, 5]).tolist() == [True, False]
+    assert pair.device_ids not in [None]
+    assert {total: 1}[total] == 1
 
 
 def test_memory_lives_as_long_as_its_last_user(pair):

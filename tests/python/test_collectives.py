@@ -126,6 +126,89 @@ def test_out_may_be_a_parallel_tensor(pair):
     assert a.tolist() == b.tolist() == [22, 44]
 
 
+def tangle(how, size):
+    """Inputs and outs in which one replica's out is another's input."""
+    whole = np.arange(4.0 * size).reshape(4, size)
+    a, b, c, d = whole
+    return {
+        "rotated": ([a, b, c], [b, c, a]),
+        "shifted": ([a, b, c], np.split(whole.ravel()[1:][: 3 * size], 3)),
+        "reversed": ([a, b, c], [d, a[::-1], c]),
+        "one_input": ([a, a, a], [a, b, c]),
+    }[how]
+
+
+TANGLES = ["rotated", "shifted", "reversed", "one_input"]
+
+
+@pytest.mark.parametrize("how", TANGLES)
+@pytest.mark.parametrize("size", [6, 30003])
+def test_on_the_device_out_may_be_any_input(trio, how, size):
+    for name, arguments in [
+        ("all_reduce", {}),
+        ("reduce", {"root": 1}),
+        ("broadcast", {"root": 1}),
+        ("all_to_all", {}),
+        ("send_receive", {"source": 1, "to": 2}),
+    ]:
+        xs, outs = tangle(how, size)
+        expected = on_device(trio, name, xs, arguments)
+        on_device(trio, name, xs, arguments, outs)
+        assert_all_equal(outs, [np.asarray(part) for part in expected])
+
+
+@pytest.mark.parametrize("how", TANGLES)
+def test_a_replica_may_not_overwrite_the_input_of_another(trio, raises_error, how):
+    xs, outs = tangle(how, 6)
+    with raises_error("INVALID_ARGUMENT", "shares memory with the input of rank"):
+        on_replicas(trio, "all_reduce", xs, {}, outs)
+    assert_all_equal(xs, tangle(how, 6)[0])
+
+
+def test_one_array_for_every_replica(pair, raises_error):
+    x = np.ones(2)
+    packed = pair.pack([x, x])
+    for _ in range(10):
+        pair.all_reduce(packed, out=packed)
+    pair.run(lambda replica: replica.broadcast(x, out=x))
+    for value in (x, packed):
+        with raises_error("INVALID_ARGUMENT", "shares memory with the input"):
+            pair.run(lambda replica, v=value: replica.all_reduce(v, out=v))
+    assert x.tolist() == [1024, 1024]
+
+
+@both_ways
+def test_outs_may_share_memory_only_for_equal_results(trio, raises_error, call):
+    xs = inputs((6,))
+    whole = np.zeros((6, SIZE), np.float32)
+    call(trio, "reduce", xs, {}, list(whole.T))
+    assert_all_equal(whole.T, [sum(xs), xs[1], xs[2]])
+    flat = whole.ravel()
+    call(trio, "all_gather", xs, {}, [flat] * SIZE)
+    assert_array_equal(flat, np.concatenate(xs))
+    for name, outs in [
+        ("all_to_all", [flat[:6]] * SIZE),
+        ("reduce", [whole[:, 0]] * SIZE),
+        ("all_reduce", [flat[:6], flat[5:11], flat[12:]]),
+    ]:
+        with raises_error("INVALID_ARGUMENT", "shares memory with the out of rank"):
+            call(trio, name, xs, {}, outs)
+
+
+def test_an_input_of_one_call_may_be_the_out_of_the_next(pair):
+    shared = np.ones(2)
+
+    def step(replica):
+        mine = np.full(2, 0.5)
+        for _ in range(50):
+            replica.all_reduce(shared)
+            replica.all_reduce(mine, out=None if replica.rank else shared)
+            replica.barrier()
+
+    pair.run(step)
+    assert shared.tolist() == [1, 1]
+
+
 def test_transfers(trio):
     moved = trio.send_receive(trio.pack([[1], [2], [3, 4]]), source=2, to=0)
     assert [part.tolist() for part in trio.unpack(moved)] == [[3, 4], [2], [3, 4]]
@@ -146,6 +229,16 @@ def test_transfers(trio):
         return replica.receive(0, out=np.zeros((), np.int8)).tolist()
 
     assert trio.run(scatter) == [None, [1.5, 2.5], 7]
+
+
+@pytest.mark.parametrize("shape", [2, np.int64(2), [2], np.array([2])])
+def test_the_shape_of_a_receive(pair, shape):
+    def step(replica):
+        if replica.rank == 0:
+            return replica.send([1, 2], to=1)
+        return replica.receive(0, shape, int).tolist()
+
+    assert pair.run(step)[1] == [1, 2]
 
 
 def test_barrier(trio):

@@ -211,6 +211,60 @@ def test_cancel_all(pair, raises_error):
         pair.run(step)
 
 
+def test_cancel_all_ends_the_wait_after_another_failure():
+    device = pardev.ParallelDevice(["cpu:0", "cpu:1"], timeout=float("inf"))
+    started, wake = threading.Event(), threading.Event()
+
+    def step(replica):
+        if replica.rank == 1:
+            started.wait()
+            raise ValueError
+        started.set()
+        while not replica.stop_requested:
+            time.sleep(0.001)
+        while not wake.wait(0.01):
+            device.cancel_all()
+
+    with ThreadPoolExecutor() as pool:
+        run = pool.submit(device.run, step)
+        try:
+            assert isinstance(run.exception(60), ValueError)
+        finally:
+            wake.set()
+
+
+def test_a_timeout_is_not_hidden_by_the_cancellation_of_inner_work(pair, raises_error):
+    inner = pardev.ParallelDevice(["cpu:2"])
+    with occupied(inner), raises_error("DEADLINE_EXCEEDED"):
+        pair.run(lambda _: inner.barrier(), timeout=0.2)
+
+
+def test_a_replica_that_retries_a_collective_is_interrupted(pair, raises_error):
+    class Slow(BaseException):
+        def __str__(self):
+            time.sleep(0.05)
+            return ""
+
+    class Unreadable:
+        def __dlpack__(self, **_):
+            raise Slow
+
+    give_up = threading.Event()
+
+    def step(replica):
+        pair.cancel_all()
+        while not give_up.is_set():
+            with contextlib.suppress(Slow):
+                replica.all_reduce(Unreadable())
+
+    try:
+        with raises_error("CANCELLED"):
+            pair.run(step)
+        pair.barrier()
+    finally:
+        give_up.set()
+
+
 def test_a_replica_cannot_outlive_or_reenter_its_run(pair, raises_error):
     replica = pair.run(lambda replica: replica)[1]
     assert replica.rank == 1

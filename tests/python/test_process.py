@@ -70,6 +70,23 @@ def test_ctrl_c_stops_busy_replicas_and_the_device_goes_on(start_script):
     assert finish(start_script(code)) == ["4", "4"]
 
 
+def test_nothing_writes_to_out_after_ctrl_c(start_script):
+    code = """
+        x = np.ones(65 << 20, np.uint8)  # Too large to be waited out unseen.
+        outs = [np.zeros_like(x)[::-1], np.zeros_like(x)[::-1]]
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+            device.all_reduce(x, out=outs)
+            time.sleep(100)
+        except KeyboardInterrupt:
+            outs[0][-1] = outs[1][-1] = 9
+            device.synchronize()
+            print(outs[0][-1], outs[1][-1])
+    """
+    assert finish(start_script(code)) == ["9", "9"]
+
+
 def test_no_signal_handler_is_installed(start_script):
     code = """
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -152,6 +169,21 @@ if os.fork() == 0:
 print(os.wait()[1])
 """
     assert finish(start_script(code)) == [*["FAILED_PRECONDITION"] * 3, "16", "0"]
+
+
+def test_a_long_chain_of_arrays_and_tensors_is_freed(start_script):
+    code = """
+        import weakref
+        def step(replica):
+            x = np.ones(3)
+            first = weakref.ref(x)
+            for _ in range(100_000 * replica.rank):
+                x = np.from_dlpack(replica.local(x))
+            del x
+            return first()
+        print(*device.run(step))
+    """
+    assert finish(start_script(code)) == ["None", "None"]
 
 
 def test_a_dropped_device_frees_what_its_threads_held():

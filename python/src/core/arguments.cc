@@ -254,7 +254,7 @@ DType ReadDType(nb::handle value) {
 }
 
 Shape ReadShape(nb::handle value) {
-  if (PyLong_Check(value.ptr())) return {ReadInteger(value)};
+  if (PySequence_Check(value.ptr()) == 0) return {ReadInteger(value)};
   Shape shape;
   for (const nb::handle size : value) shape.push_back(ReadInteger(size));
   return shape;

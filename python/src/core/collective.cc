@@ -138,12 +138,13 @@ absl::StatusOr<Tensor> OnHost(Replica& replica, const Collective& call,
 
 }  // namespace
 
+absl::Status CheckWritable(const ForeignArray& out, const Device& device) {
+  const absl::Status status = out.CheckAssignableFrom(device);
+  return status.ok() ? status : internal::WithContext(status, "out");
+}
+
 absl::StatusOr<Tensor> Perform(Replica& replica, const Collective& call,
                                const Tensor& input, const ForeignArray* out) {
-  if (out != nullptr) {
-    const absl::Status status = out->CheckAssignableFrom(replica.device());
-    if (!status.ok()) return internal::WithContext(status, "out");
-  }
   PARDEV_ASSIGN_OR_RETURN(Tensor result,
                           replica.device().traits().host_memory
                               ? OnHost(replica, call, input, out)

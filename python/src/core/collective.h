@@ -5,10 +5,12 @@
 
 #include <cstdint>
 
+#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "pardev/collectives/reduction.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/hosts/eager/dlpack/foreign_array.h"
+#include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
 
@@ -37,9 +39,14 @@ struct Collective {
   TensorSpec received = {};
 };
 
+// INVALID_ARGUMENT unless a replica on `device` can write to `out`.
+absl::Status CheckWritable(const internal::dlpack::ForeignArray& out,
+                           const Device& device);
+
 // Returns a result that shares no host memory with `input`, a tensor of the
 // replica's device; or writes it to `out`, if that is not null, and returns
-// null. Blocks. The caller must fail the execution after an error.
+// null. `out` must have passed CheckWritable. Blocks. The caller must fail the
+// execution after an error.
 absl::StatusOr<Tensor> Perform(Replica& replica, const Collective& call,
                                const Tensor& input,
                                const internal::dlpack::ForeignArray* out);

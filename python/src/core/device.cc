@@ -15,9 +15,11 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
+#include "pardev/collectives/dtype.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/hosts/eager/dense_tensor.h"
+#include "pardev/hosts/eager/eager_device.h"
 #include "pardev/parallel_device/mirror.h"
 #include "pardev/parallel_device/op.h"
 #include "pardev/parallel_device/parallel_device.h"
@@ -29,6 +31,7 @@
 #include "python/src/core/collective.h"
 #include "python/src/core/errors.h"
 #include "python/src/core/interpreter.h"
+#include "python/src/core/overlap.h"
 #include "python/src/core/session.h"
 #include "python/src/core/tensor.h"
 
@@ -73,7 +76,7 @@ void CheckIsNotUnpacked(nb::handle input) {
 }
 
 std::vector<ForeignArray> ReadDestinations(const ParallelDevice& device,
-                                           nb::handle out) {
+                                           Kind kind, nb::handle out) {
   std::vector<ForeignArray> destinations;
   const PyTensor* const own = PyTensor::From(out);
   if (own != nullptr && own->tensor->device().get() == &device) {
@@ -90,7 +93,35 @@ std::vector<ForeignArray> ReadDestinations(const ParallelDevice& device,
         absl::StrCat("out must be a tensor of ", device.name(),
                      ", or a list of ", device.size(), " arrays")));
   }
+  OverlapCheck overlaps(device.first_rank(), device.size());
+  for (int rank = 0; rank < device.size(); ++rank) {
+    const ForeignArray& array = destinations[rank];
+    RaiseIfError(CheckWritable(array, *device.replica_devices()[rank]));
+    RaiseIfError(overlaps.Enter(rank, kind, Region(), Region(array)));
+  }
   return destinations;
+}
+
+// Returns `input`, with a copy of each component that another replica's
+// destination could overwrite while it is being read.
+Tensor CopyEndangered(ParallelDevice& device, const Tensor& input,
+                      absl::Span<const ForeignArray> destinations) {
+  Tensors parts;  // Empty until one has been copied.
+  const auto originals = ParallelTensor::From(input)->replicas();
+  for (size_t rank = 0; rank < originals.size(); ++rank) {
+    const Tensor& part = originals[rank];
+    const Region region(part);
+    const auto endangers = [&](const ForeignArray& out) {
+      return &out != &destinations[rank] && Region(out).MayOverlap(region);
+    };
+    if (std::ranges::none_of(destinations, endangers)) continue;
+    if (parts.empty()) parts.assign(originals.begin(), originals.end());
+    parts[rank] = ValueOrRaise(WithoutGil([&] {
+      return internal::DenseTensor::Of(part).eager_device().Clone(part);
+    }));
+  }
+  if (parts.empty()) return input;
+  return ValueOrRaise(ParallelTensor::Create(device, std::move(parts)));
 }
 
 // What each replica does for a collective of the device.
@@ -161,7 +192,8 @@ auto PyDevice::ReadOrFailEverywhere(Read read) const {
 }
 
 template <typename Body>
-Tensors PyDevice::RunOnReplicas(Body body, bool brief, Timeout timeout) const {
+Tensors PyDevice::RunOnReplicas(Body body, bool brief, bool fills_out,
+                                Timeout timeout) const {
   const CallOptions options = {ReadTimeout(timeout)};
   if (brief && session_->IsIdle()) {
     return ValueOrRaise(session_->CallWhileIdle(
@@ -171,7 +203,20 @@ Tensors PyDevice::RunOnReplicas(Body body, bool brief, Timeout timeout) const {
                                               const CallOptions& options) {
     return device.StartRunAndPack(body, options);
   };
-  return ValueOrRaise(session_->Start(options.timeout, start)->Join());
+  const Pending::Handle pending = session_->Start(options.timeout, start);
+  absl::StatusOr<Tensors> results;
+  try {
+    results = pending->Join();
+  } catch (const nb::python_error&) {
+    // A copy that has begun cannot be stopped, and must not go on writing to
+    // arrays that the caller has back. A second signal ends this wait too.
+    if (fills_out && !session_->spans_processes()) {
+      pending->Cancel();
+      pending->Join().IgnoreError();
+    }
+    throw;
+  }
+  return ValueOrRaise(std::move(results));
 }
 
 Tensors PyDevice::Mirror(const Operands& operands) const {
@@ -190,6 +235,13 @@ Tensors PyDevice::Mirror(const Operands& operands) const {
 
 nb::object PyDevice::Pack(nb::handle values) const {
   const Operands operands = ReadOperands(nb::tuple(values), true);
+  for (const Operand& operand : operands) {
+    if (operand.dtype() == operands[0].dtype()) continue;
+    Raise(absl::InvalidArgumentError(
+        absl::StrCat("the values to pack must have the same dtype, but got ",
+                     DTypeName(operands[0].dtype()), " and ",
+                     DTypeName(operand.dtype()), "; cast them to one")));
+  }
   const auto pack = [&]() -> absl::StatusOr<Tensor> {
     const auto devices = device().replica_devices();
     Tensors tensors(operands.size());
@@ -260,11 +312,16 @@ nb::object PyDevice::Collect(Collective call, nb::handle input, nb::handle out,
     call.reduction = ReadReduction(op);
     CheckIsNotUnpacked(input);
     CollectiveBody result = {std::move(call), Mirror({ReadOperand(input)})[0]};
-    if (!out.is_none()) result.destinations = ReadDestinations(device(), out);
+    if (!out.is_none()) {
+      result.destinations = ReadDestinations(device(), result.call.kind, out);
+      result.input =
+          CopyEndangered(device(), result.input, result.destinations);
+    }
     return result;
   });
   const bool brief = BytesOf({&body.input, 1}) <= kBriefCollectiveBytes;
-  Tensors results = RunOnReplicas(std::move(body), brief, timeout);
+  Tensors results =
+      RunOnReplicas(std::move(body), brief, !out.is_none(), timeout);
   return out.is_none() ? ToPython(std::move(results[0]), session_)
                        : nb::borrow(out);
 }
@@ -274,7 +331,7 @@ void PyDevice::Barrier(Timeout timeout) const {
     PARDEV_RETURN_IF_ERROR(replica.Barrier());
     return Tensors();
   };
-  RunOnReplicas(barrier, /*brief=*/true, timeout);
+  RunOnReplicas(barrier, /*brief=*/true, /*fills_out=*/false, timeout);
 }
 
 }  // namespace pardev::python

@@ -64,7 +64,8 @@ class PyDevice {
   template <typename Read>
   auto ReadOrFailEverywhere(Read read) const;
   template <typename Body>
-  Tensors RunOnReplicas(Body body, bool brief, Timeout timeout) const;
+  Tensors RunOnReplicas(Body body, bool brief, bool fills_out,
+                        Timeout timeout) const;
 
   Tensors Mirror(const Operands& operands) const;
   std::pair<Op, Tensors> ReadOp(std::string_view op, nanobind::handle inputs,

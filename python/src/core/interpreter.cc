@@ -35,12 +35,22 @@ struct Doomed {
 };
 alignas(internal::kCacheAlignment) std::atomic<Doomed*> doomed = nullptr;
 
+// An array may own a tensor that owns an array, and so on without end. Past
+// this depth the next link waits in `doomed`, so that the stack cannot
+// overflow.
+constexpr int kMaxDestructionDepth = 16;
+thread_local int destruction_depth = 0;
+
 int DestroyDoomed(void* /*unused*/) {
-  for (Doomed* next = doomed.exchange(nullptr); next != nullptr;) {
-    const std::unique_ptr<Doomed> entry(next);
-    next = entry->next;
-    entry->destroy(entry->object);
+  ++destruction_depth;
+  while (doomed.load() != nullptr) {
+    for (Doomed* next = doomed.exchange(nullptr); next != nullptr;) {
+      const std::unique_ptr<Doomed> entry(next);
+      next = entry->next;
+      entry->destroy(entry->object);
+    }
   }
+  --destruction_depth;
   return 0;
 }
 
@@ -133,14 +143,18 @@ ReplicaGil::~ReplicaGil() {
 
 void DestroyUnderGil(void (*destroy)(void*), void* object) {
   // PyGILState_Check alone is true once the interpreter is gone.
-  if (PyGILState_GetThisThreadState() != nullptr && PyGILState_Check() != 0) {
+  const bool has_gil =
+      PyGILState_GetThisThreadState() != nullptr && PyGILState_Check() != 0;
+  if (has_gil && destruction_depth < kMaxDestructionDepth) {
+    ++destruction_depth;
     destroy(object);
+    if (--destruction_depth == 0) DestroyDoomed(nullptr);
     return;
   }
   auto* const entry = new Doomed{destroy, object, doomed.load()};
   Doomed* head = entry->next;
   while (!doomed.compare_exchange_weak(head, entry)) entry->next = head;
-  if (head == nullptr && Py_IsInitialized() != 0) {
+  if (!has_gil && head == nullptr && Py_IsInitialized() != 0) {
     Py_AddPendingCall(DestroyDoomed, nullptr);
   }
 }

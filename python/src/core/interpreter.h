@@ -57,8 +57,9 @@ class ReplicaGil {
   ~ReplicaGil();
 };
 
-// Calls `destroy(object)` now if this thread holds the GIL, and otherwise
-// leaves that to one that does. It never waits, so the caller may hold locks.
+// Calls `destroy(object)` at once, or after the destruction that led here, if
+// this thread holds the GIL, and otherwise leaves that to one that does. It
+// never waits, so the caller may hold locks.
 void DestroyUnderGil(void (*destroy)(void*), void* object);
 
 // Makes an object that is destroyed under the GIL, whichever thread drops it.

@@ -195,7 +195,7 @@ void DefineDevice(nb::module_& module) {
            nb::kw_only(), timeout, "attributes"_a)
       .def("start_execute", &PyDevice::StartExecute, "op"_a,
            "inputs"_a = nb::tuple(), nb::kw_only(), timeout, "attributes"_a)
-      .def("cancel_all", [](Self self) { self.device().CancelAll(); })
+      .def("cancel_all", [](Self self) { self.session().CancelAll(); })
       .def("synchronize", [](Self self) { self.session().Synchronize(); });
   DefineProperties(type);
   DefineCollectives(type);

@@ -16,6 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/status_macros.h"
+#include "pardev/parallel_device/mirror.h"
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
@@ -23,6 +24,7 @@
 #include "python/src/core/collective.h"
 #include "python/src/core/errors.h"
 #include "python/src/core/interpreter.h"
+#include "python/src/core/overlap.h"
 #include "python/src/core/tensor.h"
 
 namespace pardev::python {
@@ -30,9 +32,11 @@ namespace pardev::python {
 using nb::literals::operator""_a;
 using Kind = Collective::Kind;
 
-PyReplica::PyReplica(Replica& replica, const ParallelDevice& device)
+PyReplica::PyReplica(Replica& replica, const ParallelDevice& device,
+                     OverlapCheck& overlaps)
     : replica_(&replica),
       parallel_(&device),
+      overlaps_(&overlaps),
       device_(device.replica_devices()[replica.local_rank()]),
       rank_(replica.rank()),
       local_rank_(replica.local_rank()),
@@ -49,6 +53,7 @@ void PyReplica::Close() {
   }
   replica_ = nullptr;
   parallel_ = nullptr;
+  overlaps_ = nullptr;
 }
 
 bool PyReplica::stop_requested() const {
@@ -75,7 +80,9 @@ auto PyReplica::UseForCollective(Body body) {
     try {
       return body();
     } catch (const nb::python_error& error) {
-      replica_->Fail(StatusOf(error));
+      // StatusOf runs Python code, and would swallow the interruption that a
+      // failed run sends.
+      if (!stop_requested()) replica_->Fail(StatusOf(error));
       throw;
     } catch (const std::exception&) {
       replica_->Fail(internal::CurrentExceptionAsStatus());
@@ -91,12 +98,24 @@ absl::StatusOr<Tensor> PyReplica::Place(const Operand& operand) const {
   return replica_->Local(tensor);
 }
 
+// The memory that peers may read. An array that is not dense is copied first.
+Region PyReplica::RegionOf(const Operand& input) const {
+  if (input.array) {
+    return input.array->IsDense() ? Region(*input.array) : Region();
+  }
+  return Region(input.tensor->device().get() == parallel_
+                    ? internal::ComponentOf(input.tensor, local_rank_)
+                    : input.tensor);
+}
+
 ForeignArray PyReplica::DestinationFor(nb::handle out) const {
   const PyTensor* const own = PyTensor::From(out);
-  if (own != nullptr && own->tensor->device().get() == parallel_) {
-    return DestinationOf(ValueOrRaise(replica_->Local(own->tensor)));
-  }
-  return ReadDestination(out);
+  ForeignArray destination =
+      own != nullptr && own->tensor->device().get() == parallel_
+          ? DestinationOf(internal::ComponentOf(own->tensor, local_rank_))
+          : ReadDestination(out);
+  RaiseIfError(CheckWritable(destination, *device_));
+  return destination;
 }
 
 nb::object PyReplica::Local(nb::handle value) {
@@ -132,6 +151,11 @@ nb::object PyReplica::Collect(Collective call, nb::handle input, nb::handle out,
     const bool in_place = out.is(input) && PyTensor::From(out) == nullptr;
     const Operand operand =
         in_place ? Operand{.array = destination} : ReadOperand(input);
+    if (call.kind != Kind::kSendReceive) {
+      RaiseIfError(
+          overlaps_->Enter(local_rank_, call.kind, RegionOf(operand),
+                           destination ? Region(*destination) : Region()));
+    }
     Tensor result = ValueOrRaise(WithoutGil([&]() -> absl::StatusOr<Tensor> {
       PARDEV_ASSIGN_OR_RETURN(const Tensor local, Place(operand));
       return Perform(*replica_, call, local,

@@ -13,6 +13,7 @@
 #include "pardev/parallel_device/tensor.h"
 #include "python/src/core/arguments.h"
 #include "python/src/core/collective.h"
+#include "python/src/core/overlap.h"
 
 namespace pardev::python {
 
@@ -21,7 +22,9 @@ namespace pardev::python {
 // execution, so that the replica's next call cannot pair with its peers' last.
 class PyReplica {
  public:
-  PyReplica(Replica& replica, const ParallelDevice& device);
+  // The replicas of one run share `overlaps`.
+  PyReplica(Replica& replica, const ParallelDevice& device,
+            OverlapCheck& overlaps);
 
   // Refuses all later calls. Blocks if another thread is still in one.
   void Close();
@@ -51,11 +54,13 @@ class PyReplica {
   auto UseForCollective(Body body);
 
   absl::StatusOr<Tensor> Place(const Operand& operand) const;
+  Region RegionOf(const Operand& input) const;
   ForeignArray DestinationFor(nanobind::handle out) const;
 
-  // These two are null once closed.
+  // These three are null once closed.
   Replica* replica_;
   const ParallelDevice* parallel_;
+  OverlapCheck* overlaps_;
   std::shared_ptr<Device> device_;
   int rank_;
   int local_rank_;

@@ -2,6 +2,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -17,6 +18,7 @@
 #include "pardev/parallel_device/replica.h"
 #include "python/src/core/errors.h"
 #include "python/src/core/interpreter.h"
+#include "python/src/core/overlap.h"
 #include "python/src/core/replica.h"
 #include "python/src/core/session.h"
 
@@ -38,17 +40,19 @@ absl::Status ShutdownError() {
 class Run {
  public:
   Run(const Session& session, nb::handle function)
-      : session_(session),
+      : session_(session.shared_from_this()),
         function_(nb::borrow(function)),
-        replicas_(session.device().size()) {}
+        replicas_(session.device().size()),
+        overlaps_(session.device().first_rank(), session.device().size()) {}
 
   // The only method that is called without the GIL.
   absl::Status OnReplica(Replica& replica) {
     if (Py_IsInitialized() == 0) return ShutdownError();
-    session_.AdoptThread();
+    session_->AdoptThread();
     const ReplicaGil gil;
     launch_ = internal::Launch::Current();
-    const nb::object argument = nb::cast(PyReplica(replica, session_.device()));
+    const nb::object argument =
+        nb::cast(PyReplica(replica, session_->device(), overlaps_));
     const absl::Cleanup close = [&] {
       nb::inst_ptr<PyReplica>(argument)->Close();
     };
@@ -83,7 +87,9 @@ class Run {
     pending.WaitFor(kGrace);
   }
 
-  std::optional<nb::python_error> TakeException() {
+  // None if it is a mere cancellation, of which `failure` is the cause.
+  std::optional<nb::python_error> TakeException(const absl::Status& failure) {
+    if (internal::Outranks(failure, exception_status_)) return std::nullopt;
     return std::exchange(exception_, std::nullopt);
   }
 
@@ -109,18 +115,23 @@ class Run {
     slot.result = Call(function_, {argument.ptr()});
   }
 
-  const Session& session_;
+  // Shared, since Ctrl-C can leave a run to start after its caller has gone.
+  std::shared_ptr<const Session> session_;
   nb::object function_;
   std::vector<Slot> replicas_;
+  OverlapCheck overlaps_;
   const internal::Launch* launch_ = nullptr;
   std::optional<nb::python_error> exception_;
   absl::Status exception_status_;
 };
 
 // Returns false if the execution has failed, and some replica is still running
-// after `patience`. A replica that let it time out has had that long already.
+// after `patience`. A replica that let it time out has had that long already,
+// and cancel_all ends the wait too.
 bool AwaitReplicas(const Pending& pending, const Run& run,
                    absl::Duration patience) {
+  const Session& session = *pending.session();
+  const uint64_t cancellations = session.cancellations();
   std::optional<Clock::time_point> failed_since;
   while (!pending.WaitFor(kSignalInterval)) {
     CheckSignals();
@@ -128,6 +139,7 @@ bool AwaitReplicas(const Pending& pending, const Run& run,
     if (status.ok()) continue;
     failed_since = failed_since.value_or(Clock::now());
     if (absl::IsDeadlineExceeded(status) || absl::IsCancelled(status) ||
+        session.cancellations() != cancellations ||
         absl::FromChrono(Clock::now() - *failed_since) > patience) {
       return false;
     }
@@ -157,7 +169,7 @@ nb::list RunFunction(Session& session, nb::handle function,
     status = run->status();
   }
   // Taken before Stop, whose interruptions are not the cause.
-  if (std::optional<nb::python_error> exception = run->TakeException()) {
+  if (std::optional<nb::python_error> exception = run->TakeException(status)) {
     throw *std::move(exception);
   }
   RaiseIfError(status);

@@ -69,7 +69,9 @@ Pending::Pending(std::shared_ptr<Session> session, Execution execution,
                  uint64_t number)
     : session_(std::move(session)),
       execution_(std::move(execution)),
-      number_(number) {}
+      number_(number) {
+  session_->pending_[number] = this;
+}
 
 Pending::~Pending() { session_->pending_.erase(number_); }
 
@@ -152,8 +154,18 @@ void Session::CheckCaller() const {
       "would deadlock; use the replica's execute and collectives"));
 }
 
-bool Session::IsIdle() {
+// An execution that nobody joins must not keep the device from being idle.
+void Session::ForgetFinished() {
   Pending::DeleteAbandoned();
+  while (!pending_.empty()) {
+    const Pending* const oldest = pending_.begin()->second;
+    if (oldest == nullptr || !oldest->IsFinished()) return;
+    pending_.erase(pending_.begin());
+  }
+}
+
+bool Session::IsIdle() {
+  ForgetFinished();
   return pending_.empty() && !spans_processes();
 }
 
@@ -169,12 +181,12 @@ absl::StatusOr<Tensors> Session::CallWhileIdle(
 Pending::Handle Session::Start(std::optional<absl::Duration> timeout,
                                Starter start) {
   CheckCaller();
-  Pending::DeleteAbandoned();
+  ForgetFinished();
   const uint64_t number = ++started_;
-  pending_.insert(number);
+  pending_.emplace(number, nullptr);
   absl::Cleanup withdraw = [&] { pending_.erase(number); };
-  const bool has_room =
-      std::cmp_less(number - *pending_.begin(), device_->options().max_pending);
+  const bool has_room = std::cmp_less(number - pending_.begin()->first,
+                                      device_->options().max_pending);
   const auto start_with = [timeout, start = std::move(start),
                            self = shared_from_this()](std::stop_token stop) {
     // Another thread's idle call must not end up behind this execution.
@@ -191,6 +203,11 @@ Pending::Handle Session::Start(std::optional<absl::Duration> timeout,
   std::move(withdraw).Cancel();
   return Pending::Handle(
       new Pending(shared_from_this(), std::move(execution), number));
+}
+
+void Session::CancelAll() {
+  ++cancellations_;
+  device_->CancelAll();
 }
 
 void Session::Synchronize() {

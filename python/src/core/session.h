@@ -7,9 +7,9 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -104,18 +104,25 @@ class Session : public std::enable_shared_from_this<Session> {
 
   void Synchronize();
 
+  // Does not block.
+  void CancelAll();
+  // How often that has been called.
+  uint64_t cancellations() const { return cancellations_; }
+
  private:
   friend class Pending;
 
   bool OwnsThisThread() const;
+  void ForgetFinished();
 
   const internal::ForkGuard fork_guard_;
   std::shared_ptr<Context> context_;
   std::shared_ptr<ParallelDevice> device_;
   std::atomic<int> idle_calls_ = 0;
   uint64_t started_ = 0;
-  // The numbers of the executions that may be unfinished.
-  std::set<uint64_t> pending_;
+  uint64_t cancellations_ = 0;
+  // The executions that may be unfinished, by number. Null while one starts.
+  std::map<uint64_t, const Pending*> pending_;
 };
 
 }  // namespace pardev::python

@@ -185,6 +185,16 @@ nb::object ToNumPy(const PyTensor& self, nb::handle dtype = nb::none(),
 
 nb::object Item(const PyTensor& self) { return ToNumPy(self).attr("item")(); }
 
+auto Comparison(int op) {
+  return [op](const PyTensor& self, nb::handle other) {
+    if (other.is_none()) return nb::borrow(Py_NotImplemented);
+    PyObject* const result =
+        PyObject_RichCompare(ToNumPy(self).ptr(), other.ptr(), op);
+    if (result == nullptr) throw nb::python_error();
+    return nb::steal(result);
+  };
+}
+
 nb::str Represent(const PyTensor& self) {
   return ToStr(absl::StrCat("<pardev.Tensor ",
                             WithoutGil([&] { return self.tensor->Summary(); }),
@@ -242,6 +252,15 @@ void DefineTensor(nb::module_& module) {
       .def("__dlpack__", ExportDLPack, nb::kw_only(), "stream"_a = nb::none(),
            "max_version"_a = nb::none(), "dl_device"_a = nb::none(),
            "copy"_a = nb::none());
+  // Python's own == would call `total == 3` false, whatever the total.
+  for (const auto& [name, op] : {std::pair("__eq__", Py_EQ),
+                                 {"__ne__", Py_NE},
+                                 {"__lt__", Py_LT},
+                                 {"__le__", Py_LE},
+                                 {"__gt__", Py_GT},
+                                 {"__ge__", Py_GE}}) {
+    type.def(name, Comparison(op), "other"_a.none());
+  }
 }
 
 }  // namespace pardev::python

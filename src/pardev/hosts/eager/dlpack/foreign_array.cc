@@ -11,6 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "absl/types/span.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
@@ -150,6 +151,17 @@ absl::Status ForeignArray::DescribeStrides(const int64_t* strides) {
   return absl::OkStatus();
 }
 
+absl::Span<const std::byte> ForeignArray::Extent() const {
+  const std::byte* lowest = data_;
+  size_t size = strides_.empty() ? byte_size_ : ElementSize(spec_.dtype);
+  for (size_t i = 0; i < strides_.size(); ++i) {
+    const int64_t reach = strides_[i] * (spec_.shape[i] - 1);
+    lowest += std::min<int64_t>(reach, 0);
+    size += std::max(reach, -reach);
+  }
+  return {lowest, size};
+}
+
 bool ForeignArray::IsDense() const {
   return strides_.empty() && (reinterpret_cast<uintptr_t>(data_) &
                               (ElementSize(spec_.dtype) - 1)) == 0;
@@ -188,25 +200,18 @@ absl::StatusOr<Tensor> ForeignArray::CopyFromHost(std::byte* first,
 
 absl::StatusOr<Tensor> ForeignArray::CopyFromGpu(Device& gpu) const {
   PARDEV_RETURN_IF_ERROR(CheckReachableFrom(gpu));
-  // The bytes from the lowest address to the highest.
-  int64_t before = 0;
-  auto span = static_cast<int64_t>(strides_.empty() ? byte_size_
-                                                    : ElementSize(spec_.dtype));
-  for (size_t i = 0; i < strides_.size(); ++i) {
-    const int64_t reach = strides_[i] * (spec_.shape[i] - 1);
-    before -= std::min<int64_t>(reach, 0);
-    span += std::max(reach, -reach);
-  }
+  const absl::Span<const std::byte> extent = Extent();
+  const auto span = static_cast<int64_t>(extent.size());
   const bool ready = strides_.empty() && spec_.dtype != DType::kBool;
   PARDEV_ASSIGN_OR_RETURN(
       Allocation copy,
       gpu.Allocate(ready ? spec_ : TensorSpec{DType::kUint8, {span}}));
   PARDEV_RETURN_IF_ERROR(OrderDeviceAfterStream(gpu, stream_));
-  PARDEV_RETURN_IF_ERROR(CopyOnGpu(*gpu_, copy.data, data_ - before, span));
+  PARDEV_RETURN_IF_ERROR(CopyOnGpu(*gpu_, copy.data, extent.data(), span));
   if (ready) return std::move(copy.tensor);
   PARDEV_ASSIGN_OR_RETURN(const HostBytes host,
                           HostBytes::CopyOf(*copy.tensor));
-  return CopyFromHost(host.bytes().data() + before, gpu);
+  return CopyFromHost(host.bytes().data() + (data_ - extent.data()), gpu);
 }
 
 absl::Status ForeignArray::CheckAssignableFrom(const Device& device) const {
@@ -216,6 +221,9 @@ absl::Status ForeignArray::CheckAssignableFrom(const Device& device) const {
       return absl::InvalidArgumentError(
           "the array is a broadcast, whose elements share memory");
     }
+  }
+  if (Extent().size() < byte_size_) {
+    return absl::InvalidArgumentError("the array's elements share memory");
   }
   if (gpu_ && !strides_.empty()) {
     return absl::InvalidArgumentError(

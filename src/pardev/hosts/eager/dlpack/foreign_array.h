@@ -8,6 +8,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/hosts/eager/dlpack/abi.h"
 #include "pardev/parallel_device/device.h"
@@ -30,6 +31,9 @@ class ForeignArray {
   std::optional<int> gpu() const { return gpu_; }
   // The first element.
   std::byte* data() const { return data_; }
+
+  // The bytes from its lowest address to its highest.
+  absl::Span<const std::byte> Extent() const;
 
   // Whether the elements are row-major, without gaps, and aligned.
   bool IsDense() const;

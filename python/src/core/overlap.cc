@@ -1,0 +1,86 @@
+#include "python/src/core/overlap.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <iterator>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+#include "pardev/hosts/eager/dense_tensor.h"
+#include "pardev/hosts/eager/dlpack/foreign_array.h"
+#include "pardev/parallel_device/device.h"
+#include "pardev/parallel_device/tensor.h"
+#include "python/src/core/collective.h"
+
+namespace pardev::python {
+
+using Kind = Collective::Kind;
+
+Region::Region(const internal::dlpack::ForeignArray& array)
+    : first_(array.data()), dense_(array.IsDense()) {
+  const absl::Span<const std::byte> extent = array.Extent();
+  begin_ = reinterpret_cast<uintptr_t>(extent.data());
+  end_ = begin_ + extent.size();
+  has_gaps_ = extent.size() > array.byte_size();
+}
+
+Region::Region(const Tensor& tensor) {
+  const auto* const dense = internal::DenseTensor::From(tensor);
+  if (dense == nullptr || !dense->device()->traits().host_memory) return;
+  first_ = static_cast<const std::byte*>(dense->memory().data);
+  begin_ = reinterpret_cast<uintptr_t>(first_);
+  end_ = begin_ + dense->byte_size();
+}
+
+bool Region::MayOverlap(const Region& other) const {
+  return std::max(begin_, other.begin_) < std::min(end_, other.end_);
+}
+
+bool Region::HoldsAnEndOf(const Region& other) const {
+  return !has_gaps_ && (begin_ <= other.begin_ || other.end_ <= end_);
+}
+
+bool Region::SurelyOverlaps(const Region& other) const {
+  return MayOverlap(other) &&
+         (begin_ == other.begin_ || end_ == other.end_ || HoldsAnEndOf(other) ||
+          other.HoldsAnEndOf(*this));
+}
+
+absl::Status OverlapCheck::Enter(int local_rank, Kind kind, const Region& input,
+                                 const Region& out) {
+  Call& own = calls_[local_rank];
+  own = {own.number + 1, input, out};
+  // Writing a value over itself does no harm.
+  const bool broadcasts = kind == Kind::kBroadcast;
+  const bool results_are_equal =
+      broadcasts || kind == Kind::kAllReduce || kind == Kind::kAllGather;
+  const auto spoils = [](const Region& written, const Region& other,
+                         bool may_be_same) {
+    return written.SurelyOverlaps(other) && !(may_be_same && written == other);
+  };
+  const auto error = [&](int writer, absl::string_view what, int owner) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the out of rank ", first_rank_ + writer, " shares memory with the ",
+        what, " of rank ", first_rank_ + owner,
+        "; give each replica an array of its own"));
+  };
+  for (int rank = 0; rank < std::ssize(calls_); ++rank) {
+    const Call& peer = calls_[rank];
+    if (rank == local_rank || peer.number != own.number) continue;
+    if (spoils(out, peer.input, broadcasts)) {
+      return error(local_rank, "input", rank);
+    }
+    if (spoils(peer.out, input, broadcasts)) {
+      return error(rank, "input", local_rank);
+    }
+    if (spoils(out, peer.out, results_are_equal)) {
+      return error(local_rank, "out", rank);
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace pardev::python
