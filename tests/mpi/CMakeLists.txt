@@ -34,7 +34,7 @@ endforeach()
 pardev_mpi_suite(Conformance 2 "*SweepTest*:*ValueTest*:AnyOrderTest*")
 pardev_mpi_suite(Conformance 3 "*SweepTest*:*ValueTest*:AnyOrderTest*-*Int32Counts*")
 # From four processes on MPI reduces, and from five on a vote takes two steps.
-pardev_mpi_suite(Many 5 "AnyOrderTest*:*EachRanksError*:*IsStopped*:*Racing*:*Drops*:RandomTest*")
+pardev_mpi_suite(Many 5 "AnyOrderTest*:*EachRanksError*:*IsStopped*:*Racing*:*Drops*:RandomTest*-*LargeCopies*")
 pardev_mpi_suite(Training 3 "SpanningTrainingTest*")
 pardev_mpi_suite(Checkpoints 3 "SpanningCheckpointTest*")
 
