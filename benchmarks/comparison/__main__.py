@@ -76,6 +76,10 @@ GROUPS = {
         lambda ours, _: [partial(measure, ours / "pardev_bench", "cancel")],
         tables.cancel,
     ),
+    "tensorflow": Group(
+        lambda _ours, _peers: [partial(measure, PEERS, "tensorflow")],
+        tables.tensorflow,
+    ),
     "train": Group(
         lambda ours, peers: [
             partial(measure, peers, "bare_train"),

@@ -165,3 +165,30 @@ def training(figures: Figures) -> str:
             for name, label in TRAINING_LABELS.items()
         ),
     )
+
+
+def tensorflow(figures: Figures) -> str:
+    def pair(name: str, what: str) -> tuple[float, float]:
+        return figures[f"tf_{name}", what], figures[f"pardev_tf_{name}", what]
+
+    def times(label: str, theirs: float, ours: float) -> list[str]:
+        return [label, number(theirs), number(ours), ratio(theirs, ours)]
+
+    adds = pair("parallel_add", "4")
+    plain = figures["tf_plain_add", "4"]
+    rates = pair("parallel_device", RATE)
+    return table(
+        ["On 2 components", "TensorFlow's device", "pardev", "Speed-up"],
+        [
+            times("Scalar add, µs", *adds),
+            ["The same, over a plain add", *(ratio(add, plain) for add in adds), ""],
+            *(
+                times(
+                    f"All-reduce of {size_name(size)}, µs",
+                    *pair("all_reduce", str(size)),
+                )
+                for size in by_size(figures, "tf_all_reduce")
+            ),
+            ["Eager training, samples/s", *map(number, rates), ratio(*rates[::-1])],
+        ],
+    )
