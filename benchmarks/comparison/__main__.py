@@ -24,6 +24,7 @@ from .measure import (
 
 ROOT = Path(__file__).resolve().parents[2]
 PEERS = ROOT / "benchmarks/peers/run"
+LAUNCH = ROOT / "tests/mpi/launch"
 
 
 @dataclass
@@ -31,6 +32,15 @@ class Group:
     jobs: Callable[[Path, Path], list[Job]]  # Given our programs and the peers.
     table: Callable[[Figures], str]
     plot: Callable[[Figures, Path], None] | None = None
+
+
+def training_jobs(program: Path) -> list[Job]:
+    one_device = program, "--devices=cpu:0"
+    return [
+        partial(measure_training, "pardev_2_device", program, "--devices=cpu:0,cpu:1"),
+        partial(measure_training, "pardev_2_process", LAUNCH, "2", *one_device),
+        partial(measure_training, "pardev_1_device", *one_device),
+    ]
 
 
 GROUPS = {
@@ -83,8 +93,7 @@ GROUPS = {
     "train": Group(
         lambda ours, peers: [
             partial(measure, peers, "bare_train"),
-            partial(measure_training, ours / "pardev_train", 2),
-            partial(measure_training, ours / "pardev_train", 1),
+            *training_jobs(ours / "pardev_train"),
             partial(measure, peers, "torch", "train"),
             partial(measure, peers, "jax"),
         ],

@@ -47,11 +47,9 @@ def measure_mpi(peers: Path, mpi: str, *arguments: str) -> Figures:
     return {(mpi, size): time for (_, size), time in figures.items()}
 
 
-def measure_training(program: Path, devices: int) -> Figures:
-    names = ",".join(f"cpu:{index}" for index in range(devices))
-    lines, megabytes = run(program, "--json", "--devices", names)
+def measure_training(name: str, *command: str | Path) -> Figures:
+    lines, megabytes = run(*command, "--json")
     epochs = [json.loads(line) for line in lines]
-    name = f"pardev_{devices}_device"
     return {
         (name, RATE): statistics.median(epoch[RATE] for epoch in epochs),
         (name, "accuracy"): epochs[-1]["accuracy"],

@@ -15,6 +15,7 @@ ALL_REDUCE_LABELS = {
 
 TRAINING_LABELS = {
     "pardev_2_device": "pardev, 2 devices",
+    "pardev_2_process": "pardev, 2 processes over MPI",
     "pardev_1_device": "pardev, 1 device",
     "bare_2_thread": "Bare loop, 2 threads",
     "bare_1_thread": "Bare loop, 1 thread",

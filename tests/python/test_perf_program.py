@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,7 @@ BUILD = Path(__file__).resolve().parents[2] / "build/release"
 PERF = BUILD / "bin/pardev_perf"
 FAULTY = BUILD / "tests/bin/pardev_perf_faulty"
 ON_DOUBLE = BUILD / "tests/bin/pardev_perf_on_double"
+LAUNCH = Path(__file__).resolve().parents[1] / "mpi/launch"
 
 COLLECTIVES = [
     "all_reduce",
@@ -195,3 +197,15 @@ def test_a_refusal_is_one_line_that_names_the_cause(flags, phrase):
     assert result.returncode == 1
     assert re.fullmatch(r"pardev_perf: .*\n", result.stderr)
     assert phrase.lower() in result.stderr.lower()
+
+
+@pytest.mark.skipif(shutil.which("mpirun") is None, reason="needs mpirun")
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_spans_processes(collective):
+    flags = f"{collective} {TWO} -b 64 -e 64K -f 1024 -r 3"
+    result = run(LAUNCH, "2", PERF, *flags.split())
+    assert_all_right(result, collective)
+    assert len(rows_of(result)) == 2
+    assert len(set(re.findall(r"Pid +(\d+)", result.stdout))) == 2
+    assert re.findall(r"Rank +(\d)", result.stdout) == ["0", "1", "2", "3"]
+    assert re.search(r"% +mpi/(?!none)\w+\n", result.stdout)
