@@ -18,7 +18,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
@@ -290,15 +289,8 @@ class TeamBackend final : public Backend {
       return matched;
     }
     return Commit([&] {
-      absl::InlinedVector<Operation, 2> operations;
-      if (send != nullptr && MovesData(*send)) {
-        operations.push_back(Send(send->input, send->bytes, send->peer));
-      }
+      const auto operations = TransferOperations(send, receive);
       void* const output = receive != nullptr ? receive->output : nullptr;
-      if (output != nullptr) {
-        operations.push_back(
-            nccl::Receive(output, receive->bytes, receive->peer));
-      }
       if (operations.empty()) return absl::OkStatus();
       const Deadline deadline = Deadline::ForWork(
           group_, timeout(), receive != nullptr ? *receive : *send);

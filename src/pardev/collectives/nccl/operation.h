@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <optional>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/types/span.h"
 #include "pardev/collectives/call.h"
 #include "pardev/collectives/dtype.h"
@@ -33,6 +34,20 @@ inline Operation Send(const void* input, size_t bytes, int to) {
 
 inline Operation Receive(void* output, size_t bytes, int from) {
   return {CallKind::kReceive, nullptr, output, bytes, from};
+}
+
+// Those halves of a transfer that move data. Either call may be null.
+inline absl::InlinedVector<Operation, 2> TransferOperations(
+    const Call* send, const Call* receive) {
+  absl::InlinedVector<Operation, 2> operations;
+  if (send != nullptr && MovesData(*send)) {
+    operations.push_back(Send(send->input, send->bytes, send->peer));
+  }
+  if (receive != nullptr && MovesData(*receive)) {
+    operations.push_back(
+        Receive(receive->output, receive->bytes, receive->peer));
+  }
+  return operations;
 }
 
 // Issues the operations as one group. The result may be ncclInProgress.

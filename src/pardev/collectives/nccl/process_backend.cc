@@ -213,15 +213,8 @@ class ProcessBackend final : public Backend {
     }
     PARDEV_RETURN_IF_ERROR(MatchTransfer(peers, send, receive));
 
-    absl::InlinedVector<Operation, 2> operations;
-    if (send != nullptr && MovesData(*send)) {
-      operations.push_back(Send(send->input, send->bytes, send->peer));
-    }
+    const auto operations = TransferOperations(send, receive);
     void* const output = receive != nullptr ? receive->output : nullptr;
-    if (output != nullptr) {
-      operations.push_back(
-          nccl::Receive(output, receive->bytes, receive->peer));
-    }
     const Deadline deadline = Deadline::ForWork(
         group_, timeout(), receive != nullptr ? *receive : *send);
     const void* const input = send != nullptr ? send->input : nullptr;
