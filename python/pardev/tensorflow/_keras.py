@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +19,13 @@ _MEAN_REDUCTIONS = ("sum_over_batch_size", "mean")
 
 def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """Sets a method of one object to wrapper(the class's method, arguments...)."""
-    method = functools.partial(getattr(type(owner), name), owner)
-    setattr(owner, name, lambda *args, **kwargs: wrapper(method, *args, **kwargs))
+    method = types.MethodType(getattr(type(owner), name), owner)
+
+    @functools.wraps(method)  # Keras reads the signature.
+    def wrapped(*args: object, **kwargs: object) -> Any:
+        return wrapper(method, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
 
 
 def vary_dropout(device: ParallelDevice, model: Any) -> None:
@@ -58,6 +64,7 @@ def distribute(device: ParallelDevice, model: Any) -> None:
         with tf.device(device.name):
             return function(iterator)
 
+    _wrap(model, "compute_loss", _refuse_masks)
     _wrap(model, "train_step", functools.partial(_train_step, device, model))
     _wrap(model, "test_step", functools.partial(_sharded_step, device, model))
     for name in "train_function", "test_function":
@@ -65,20 +72,45 @@ def distribute(device: ParallelDevice, model: Any) -> None:
         setattr(model, name, None)
 
 
+def _refuse_masks(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Keras divides a masked loss by each replica's own count of valid steps."""
+    predictions = tf.nest.flatten(args[2] if len(args) > 2 else kwargs.get("y_pred"))
+    if any(getattr(y, "_keras_mask", None) is not None for y in predictions):
+        raise ValueError(
+            "distribute cannot average a loss over masked outputs; pass the mask as "
+            "sample_weight, or write the step with average_gradients"
+        )
+    return method(*args, **kwargs)
+
+
+def _common_batch(device: ParallelDevice, batch: Any) -> Any:
+    """An iterator made in the scope may shuffle differently on each replica."""
+    if all(
+        isinstance(x, tf.Tensor)
+        and (x.dtype.is_floating or x.dtype.is_integer or x.dtype.is_bool)
+        for x in tf.nest.flatten(batch)
+        if x is not None
+    ):
+        return device.broadcast(batch)
+    pieces = tf.nest.flatten(batch, expand_composites=True)
+    prints = tf.stack(
+        [tf.fingerprint(tf.reshape(x, [1, -1])) for x in pieces if x is not None]
+    )
+    tf.debugging.assert_equal(
+        prints,
+        device.broadcast(prints),
+        "the replicas drew different batches; make the dataset and call fit outside "
+        "the device's scope, or seed the shuffle",
+    )
+    return batch
+
+
 def _sharded_step(device: ParallelDevice, model: Any, step: Step, batch: Any) -> Any:
     """Runs `step` on each replica's share, and adds up the metrics' variables."""
-
-    def agree(x: Any) -> Any:
-        # An iterator made in the scope shuffles differently on each replica.
-        movable = isinstance(x, tf.Tensor) and (
-            x.dtype.is_floating or x.dtype.is_integer or x.dtype.is_bool
-        )
-        return device.broadcast(x) if movable else x
-
     for total in model.metrics_variables:
         is_first = tf.equal(device.device_ids, 0)
         total.assign(tf.where(is_first, total.value, tf.zeros_like(total.value)))
-    logs = step(device.split(tf.nest.map_structure(agree, batch)))
+    logs = step(device.split(_common_batch(device, batch)))
     totals = model.metrics_variables  # The first step creates some.
     for total, value in zip(totals, device.all_reduce(totals), strict=True):
         total.assign(value)

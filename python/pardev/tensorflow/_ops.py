@@ -173,7 +173,17 @@ class _Backward:
 
     def __init__(self, group: Group, token: tf.Tensor) -> None:
         self.run = functools.partial(group.collective, token=token)
-        self._rank = group.ids
+        self._ids = group.ids
+
+    @property
+    def _rank(self) -> tf.Tensor:
+        if tf.executing_eagerly():
+            return self._ids
+        # The backward graph of a loop or a branch cannot capture an eager tensor.
+        graph = tf.compat.v1.get_default_graph()
+        while hasattr(graph, "_forward_graph"):
+            graph = graph.outer_graph
+        return graph.capture(self._ids)
 
     def broadcast(self, total: tf.Tensor, root: int) -> tf.Tensor:
         return tf.where(tf.equal(self._rank, root), total, tf.zeros_like(total))

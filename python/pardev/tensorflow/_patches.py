@@ -10,6 +10,7 @@ and zeros that a tape makes from a marked shape get the true shapes.
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -88,6 +89,17 @@ def _shape_slice(original: Original) -> Original:
     return shape_slice
 
 
+def _ones_rank_cache(original: Original) -> Original:
+    """A sum's gradient caches a constant, whichever device that was made on."""
+    caches: dict[str, object] = collections.defaultdict(context._EagerTensorCache)
+
+    def ones_rank_cache(eager: context.Context) -> Any:
+        device = eager.device_name
+        return caches[device] if device in _ops.groups else original(eager)
+
+    return ones_rank_cache
+
+
 def _is_custom_device(original: Original) -> Original:
     """Has the host write and read a checkpoint, once, and not each replica."""
     return lambda name: name not in _ops.groups and original(name)
@@ -147,6 +159,7 @@ def install() -> None:
         (backprop, "_fast_fill", _fast_fill),
         (array_ops, "size_internal", _size_internal),
         (pywrap_tfe, "TFE_Py_TensorShapeSlice", _shape_slice),
+        (context.Context, "ones_rank_cache", _ones_rank_cache),
         (context, "is_custom_device", _is_custom_device),
         (pywrap_tfe, "TFE_Py_Execute", _raising_interrupts),
         (core, "_status_to_exception", _status_to_exception),

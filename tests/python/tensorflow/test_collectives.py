@@ -195,6 +195,29 @@ def test_the_gradient_of_collectives_in_a_loop(device):
     assert (float(y), float(tape.gradient(y, x))) == (96.0, 64.0)
 
 
+@pytest.mark.parametrize("name", ["broadcast", "all_gather", "prod"])
+def test_gradients_in_a_loop_and_a_branch(device, name):
+    def step(x):
+        return tf.reduce_sum(COLLECTIVES[name][0](device, x * x))
+
+    def loss(x):
+        for _ in tf.range(2):
+            x = step(x)
+        if x > 0:
+            x = step(x)
+        return x
+
+    def gradient(function):
+        x = device.of(0.5, 1.0)
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = function(x)
+        return device.values(tape.gradient(y, x))
+
+    with device:
+        assert gradient(tf.function(loss)) == pytest.approx(gradient(loss))
+
+
 def test_gradients_through_pack_and_unpack(device):
     xs = [tf.constant([1.0, 2.0]), tf.constant([3.0])]
     with tf.GradientTape() as tape:
@@ -303,6 +326,14 @@ def interruptible():
 def test_ctrl_c(device, interruptible):
     with pytest.raises(KeyboardInterrupt):
         stall(device, once(lambda: os.kill(os.getpid(), signal.SIGINT)))
+    assert_recovered(device)
+
+
+def test_ctrl_c_in_an_op_that_runs_once(device, interruptible):
+    ordinary = tf.queue.FIFOQueue(1, tf.int32)
+    with pytest.raises(KeyboardInterrupt), device:
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        ordinary.dequeue()
     assert_recovered(device)
 
 

@@ -298,6 +298,21 @@ def test_different_shapes(either):
         _ = either.of([1.0, 2.0], [[5.0]]).shape
 
 
+def test_ops_that_may_need_no_kernel(either):
+    x, scalar = either.of(np.ones((2, 3)), np.ones((3, 2))), either.of(1.0, 2.0)
+    none = either.of([], [], dtype=tf.int32)
+    with either:
+        either.expect(tf.shape(x), [2, 3], [3, 2])
+        either.expect(tf.shape(scalar), [], [])
+        assert tf.shape(x, tf.int64).dtype == tf.int64
+        either.expect(tf.reshape(x, tf.shape(x)), np.ones((2, 3)), np.ones((3, 2)))
+        either.expect(tf.reshape(x, [2, 3]), np.ones((2, 3)), np.ones((2, 3)))
+        either.expect(tf.reduce_sum(x, none), np.ones((2, 3)), np.ones((3, 2)))
+        either.expect(tf.reduce_sum(x, [0]), [2, 2, 2], [3, 3])
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            tf.reshape(x, none)
+
+
 @pytest.mark.parametrize("synchronized", [True, False])
 def test_a_training_step(strict, synchronized):
     x = strict.of([[-0.5]], [[0.5]])

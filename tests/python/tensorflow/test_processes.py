@@ -143,6 +143,8 @@ SPANNING = """
 
         with pytest.raises(tf.errors.InvalidArgumentError, match="last rank objects"):
             checked(device.device_ids)
+        with pytest.raises(tf.errors.InvalidArgumentError, match="no reduction"):
+            device.all_reduce(device.device_ids, ["sum", "median"][index])
         if index == 0:  # What holds no collective is a process's own business.
             assert float(tf.function(lambda: weight + 1)() * 2) == 6
             tf.train.Checkpoint(weight=weight).write(sys.argv[1])

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from pardev.tensorflow import _keras
+
 rng = np.random.default_rng(0)
 X = rng.normal(size=(11, 4)).astype(np.float32)
 Y = rng.integers(3, size=11)
@@ -264,6 +266,35 @@ def test_fit_without_distribute_repeats_the_work(device):
         model = build()
         model.fit(X, Y, shuffle=False, verbose=0)
     assert_same_weights(model, plain)
+
+
+def test_distribute_refuses_a_masked_loss(device):
+    with device:
+        embedding = keras.layers.Embedding(5, 1, mask_zero=True)
+        model = keras.Sequential([keras.Input([2], dtype="int32"), embedding])
+        model.compile("sgd", "mse")
+    device.distribute(model)
+    with pytest.raises(ValueError, match="masked outputs"):
+        model.evaluate(np.ones((2, 2), np.int32), np.ones((2, 2, 1)), verbose=0)
+
+
+def test_replicas_must_draw_the_same_strings(device):
+    assert _keras._common_batch(device, device.of(["a"], ["a"])).numpy() == [b"a"]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="different batches"):
+        tf.function(lambda x: _keras._common_batch(device, x))(device.of(["a"], ["b"]))
+
+
+def test_a_gradient_leaves_no_parallel_constant_behind(either):
+    def gradient():
+        x = tf.ones([1] * 5)
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            total = tf.reduce_sum(x)
+        return tape.gradient(total, x)
+
+    with either:
+        assert gradient().device == either.name
+    assert gradient().device.endswith("CPU:0")
 
 
 def test_distribute_refuses_a_model_from_outside(device):

@@ -29,6 +29,7 @@
 #include "pardev/hosts/tensorflow/op_traits.h"
 #include "pardev/hosts/tensorflow/parallel_handle.h"
 #include "pardev/hosts/tensorflow/proto_message.h"
+#include "pardev/hosts/tensorflow/shortcuts.h"
 #include "pardev/parallel_device/host_values.h"
 #include "pardev/parallel_device/local_op.h"
 #include "pardev/parallel_device/parallel_device.h"
@@ -148,6 +149,10 @@ class Adapter {
 
   absl::StatusOr<const OpTraits*> TraitsOf(const char* name);
   absl::Status AwaitStreams();
+  absl::StatusOr<Tensors> Admit(const Request& request, const OpTraits& traits,
+                                Inputs inputs, bool placed);
+  absl::StatusOr<Handles> ExecuteOnce(const Request& request,
+                                      const Tensors& inputs);
   absl::StatusOr<Tensors> Route(const Request& request, const OpTraits& traits,
                                 Inputs inputs);
   absl::StatusOr<Tensor> Mirror(TFE_TensorHandle* handle);
@@ -178,26 +183,29 @@ absl::Status Adapter::Execute(const TFE_Op* op, int* count,
   PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
   const CallStatus call;
   const char* const name = api.TFE_OpGetName(op, call.get());
-  if (strict() && *api.TFE_OpGetDevice(op, call.get()) == '\0') {
-    return absl::InternalError(absl::StrCat(
-        name, " has an input on the strict device ", device_->name(),
-        ", so it must be placed on the parallel device explicitly; run it in "
-        "the device's scope, or unpack its inputs"));
-  }
   absl::InlinedVector<TFE_TensorHandle*, 8> inputs(
       api.TFE_OpGetFlatInputCount(op, call.get()));
   for (size_t i = 0; i < inputs.size(); ++i) {
     inputs[i] = api.TFE_OpGetFlatInput(op, static_cast<int>(i), call.get());
   }
   PARDEV_ASSIGN_OR_RETURN(const OpTraits* traits, TraitsOf(name));
-
-  // A replica's request to a worker would overtake those still being streamed.
-  const SynchronousScope scope(context_, has_remote_);
-  PARDEV_RETURN_IF_ERROR(scope.AwaitEarlierOps());
-  PARDEV_ASSIGN_OR_RETURN(Tensors results,
-                          Route({name, api.TFE_OpGetAttrs(op), *count,
-                                 traits->may_block, traits->has_collective},
-                                *traits, inputs));
+  const bool placed = *api.TFE_OpGetDevice(op, call.get()) != '\0';
+  bool launched = false;
+  const Request request = {name,
+                           api.TFE_OpGetAttrs(op),
+                           *count,
+                           traits->may_block,
+                           traits->has_collective,
+                           &launched};
+  absl::StatusOr<Tensors> routed = Admit(request, *traits, inputs, placed);
+  if (!routed.ok() && !launched && request.has_collective &&
+      spans_processes()) {
+    // The others must fail too, or their call would pair with our next one.
+    Launch(request, {}, [&](Replica& /*replica*/, auto /*inputs*/) {
+      return routed;
+    }).IgnoreError();
+  }
+  PARDEV_ASSIGN_OR_RETURN(Tensors results, std::move(routed));
   if (std::cmp_greater(results.size(), *count)) {
     return absl::InvalidArgumentError(
         absl::StrCat(name, " has ", results.size(),
@@ -212,6 +220,21 @@ absl::Status Adapter::Execute(const TFE_Op* op, int* count,
   *count = static_cast<int>(handles.size());
   for (Handle& handle : handles) *outputs++ = handle.release();
   return absl::OkStatus();
+}
+
+absl::StatusOr<Tensors> Adapter::Admit(const Request& request,
+                                       const OpTraits& traits, Inputs inputs,
+                                       bool placed) {
+  if (strict() && !placed) {
+    return absl::InternalError(absl::StrCat(
+        request.name, " has an input on the strict device ", device_->name(),
+        ", so it must be placed on the parallel device explicitly; run it in "
+        "the device's scope, or unpack its inputs"));
+  }
+  // A replica's request to a worker would overtake those still being streamed.
+  const SynchronousScope scope(context_, has_remote_);
+  PARDEV_RETURN_IF_ERROR(scope.AwaitEarlierOps());
+  return Route(request, traits, inputs);
 }
 
 absl::StatusOr<const OpTraits*> Adapter::TraitsOf(const char* name) {
@@ -261,6 +284,16 @@ absl::StatusOr<Tensors> Adapter::Route(const Request& request,
         return only(Mirror(inputs[0]));
       }
       break;
+    case Role::kShape:
+    case Role::kReshape:
+    case Role::kSum: {
+      if (!std::ranges::all_of(inputs, [&](auto* x) { return Owns(x); })) break;
+      PARDEV_ASSIGN_OR_RETURN(const Tensors tensors, ToParallel(inputs));
+      absl::StatusOr<Tensor> output =
+          TryShortcut(traits.role, request.attributes, tensors);
+      if (!output.ok() || *output != nullptr) return only(std::move(output));
+      break;
+    }
     default:
       break;
   }
@@ -388,12 +421,7 @@ absl::StatusOr<Tensors> Adapter::RunOnce(const Request& request,
     }
     values.push_back(*std::move(value));
   }
-  const CallStatus call;
-  const Owned<TFE_Op> op(api.TFE_NewOp(context_, request.name, call.get()));
-  PARDEV_RETURN_IF_ERROR(call.status());
-  api.TFE_OpAddAttrs(op.get(), request.attributes);
-  PARDEV_ASSIGN_OR_RETURN(Handles handles,
-                          ExecuteOp(op.get(), values, request.max_outputs));
+  PARDEV_ASSIGN_OR_RETURN(Handles handles, ExecuteOnce(request, values));
   Tensors outputs;
   for (Handle& handle : handles) {
     if (IsResource(handle.get())) {
@@ -403,6 +431,31 @@ absl::StatusOr<Tensors> Adapter::RunOnce(const Request& request,
     }
   }
   return outputs;
+}
+
+absl::StatusOr<Handles> Adapter::ExecuteOnce(const Request& request,
+                                             const Tensors& inputs) {
+  if (!request.may_block) {
+    const CallStatus call;
+    const Owned<TFE_Op> op(api.TFE_NewOp(context_, request.name, call.get()));
+    PARDEV_RETURN_IF_ERROR(call.status());
+    api.TFE_OpAddAttrs(op.get(), request.attributes);
+    return ExecuteOp(op.get(), inputs, request.max_outputs);
+  }
+  // On the first replica, where the timeout and cancellation reach it.
+  Handles handles;
+  const auto run = [&](Replica& replica,
+                       auto /*inputs*/) -> absl::StatusOr<Tensors> {
+    if (replica.local_rank() != 0) return Tensors();
+    PARDEV_ASSIGN_OR_RETURN(const Tensors outputs,
+                            lanes_[0]->Execute(request, inputs, replica));
+    for (const Tensor& output : outputs) {
+      handles.push_back(Share(ComponentTensor::Of(output).handle()));
+    }
+    return Tensors();
+  };
+  PARDEV_RETURN_IF_ERROR(Launch(request, {}, run).status());
+  return handles;
 }
 
 absl::StatusOr<Tensors> Adapter::RunCollective(Request request, Inputs inputs) {
@@ -425,6 +478,7 @@ absl::StatusOr<Tensors> Adapter::RunCollective(Request request, Inputs inputs) {
 absl::StatusOr<Tensors> Adapter::Launch(const Request& request, Inputs inputs,
                                         OpBody body) {
   PARDEV_ASSIGN_OR_RETURN(const Tensors tensors, ToParallel(inputs));
+  *request.launched = true;
   Op op = MakeOp(request.name, body);
   if (spans_processes()) {
     if (!request.has_collective) MakeLocal(op);

@@ -29,6 +29,7 @@ struct Request {
   int max_outputs = 0;
   bool may_block = false;
   bool has_collective = false;
+  bool* launched = nullptr;  // Set once it has reached the parallel device.
 };
 
 // Runs `op`, which has its attributes, on `inputs`, which are ComponentTensors.

@@ -23,6 +23,9 @@ using Role = OpTraits::Role;
 
 constexpr std::pair<const char*, Role> kRoles[] = {
     {"_EagerConst", Role::kConstant},
+    {"Shape", Role::kShape},
+    {"Reshape", Role::kReshape},
+    {"Sum", Role::kSum},
     {"PardevPack", Role::kPack},
     {"PardevUnpack", Role::kUnpack},
     {"PardevDeviceIds", Role::kDeviceIds},

@@ -15,6 +15,9 @@ struct OpTraits {
     kOrdinary,
     kWritesFiles,  // Its first input, if it has one, says where.
     kConstant,
+    kShape,  // This and the next two may have a shortcut.
+    kReshape,
+    kSum,
     kPack,
     kUnpack,
     kDeviceIds,

@@ -45,6 +45,7 @@ class ProtoMessage {
 inline constexpr int kAttrValueList = 1;
 inline constexpr int kAttrValueString = 2;
 inline constexpr int kAttrValueInteger = 3;  // Also within its list.
+inline constexpr int kAttrValueType = 6;
 inline constexpr int kAttrValueFunction = 10;
 inline constexpr int kListValueFunctions = 9;
 inline constexpr int kMapEntryKey = 1;
