@@ -111,6 +111,14 @@ TEST_F(SpanningTest, OneProcessesBadOptionsFailEveryCreate) {
   EXPECT_ERROR(ParallelDevice::Create({Cpu(0)}, {.deterministic = Index() == 1,
                                                  .processes = World()}),
                kInvalidArgument, Place(1), "deterministic");
+  const std::string trace = Index() == 1 ? "/nonexistent/trace.json" : "";
+  EXPECT_ERROR(ParallelDevice::Create(
+                   {Cpu(0)}, {.trace_file = trace, .processes = World()}),
+               kNotFound, Place(1), "/nonexistent");
+  const std::string component = Index() == 1 ? "absent:0" : "cpu:0";
+  EXPECT_ERROR(context_->CreateParallelDevice("parallel:0", {component},
+                                              {.processes = World()}),
+               kNotFound, Place(1));
 }
 
 TEST_F(SpanningTest, EachRanksErrorReachesEveryProcessWithItsHost) {
@@ -170,6 +178,13 @@ TEST_F(SpanningTest, ALocalOpThatFailsLeavesTheOthersAlone) {
                kInvalidArgument, "positive");
 }
 
+TEST_F(SpanningTest, ANullInputToAContextsOpFailsEveryProcess) {
+  ASSERT_OK(context_->RegisterDevice("parallel:0", device_));
+  const Tensor x = Index() == 1 ? nullptr : device_->DeviceIds().value();
+  EXPECT_ERROR(context_->Execute({"CollectiveReduce"}, {x}, "parallel:0"),
+               kInvalidArgument, "null");
+}
+
 TEST_F(SpanningTest, ALateRankIsNamed) {
   for (const int late : {1, size_ - 1}) {
     const absl::Time start = absl::Now();
@@ -226,9 +241,13 @@ TEST_F(SpanningTest, ATransferTimesOut) {
 
 TEST_F(SpanningTest, AProcessThatComesTooLateLearnsWhy) {
   if (Index() == Last()) ValueOf(0, 0);
-  EXPECT_ERROR(device_->Barrier(impatient_), kDeadlineExceeded,
-               "waiting for " + Place(Last()), "no answer");
+  Execution first = device_->StartRun(Barrier, impatient_);
+  // Its time runs only once the first has given way.
+  Execution queued = device_->StartRun(Barrier, impatient_);
+  EXPECT_ERROR(first.Join(), kDeadlineExceeded, "waiting for " + Place(Last()),
+               "no answer");
   if (Index() != Last()) ValueOf(0, 0);
+  EXPECT_OK(queued.Join());
 }
 
 // The process spends nearly all of its time moving data, so it is stopped

@@ -91,6 +91,7 @@ CreateMpiCommunicators(const ProcessGroup& processes, int local_ranks,
                                      .deterministic = options.deterministic},
                                     timeout));
   internal::Team team = mpi::CreateMpiTeam(job, options.deterministic, timeout);
+  PARDEV_RETURN_IF_ERROR(job->Conclude());
   job->Begin(1, "", timeout);
   job->Serve(team.group, 0);
   return std::move(team.communicators);

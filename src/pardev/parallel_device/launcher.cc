@@ -86,35 +86,46 @@ absl::StatusOr<std::unique_ptr<Launcher>> Launcher::Create(
   TeamRequest request = TeamRequestOf(devices, options);
   PARDEV_ASSIGN_OR_RETURN(launcher->team_maker_, TeamMaker::Create(request));
   launcher->TakePlace(std::move(request.names));
-  for (int rank = 0; rank < launcher->size(); ++rank) {
+  const absl::Status started =
+      CatchExceptions([&] { return launcher->StartThreads(devices, options); });
+  if (mpi::Job* const job = launcher->job_) {
+    if (!started.ok()) {
+      job->Fail(0, WithContext(started, absl::StrCat("could not start",
+                                                     launcher->Location())));
+    }
+    PARDEV_RETURN_IF_ERROR(job->Conclude());
+  }
+  PARDEV_RETURN_IF_ERROR(started);
+  return launcher;
+}
+
+absl::Status Launcher::StartThreads(
+    absl::Span<const std::shared_ptr<Device>> devices,
+    const ParallelDeviceOptions& options) {
+  for (int rank = 0; rank < size(); ++rank) {
     const std::shared_ptr<Device>& device = devices[rank];
     const std::optional<int> gpu = device->traits().cuda_device;
-    launcher->streams_.push_back(gpu ? std::make_unique<ReplicaStream>(*gpu)
-                                     : nullptr);
+    streams_.push_back(gpu ? std::make_unique<ReplicaStream>(*gpu) : nullptr);
     ThreadOptions thread =
         options.threads.empty() ? ThreadOptions() : options.threads[rank];
     if (thread.name.empty()) thread.name = absl::StrCat("pardev:", rank);
     if (rank == 0) {
-      launcher->caller_may_help_ = device->traits().runs_on_any_thread &&
-                                   !gpu && AnyThreadWillDo(thread);
+      caller_may_help_ = device->traits().runs_on_any_thread && !gpu &&
+                         AnyThreadWillDo(thread);
     }
     // A full queue then starts with a finished launch, so Push hardly waits.
     absl::StatusOr<std::unique_ptr<Worker>> worker =
         Worker::Create(thread, options.max_pending + 1, rank);
-    if (!worker.ok())
-      return WithContext(worker.status(), launcher->Label(rank));
-    launcher->workers_.push_back(*std::move(worker));
+    if (!worker.ok()) return WithContext(worker.status(), Label(rank));
+    workers_.push_back(*std::move(worker));
   }
   if (!options.trace_file.empty()) {
     PARDEV_ASSIGN_OR_RETURN(
-        launcher->tracer_,
-        Tracer::Create(TraceFileOf(options), launcher->names_,
-                       launcher->first_rank_));
+        tracer_, Tracer::Create(TraceFileOf(options), names_, first_rank_));
   }
-  PARDEV_ASSIGN_OR_RETURN(
-      launcher->watchdog_,
-      Watchdog::Create([self = launcher.get()] { return self->Patrol(); }));
-  return launcher;
+  PARDEV_ASSIGN_OR_RETURN(watchdog_,
+                          Watchdog::Create([this] { return Patrol(); }));
+  return absl::OkStatus();
 }
 
 void Launcher::TakePlace(std::vector<std::string> names) {
@@ -388,8 +399,10 @@ absl::Duration Launcher::ExpireStalled() {
     for (auto& [launch, quiet_since] : pending_) {
       if (launch->failed() || launch->finished()) continue;
       // A wait for other processes has its own deadline, and a better error.
-      const bool waits = job_ != nullptr && job_->is_waiting() &&
-                         launch == pending_.front().launch;
+      // A launch behind it that is no less patient waits for that verdict.
+      const bool waits =
+          job_ != nullptr && job_->is_waiting() &&
+          launch->timeout() >= pending_.front().launch->timeout();
       if (progressed || waits || quiet_since == Clock::time_point()) {
         quiet_since = now;
       }

@@ -110,6 +110,8 @@ class Launcher {
   explicit Launcher(const ParallelDeviceOptions& options);
 
   void TakePlace(std::vector<std::string> names);
+  absl::Status StartThreads(absl::Span<const std::shared_ptr<Device>> devices,
+                            const ParallelDeviceOptions& options);
 
   // Sets `borrowed`, if it is not null, when rank 0 is left to the caller.
   absl::StatusOr<std::shared_ptr<Launch>> Enqueue(Task& task,

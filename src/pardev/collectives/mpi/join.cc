@@ -127,7 +127,7 @@ absl::StatusOr<std::shared_ptr<Job>> Join(const ProcessGroup& processes,
   // This connects the neighbours, so that a notice needs nothing of its sender
   // once it has been sent.
   (*job)->Begin(0, "joining", timeout);
-  PARDEV_RETURN_IF_ERROR((*job)->Conclude());
+  PARDEV_RETURN_IF_ERROR((*job)->Meet("joining"));
   return job;
 }
 

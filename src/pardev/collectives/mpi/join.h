@@ -16,6 +16,7 @@ namespace pardev::internal::mpi {
 
 // Blocks until each of several `processes` has called it, for `timeout` or a
 // minute, whichever is longer. If any brings a refusal, all get that error.
+// The job is left in round 0, which the caller fails or concludes.
 absl::StatusOr<std::shared_ptr<Job>> Join(const ProcessGroup& processes,
                                           const Application& application,
                                           absl::Duration timeout);

@@ -14,6 +14,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "pardev/collectives/communicator.h"
+#include "pardev/collectives/mpi/join.h"
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/fork_guard.h"
 #include "pardev/device_thread/status_macros.h"
@@ -172,15 +173,22 @@ absl::StatusOr<std::shared_ptr<ParallelDevice>> Context::CreateParallelDevice(
     absl::string_view name, absl::Span<const std::string> components,
     ParallelDeviceOptions options) {
   PARDEV_RETURN_IF_ERROR(state_->fork_guard.Check());
-  PARDEV_ASSIGN_OR_RETURN(options.name, CustomName(name));
-  // Refuses before a second device can open the first one's trace file.
-  if (FindDevice(name).ok()) {
-    return absl::AlreadyExistsError(
-        absl::StrCat("a device is already registered as ", options.name));
-  }
   std::vector<std::shared_ptr<Device>> devices;
-  for (const std::string& component : components) {
-    PARDEV_ASSIGN_OR_RETURN(devices.emplace_back(), FindDevice(component));
+  const absl::Status found = [&] {
+    PARDEV_ASSIGN_OR_RETURN(options.name, CustomName(name));
+    // Refuses before a second device can open the first one's trace file.
+    if (FindDevice(name).ok()) {
+      return absl::AlreadyExistsError(
+          absl::StrCat("a device is already registered as ", options.name));
+    }
+    for (const std::string& component : components) {
+      PARDEV_ASSIGN_OR_RETURN(devices.emplace_back(), FindDevice(component));
+    }
+    return absl::OkStatus();
+  }();
+  if (!found.ok()) {
+    return internal::mpi::RefuseToJoin(options.processes, found,
+                                       options.timeout);
   }
   PARDEV_ASSIGN_OR_RETURN(
       std::shared_ptr<ParallelDevice> device,
@@ -229,8 +237,10 @@ absl::StatusOr<Tensors> Context::Execute(const Op& op,
                                          absl::string_view device) {
   PARDEV_ASSIGN_OR_RETURN(const std::shared_ptr<Device> found,
                           FindDevice(device));
+  // A parallel device checks for itself, and tells its other processes.
   for (const Tensor& input : inputs) {
-    if (input == nullptr) {
+    if (input == nullptr &&
+        dynamic_cast<ParallelDevice*>(found.get()) == nullptr) {
       return internal::WithContext(internal::CheckNotNull(input), op.name);
     }
   }
