@@ -44,7 +44,9 @@ endif()
 
 if(PARDEV_BUILD_PROGRAMS)
   add_subdirectory(examples)
-  add_subdirectory(benchmarks)
+  if(NOT PARDEV_SANITIZER)
+    add_subdirectory(benchmarks)
+  endif()
 endif()
 
 if(PARDEV_BUILD_TESTS)

@@ -1,6 +1,22 @@
 find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
+if(PARDEV_SANITIZER)
+  file(CONFIGURE OUTPUT empty.cc CONTENT "")
+  add_library(pardev_test_headers OBJECT ${CMAKE_CURRENT_BINARY_DIR}/empty.cc)
+  pardev_set_options(pardev_test_headers)
+  target_compile_options(pardev_test_headers PRIVATE -O0)
+  target_link_libraries(pardev_test_headers PRIVATE GTest::gmock absl::statusor)
+  target_precompile_headers(pardev_test_headers PRIVATE
+    ${PARDEV_COMMON_HEADERS} <gmock/gmock.h>)
+endif()
+
+function(pardev_reuse_test_headers target)
+  if(PARDEV_SANITIZER)
+    target_precompile_headers(${target} REUSE_FROM pardev_test_headers)
+  endif()
+endfunction()
+
 # Declares a GoogleTest program. Test code is not optimized: it compiles several
 # times as fast, and the time goes into the library.
 function(pardev_test name)
@@ -9,6 +25,7 @@ function(pardev_test name)
     LIBRARIES ${arg_LIBRARIES} GTest::gmock GTest::gtest_main)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
+  pardev_reuse_test_headers(${name})
   set_target_properties(${name} PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
@@ -22,6 +39,7 @@ function(pardev_test_suite name)
   pardev_set_options(${name}_objects)
   target_include_directories(${name}_objects PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_options(${name}_objects PRIVATE -O0)
+  pardev_reuse_test_headers(${name}_objects)
   target_link_libraries(${name}_objects PUBLIC ${arg_LIBRARIES} GTest::gmock)
   add_library(${name} INTERFACE)
   target_sources(${name} INTERFACE $<TARGET_OBJECTS:${name}_objects>)
@@ -47,7 +65,7 @@ if(NOT PARDEV_SANITIZER)  # The model is the same in every preset.
   add_subdirectory(protocol)
 endif()
 add_subdirectory(training)
-if(PARDEV_BUILD_PROGRAMS)
+if(TARGET pardev_perf)
   add_subdirectory(perf)
 endif()
 add_subdirectory(fuzz)

@@ -12,6 +12,7 @@ foreach(program mpi_test mpi_job)
   set_target_properties(${program} PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 endforeach()
+pardev_reuse_test_headers(mpi_test)
 
 function(pardev_mpi_test name)
   add_test(NAME Mpi.${name} COMMAND ${ARGN})
