@@ -11,6 +11,7 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "gtest/gtest.h"
+#include "pardev/collectives/mpi/session.h"
 #include "pardev/collectives/process_group.h"
 #include "tests/mpi/world.h"
 
@@ -45,14 +46,18 @@ std::optional<ProcessGroup> FirstProcesses(int count) {
 
 ProcessGroup EverySecondProcess() { return every_second; }
 
-// Naps, since MPI's own wait would take a core from the others.
+// Naps, since MPI's own wait would take a core from the others. Takes turns
+// with pardev's calls of MPI, since an execution may be pending.
 int ValueOf(int process, int value) {
   std::vector<int> values(world.size());
   MPI_Request request = MPI_REQUEST_NULL;
+  auto turn = internal::mpi::Session::Get().value()->Acquire();
   MPI_Iallgather(&value, 1, MPI_INT, values.data(), 1, MPI_INT, MPI_COMM_WORLD,
                  &request);
-  for (int done = 0; done == 0; absl::SleepFor(absl::Milliseconds(1))) {
+  for (int done = 0; done == 0; turn.lock()) {
     MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+    turn.unlock();
+    absl::SleepFor(absl::Milliseconds(1));
   }
   return values[process];
 }
