@@ -16,6 +16,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/string_view.h"
@@ -37,19 +38,22 @@ namespace pardev::perf {
 namespace {
 
 // The processes of a host take its GPUs in turn.
-int FirstGpu(int count) {
-  const char* const first = std::getenv("NCCL_TESTS_DEVICE");
-  return first != nullptr ? std::atoi(first)
-                          : ProcessGroup::IndexOnHost() * count;
+absl::StatusOr<int> FirstGpu(int count) {
+  const char* const text = std::getenv("NCCL_TESTS_DEVICE");
+  int first = ProcessGroup::IndexOnHost() * count;
+  if (text == nullptr || absl::SimpleAtoi(text, &first)) return first;
+  return absl::InvalidArgumentError(
+      absl::StrCat("NCCL_TESTS_DEVICE is \"", text, "\", not a GPU's number"));
 }
 
-std::vector<std::string> DeviceNames(const Options& options) {
+absl::StatusOr<std::vector<std::string>> DeviceNames(const Options& options) {
   if (!options.devices.empty()) return options.devices;
   const int count = options.threads * options.gpus;
   const bool has_gpus = GpuCount() > 0;
   if (!has_gpus) std::cerr << "pardev_perf: found no GPU, so timing CPUs\n";
   std::vector<std::string> names(count);
-  for (int index = has_gpus ? FirstGpu(count) : 0; std::string& name : names) {
+  PARDEV_ASSIGN_OR_RETURN(int index, has_gpus ? FirstGpu(count) : 0);
+  for (std::string& name : names) {
     name = absl::StrCat(has_gpus ? "gpu:" : "cpu:", index++);
   }
   return names;
@@ -69,8 +73,11 @@ absl::StatusOr<std::vector<Place>> GatherPlaces(Replica& replica) {
   for (const absl::string_view one : absl::StrSplit(
            std::string(text.begin(), text.end()), '\n', absl::SkipEmpty())) {
     std::vector<std::string> fields = absl::StrSplit(one, '\t');
-    fields.resize(3);
-    places.push_back({std::atoi(fields[0].c_str()), fields[1], fields[2]});
+    int pid = 0;
+    if (fields.size() != 3 || !absl::SimpleAtoi(fields[0], &pid)) {
+      return absl::DataLossError("an all-gather garbled the list of ranks");
+    }
+    places.push_back({pid, fields[1], fields[2]});
   }
   return places;
 }
@@ -163,10 +170,10 @@ absl::Status Main(int argc, const char* const* argv) {
                           ProcessGroup::World());
   PARDEV_ASSIGN_OR_RETURN(const auto context, Context::Create());
   PARDEV_ASSIGN_OR_RETURN(const auto cpu, context->FindDevice("cpu:0"));
-  PARDEV_ASSIGN_OR_RETURN(
-      const auto device,
-      context->CreateParallelDevice("custom:0", DeviceNames(*options),
-                                    options->device_options));
+  PARDEV_ASSIGN_OR_RETURN(const auto names, DeviceNames(*options));
+  PARDEV_ASSIGN_OR_RETURN(const auto device,
+                          context->CreateParallelDevice(
+                              "custom:0", names, options->device_options));
   if (device->first_rank() == 0) {
     for (const std::string& warning : device->warnings()) {
       std::cerr << "pardev_perf: " << warning << '\n';

@@ -3,7 +3,6 @@
 #include <cerrno>
 #include <cstdint>
 #include <cstdio>
-#include <cstdlib>
 #include <string>
 #include <utility>
 #include <vector>
@@ -46,7 +45,7 @@ std::string Now() {
 
 // The number in a device's name.
 int IndexOf(const std::string& device) {
-  return std::atoi(device.substr(device.rfind(':') + 1).c_str());
+  return std::stoi(device.substr(device.rfind(':') + 1));
 }
 
 // With as many decimals as fit, up to two.
