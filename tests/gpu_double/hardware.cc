@@ -20,9 +20,10 @@ void Delay(int /*gpu*/, std::chrono::microseconds /*delay*/) {}
 void Hang(int /*gpu*/) {}
 void Resume(int /*gpu*/) {}
 void FailCall(const std::string& /*function*/, int /*error*/, int /*skip*/) {}
-// NOLINTNEXTLINE(performance-unnecessary-value-param)
+// NOLINTBEGIN(performance-unnecessary-value-param): the double keeps it.
 void BeforeCall(const std::string& /*function*/,
                 std::function<void()> /*action*/) {}
+// NOLINTEND(performance-unnecessary-value-param)
 bool WasSelected(int /*gpu*/) { return false; }
 void FailNextKernel(int /*gpu*/) {}
 int CallCount(const std::string& /*function*/) { return 0; }
