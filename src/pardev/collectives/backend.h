@@ -38,11 +38,6 @@ class Meeting {
   // Where an all-gather puts the rows of a rank, counted over all processes.
   Shard RowsOf(int global_rank) const;
 
-  // A hint that this rank's next note will have about `bytes`.
-  void PrefetchNextNote(size_t bytes) const {
-    group_.rendezvous().PrefetchNote(rank_, number_ + 1, bytes);
-  }
-
   // Blocks until every rank has called it, and so is done with its peers'
   // buffers. It cannot be cancelled, so all ranks must get here or none.
   void Adjourn();

@@ -86,6 +86,8 @@ absl::Status Endpoint::RunCollective(Call& call) {
     return Refuse(call, status);
   }
   arrived_ = group_->rendezvous().Arrive(rank_, number_);
+  // Overlaps with the wait. The next call is likely to resemble this one.
+  group_->rendezvous().PrefetchSlot(rank_, number_ + 1, call.bytes);
   group_->mailboxes().NotifyUnmatched();
   PARDEV_RETURN_IF_ERROR(AwaitPeers(call));
   Meeting current = meeting();

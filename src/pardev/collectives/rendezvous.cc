@@ -57,10 +57,9 @@ bool Rendezvous::HasPosted(int rank, uint64_t number,
   return true;
 }
 
-void Rendezvous::PrefetchNote(int rank, uint64_t number, size_t bytes) const {
-  // Not the first line, which peers may be polling.
-  const auto* slot = reinterpret_cast<const std::byte*>(&SlotOf(rank, number));
-  if (bytes > kCacheLine / 2) PrefetchForWrite(slot + kCacheLine, bytes);
+void Rendezvous::PrefetchSlot(int rank, uint64_t number, size_t bytes) const {
+  PrefetchForWrite(&SlotOf(rank, number),
+                   offsetof(Slot, words) + (bytes <= kNoteBytes ? bytes : 0));
 }
 
 }  // namespace pardev::internal

@@ -45,8 +45,8 @@ class Rendezvous {
         .state.compare_exchange_strong(previous, number << 1);
   }
 
-  // A hint that `rank` will post a note of about `bytes` in call `number`.
-  void PrefetchNote(int rank, uint64_t number, size_t bytes) const;
+  // A hint that `rank` will post call `number`, on about `bytes` of data.
+  void PrefetchSlot(int rank, uint64_t number, size_t bytes) const;
 
   Presence PresenceOf(int rank, uint64_t number) const {
     const uint64_t state = SlotOf(rank, number).state.load();

@@ -7,8 +7,15 @@ namespace pardev::internal {
 
 inline constexpr size_t kCacheLine = 64;
 
-// Starts to take memory from other cores' caches, all lines at once rather than
-// one miss after another. Only a hint: the memory need not be valid.
+// These start to fetch memory from other cores' caches, all lines at once
+// rather than one miss after another. They are only hints.
+
+inline void PrefetchForRead(const void* memory, size_t bytes) {
+  for (size_t offset = 0; offset < bytes; offset += kCacheLine) {
+    __builtin_prefetch(static_cast<const char*>(memory) + offset);
+  }
+}
+
 inline void PrefetchForWrite(const void* memory, size_t bytes) {
   for (size_t offset = 0; offset < bytes; offset += kCacheLine) {
     const char* const line = static_cast<const char*>(memory) + offset;

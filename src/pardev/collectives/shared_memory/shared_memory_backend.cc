@@ -18,6 +18,7 @@
 #include "pardev/collectives/shared_memory/reduce_kernel.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/notifier.h"
+#include "pardev/device_thread/prefetch.h"
 
 namespace pardev::internal {
 namespace {
@@ -75,7 +76,6 @@ class alignas(kCacheAlignment) SharedMemoryBackend final : public Backend {
   absl::Status Move(const Call& call, Meeting& meeting) override {
     if (FitsNote(call)) {
       set_algorithm("one_shot");
-      if (call.input != nullptr) meeting.PrefetchNextNote(call.bytes);
       Pull(call, meeting, /*from_notes=*/true);
       return absl::OkStatus();
     }
@@ -123,9 +123,11 @@ class alignas(kCacheAlignment) SharedMemoryBackend final : public Backend {
     for (int rank = 0; rank < size; ++rank) {
       if (rank == meeting.rank()) {
         inputs_[rank] = call.input;
+      } else if (from_notes) {
+        inputs_[rank] = meeting.NoteOf(rank);
+        if (Reduces(call.kind)) PrefetchForRead(inputs_[rank], call.bytes);
       } else {
-        inputs_[rank] =
-            from_notes ? meeting.NoteOf(rank) : BuffersOf(meeting, rank).input;
+        inputs_[rank] = BuffersOf(meeting, rank).input;
       }
     }
     if (Reduces(call.kind)) {
