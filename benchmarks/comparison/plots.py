@@ -44,7 +44,7 @@ def all_reduce(figures: Figures, path: Path) -> None:
     axes.minorticks_off()
     axes.set_ylabel("Microseconds per call")
     axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
+    axes.figure.legend(loc="outside lower center", ncols=2, frameon=False)
     save(axes, path)
 
 
