@@ -13,7 +13,7 @@
 namespace pardev::internal {
 
 Shard Meeting::RowsOf(int global_rank) const {
-  if (group_.job() != nullptr) return group_.gathered_rows()[global_rank];
+  if (group_.others() != nullptr) return group_.gathered_rows()[global_rank];
   const Signature signature = SignatureOf(global_rank);
   return {signature.first_row, signature.rows()};
 }

@@ -16,7 +16,7 @@
 #include "pardev/collectives/call.h"
 #include "pardev/collectives/group.h"
 #include "pardev/collectives/mailboxes.h"
-#include "pardev/collectives/mpi/consent.h"
+#include "pardev/collectives/other_processes.h"
 #include "pardev/collectives/rendezvous.h"
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/notifier.h"
@@ -91,9 +91,10 @@ absl::Status Endpoint::RunCollective(Call& call) {
   group_->mailboxes().NotifyUnmatched();
   PARDEV_RETURN_IF_ERROR(AwaitPeers(call));
   Meeting current = meeting();
+  OtherProcesses* const others = group_->others();
   absl::Status agreed =
-      group_->job() == nullptr ? CheckPeersAgree(call) : current.Delegate([&] {
-        return mpi::ObtainConsent(*group_, call, current, *backend_);
+      others == nullptr ? CheckPeersAgree(call) : current.Delegate([&] {
+        return others->ObtainConsent(*group_, call, current, *backend_);
       });
   MarkMet();
   if (!agreed.ok()) return agreed;

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "pardev/collectives/mpi/job.h"
+#include "pardev/collectives/other_processes.h"
 #include "pardev/device_thread/cpus.h"
 #include "pardev/device_thread/errors.h"
 #include "pardev/device_thread/status_macros.h"
@@ -22,20 +22,21 @@ Group::Group(std::vector<std::string> names)
       may_spin_(roster_.size() <= UsableCpuCount()),
       global_size_(roster_.size()) {}
 
-Group::Group(std::shared_ptr<mpi::Job> job)
-    : roster_(job->census().LocalNames(), job->census().first_rank()),
+Group::Group(std::vector<std::string> names, const Place& place,
+             std::unique_ptr<OtherProcesses> others)
+    : roster_(std::move(names), place.first_rank),
       rendezvous_(roster_.size()),
       mailboxes_(roster_),
-      may_spin_(job->census().may_spin()),
-      global_size_(job->census().ranks()),
-      job_(std::move(job)) {}
+      may_spin_(place.may_spin),
+      global_size_(place.global_size),
+      others_(std::move(others)) {}
 
 absl::Status Group::Abort(const absl::Status& cause) {
   absl::Status result = AbortLocally(cause);
-  if (job_ != nullptr && !fork_guard_.forked()) {
+  if (others_ != nullptr && !fork_guard_.forked()) {
     // If the others cannot be told, they time out.
     CatchExceptions([&] {
-      job_->OnAbort(*this, result);
+      others_->OnAbort(*this, result);
       return absl::OkStatus();
     }).IgnoreError();
   }

@@ -11,6 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "pardev/collectives/mailboxes.h"
+#include "pardev/collectives/other_processes.h"
 #include "pardev/collectives/rendezvous.h"
 #include "pardev/collectives/roster.h"
 #include "pardev/collectives/tensor_spec.h"
@@ -18,9 +19,6 @@
 #include "pardev/device_thread/notifier.h"
 
 namespace pardev::internal {
-namespace mpi {
-class Job;
-}  // namespace mpi
 
 // What the ranks of one process share, whichever back end moves their data.
 // Thread-safe.
@@ -29,14 +27,21 @@ class Group {
   // One name, which may be empty, per rank.
   explicit Group(std::vector<std::string> names);
 
-  // This process's ranks of `job`. Here they count from 0, as in any group;
-  // calls and errors use their ranks in the job.
-  explicit Group(std::shared_ptr<mpi::Job> job);
+  struct Place {
+    int first_rank;
+    int global_size;
+    bool may_spin;
+  };
+
+  // This process's ranks of a job, which spans processes. Here they count from
+  // 0, as in any group; calls and errors use their ranks in the job.
+  Group(std::vector<std::string> names, const Place& place,
+        std::unique_ptr<OtherProcesses> others);
 
   int size() const { return roster_.size(); }
   int first_rank() const { return roster_.first_rank(); }
   int global_size() const { return global_size_; }
-  mpi::Job* job() const { return job_.get(); }  // Or null.
+  OtherProcesses* others() const { return others_.get(); }  // Or null.
   Roster& roster() { return roster_; }
   Rendezvous& rendezvous() { return rendezvous_; }
   Mailboxes& mailboxes() { return mailboxes_; }
@@ -57,7 +62,7 @@ class Group {
   // Fails every call that some rank has not entered yet, and returns the cause:
   // the first one, except that CANCELLED gives way to any other.
   absl::Status Abort(const absl::Status& cause);
-  // The same without telling the job.
+  // The same without telling the other processes.
   absl::Status AbortLocally(const absl::Status& cause);
   bool aborted() const { return aborted_.load(); }
 
@@ -80,7 +85,7 @@ class Group {
   Notifier departures_;
   bool may_spin_;
   int global_size_;
-  std::shared_ptr<mpi::Job> job_;
+  std::unique_ptr<OtherProcesses> others_;
   std::atomic<bool> aborted_ = false;
   mutable std::mutex mutex_;
   absl::Status cause_;  // Guarded by mutex_.

@@ -180,9 +180,8 @@ Team TeamMaker::MakeTeam(absl::Duration timeout) {
       return CreateCudaTeam(gpus_, request_.names, timeout,
                             Completion::kEnqueued);
     case BackendKind::kNccl:
-      return job_ != nullptr
-                 ? nccl_->MakeTeamOf(std::make_shared<Group>(job_), timeout)
-                 : nccl_->MakeTeam(request_.names, timeout);
+      return job_ != nullptr ? nccl_->MakeTeamIn(job_, timeout)
+                             : nccl_->MakeTeam(request_.names, timeout);
     case BackendKind::kMpi:
       return mpi::CreateMpiTeam(job_, request_.deterministic, timeout);
     default:

@@ -17,6 +17,9 @@
 #include "pardev/device_thread/notifier.h"
 
 namespace pardev::internal {
+namespace mpi {
+class Job;
+}  // namespace mpi
 
 class Launcher;
 class Task;

@@ -16,6 +16,7 @@
 #include "pardev/collectives/mpi/carrier.h"
 #include "pardev/collectives/mpi/census.h"
 #include "pardev/collectives/mpi/job.h"
+#include "pardev/collectives/mpi/job_group.h"
 #include "pardev/collectives/mpi/reducer.h"
 #include "pardev/collectives/mpi/transfer.h"
 #include "pardev/collectives/team.h"
@@ -217,7 +218,7 @@ class alignas(kCacheAlignment) MpiBackend final : public Backend {
 
 Team CreateMpiTeam(const std::shared_ptr<Job>& job, bool deterministic,
                    absl::Duration timeout) {
-  return AssembleTeam(std::make_shared<Group>(job), timeout, [&](int rank) {
+  return AssembleTeam(CreateGroupIn(job), timeout, [&](int rank) {
     return std::make_unique<MpiBackend>(*job, rank, deterministic);
   });
 }

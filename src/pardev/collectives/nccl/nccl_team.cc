@@ -29,6 +29,7 @@
 #include "pardev/collectives/cuda/stream_use.h"
 #include "pardev/collectives/group.h"
 #include "pardev/collectives/mpi/job.h"
+#include "pardev/collectives/mpi/job_group.h"
 #include "pardev/collectives/mpi/matcher.h"
 #include "pardev/collectives/nccl/deadline.h"
 #include "pardev/collectives/nccl/ledger.h"
@@ -186,9 +187,10 @@ class Clique {
 class TeamBackend final : public Backend {
  public:
   TeamBackend(std::shared_ptr<Clique> clique, std::shared_ptr<Group> group,
-              int rank, NcclArithmetic arithmetic)
+              mpi::Job* job, int rank, NcclArithmetic arithmetic)
       : clique_(std::move(clique)),
         group_(std::move(group)),
+        job_(job),
         rank_(rank),
         mover_(group_->first_rank() + rank, group_->global_size(), arithmetic) {
   }
@@ -228,7 +230,7 @@ class TeamBackend final : public Backend {
     return ledger().status();
   }
 
-  bool spans_processes() const override { return group_->job() != nullptr; }
+  bool spans_processes() const override { return job_ != nullptr; }
 
   absl::Status PrepareTransfer(const Call* send, const Call* receive) override {
     set_algorithm("nccl_native");
@@ -282,8 +284,7 @@ class TeamBackend final : public Backend {
                  ? mpi::Job::Step::kWaiting
                  : mpi::Job::Step::kDone;
     };
-    if (absl::Status matched =
-            group_->job()->Transfer(rank_, send, receive, match);
+    if (absl::Status matched = job_->Transfer(rank_, send, receive, match);
         !matched.ok()) {
       clique_->out_of_step() = true;
       return matched;
@@ -313,6 +314,7 @@ class TeamBackend final : public Backend {
 
   const std::shared_ptr<Clique> clique_;
   const std::shared_ptr<Group> group_;
+  mpi::Job* const job_;  // Or null. The group keeps it alive.
   const int rank_;
   Mover mover_;
   bool connected_ = false;
@@ -323,19 +325,23 @@ class Maker final : public NcclTeamMaker {
   Maker(std::vector<int> gpus, NcclArithmetic arithmetic)
       : gpus_(std::move(gpus)), arithmetic_(arithmetic) {}
 
-  Team MakeTeamOf(std::shared_ptr<Group> group,
-                  absl::Duration timeout) override {
+  Team MakeTeam(std::vector<std::string> names,
+                absl::Duration timeout) override {
+    const auto group = std::make_shared<Group>(std::move(names));
     while (clique_ == nullptr || !clique_->ledger().Serve(group)) {
-      if (group->job() != nullptr) {
-        group->Abort(clique_->ledger().status()).IgnoreError();
-        break;
-      }
       clique_ = std::make_shared<Clique>(
           gpus_, LabelsOf(group->roster(), 0, gpus_.size()));
     }
-    return AssembleTeam(group, timeout, [&](int rank) {
-      return std::make_unique<TeamBackend>(clique_, group, rank, arithmetic_);
-    });
+    return Assemble(group, nullptr, timeout);
+  }
+
+  Team MakeTeamIn(const std::shared_ptr<mpi::Job>& job,
+                  absl::Duration timeout) override {
+    const std::shared_ptr<Group> group = mpi::CreateGroupIn(job);
+    if (!clique_->ledger().Serve(group)) {
+      group->Abort(clique_->ledger().status()).IgnoreError();
+    }
+    return Assemble(group, job.get(), timeout);
   }
 
   absl::StatusOr<std::vector<std::string>> BusIds() const override {
@@ -398,6 +404,14 @@ class Maker final : public NcclTeamMaker {
   }
 
  private:
+  Team Assemble(const std::shared_ptr<Group>& group, mpi::Job* job,
+                absl::Duration timeout) const {
+    return AssembleTeam(group, timeout, [&](int rank) {
+      return std::make_unique<TeamBackend>(clique_, group, job, rank,
+                                           arithmetic_);
+    });
+  }
+
   const std::vector<int> gpus_;
   const NcclArithmetic arithmetic_;
   std::shared_ptr<Clique> clique_;

@@ -7,7 +7,6 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -17,6 +16,9 @@
 #include "pardev/collectives/team.h"
 
 namespace pardev::internal {
+namespace mpi {
+class Job;
+}  // namespace mpi
 
 // Which reductions are left to NCCL. For the rest it moves the bytes, and our
 // kernel combines them in rank order.
@@ -43,16 +45,17 @@ class NcclTeamMaker {
  public:
   virtual ~NcclTeamMaker() = default;
 
-  // `group` is new, and has one rank per GPU. The previous team must be out of
-  // use. Its communicators are kept unless NCCL itself had to be aborted.
-  virtual Team MakeTeamOf(std::shared_ptr<Group> group,
-                          absl::Duration timeout) = 0;
-  Team MakeTeam(std::vector<std::string> names, absl::Duration timeout) {
-    return MakeTeamOf(std::make_shared<Group>(std::move(names)), timeout);
-  }
+  // One name per GPU. The previous team must be out of use. Its communicators
+  // are kept unless NCCL itself had to be aborted.
+  virtual Team MakeTeam(std::vector<std::string> names,
+                        absl::Duration timeout) = 0;
 
-  // The rest is for GPUs that are part of a job, whose teams get communicators
-  // only from Connect.
+  // The rest is for GPUs that are part of a job.
+
+  // MakeTeam, with the communicators of the last Connect. If those have failed,
+  // so has the team.
+  virtual Team MakeTeamIn(const std::shared_ptr<mpi::Job>& job,
+                          absl::Duration timeout) = 0;
 
   // What tells each GPU from the others on its host.
   virtual absl::StatusOr<std::vector<std::string>> BusIds() const = 0;

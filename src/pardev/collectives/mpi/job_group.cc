@@ -1,7 +1,9 @@
-#include "pardev/collectives/mpi/consent.h"
+#include "pardev/collectives/mpi/job_group.h"
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -12,6 +14,7 @@
 #include "pardev/collectives/mpi/carrier.h"
 #include "pardev/collectives/mpi/census.h"
 #include "pardev/collectives/mpi/job.h"
+#include "pardev/collectives/other_processes.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
 
@@ -25,9 +28,10 @@ struct RowClaim {
   int64_t total_rows;
 };
 
-absl::Status ShareRows(Group& group, const Call& call, const Meeting& meeting) {
-  const Census& census = group.job()->census();
-  Carrier carrier(*group.job());
+absl::Status ShareRows(Job& job, Group& group, const Call& call,
+                       const Meeting& meeting) {
+  const Census& census = job.census();
+  Carrier carrier(job);
   carrier.out().Lay(census.processes(), [&](int process) {
     return census.RanksOf(process) * sizeof(RowClaim);
   });
@@ -57,22 +61,44 @@ absl::Status ShareRows(Group& group, const Call& call, const Meeting& meeting) {
   });
 }
 
+class Voters final : public OtherProcesses {
+ public:
+  explicit Voters(std::shared_ptr<Job> job) : job_(std::move(job)) {}
+
+  absl::Status ObtainConsent(Group& group, const Call& call,
+                             const Meeting& meeting,
+                             Backend& backend) override {
+    for (int rank = 1; rank < meeting.size(); ++rank) {
+      PARDEV_RETURN_IF_ERROR(CheckSameCall(group.roster(), 0, call, rank,
+                                           meeting.SignatureOf(rank)));
+    }
+    PARDEV_RETURN_IF_ERROR(job_->Agree(call, [&](std::byte* room) {
+      return backend.Enclose(call, meeting, room);
+    }));
+    if (call.kind != CallKind::kAllGather &&
+        call.kind != CallKind::kAllGatherRows) {
+      return absl::OkStatus();
+    }
+    return ShareRows(*job_, group, call, meeting);
+  }
+
+  void OnAbort(const Group& group, const absl::Status& cause) override {
+    job_->OnAbort(group, cause);
+  }
+
+ private:
+  const std::shared_ptr<Job> job_;
+};
+
 }  // namespace
 
-absl::Status ObtainConsent(Group& group, const Call& call,
-                           const Meeting& meeting, Backend& backend) {
-  for (int rank = 1; rank < meeting.size(); ++rank) {
-    PARDEV_RETURN_IF_ERROR(CheckSameCall(group.roster(), 0, call, rank,
-                                         meeting.SignatureOf(rank)));
-  }
-  PARDEV_RETURN_IF_ERROR(group.job()->Agree(call, [&](std::byte* room) {
-    return backend.Enclose(call, meeting, room);
-  }));
-  if (call.kind != CallKind::kAllGather &&
-      call.kind != CallKind::kAllGatherRows) {
-    return absl::OkStatus();
-  }
-  return ShareRows(group, call, meeting);
+std::shared_ptr<Group> CreateGroupIn(std::shared_ptr<Job> job) {
+  const Census& census = job->census();
+  return std::make_shared<Group>(census.LocalNames(),
+                                 Group::Place{.first_rank = census.first_rank(),
+                                              .global_size = census.ranks(),
+                                              .may_spin = census.may_spin()},
+                                 std::make_unique<Voters>(std::move(job)));
 }
 
 }  // namespace pardev::internal::mpi
