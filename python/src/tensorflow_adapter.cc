@@ -26,6 +26,7 @@
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/hosts/tensorflow/adapter.h"
+#include "pardev/hosts/tensorflow/registration.h"
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/parallel_tensor.h"
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -24,7 +23,7 @@
 #include "pardev/hosts/tensorflow/c_api.h"
 #include "pardev/hosts/tensorflow/collective.h"
 #include "pardev/hosts/tensorflow/component.h"
-#include "pardev/hosts/tensorflow/custom_ops.h"
+#include "pardev/hosts/tensorflow/device_registry.h"
 #include "pardev/hosts/tensorflow/lane.h"
 #include "pardev/hosts/tensorflow/op_traits.h"
 #include "pardev/hosts/tensorflow/parallel_handle.h"
@@ -39,44 +38,9 @@ namespace pardev::internal::tf {
 namespace {
 
 using Role = OpTraits::Role;
-using Inputs = absl::Span<TFE_TensorHandle* const>;
 
 constexpr absl::Duration kInterruptInterval = absl::Milliseconds(20);
 constexpr size_t kMaxSummaryLength = 120;
-
-// The devices registered so far, which may be the components of later ones.
-class Registry {
- public:
-  static Registry& Get() {
-    static auto* const registry = new Registry;
-    return *registry;
-  }
-
-  void Add(TFE_Context* context, const std::shared_ptr<ParallelDevice>& added) {
-    const std::scoped_lock lock(mutex_);
-    devices_.emplace(std::pair(context, added->name()), added);
-  }
-
-  void Remove(TFE_Context* context,
-              const std::shared_ptr<ParallelDevice>& old) {
-    const std::scoped_lock lock(mutex_);
-    const auto found = devices_.find({context, old->name()});
-    if (found != devices_.end() && found->second == old) devices_.erase(found);
-  }
-
-  std::shared_ptr<ParallelDevice> Find(TFE_Context* context,
-                                       const std::string& name) {
-    const std::scoped_lock lock(mutex_);
-    const auto found = devices_.find({context, name});
-    return found == devices_.end() ? nullptr : found->second;
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<std::pair<TFE_Context*, std::string>,
-           std::shared_ptr<ParallelDevice>>
-      devices_;
-};
 
 // Empty if the op that was to make `handle` has failed.
 absl::string_view DeviceOf(TFE_TensorHandle* handle) {
@@ -88,95 +52,52 @@ bool IsResource(TFE_TensorHandle* handle) {
   return api.TFE_TensorHandleDataType(handle) == Type::kResource;
 }
 
-class Adapter {
- public:
-  Adapter(TFE_Context* context, std::shared_ptr<ParallelDevice> device,
-          Hooks hooks)
-      : context_(context), device_(std::move(device)), hooks_(hooks) {
-    for (const std::shared_ptr<Device>& replica : device_->replica_devices()) {
-      auto component = std::static_pointer_cast<Component>(replica);
-      has_remote_ |= component->remote();
-      lanes_.push_back(std::make_unique<Lane>(std::move(component)));
-    }
+}  // namespace
+
+Adapter::Adapter(TFE_Context* context, std::shared_ptr<ParallelDevice> device,
+                 Hooks hooks)
+    : context_(context), device_(std::move(device)), hooks_(hooks) {
+  for (const std::shared_ptr<Device>& replica : device_->replica_devices()) {
+    auto component = std::static_pointer_cast<Component>(replica);
+    has_remote_ |= component->remote();
+    lanes_.push_back(std::make_unique<Lane>(std::move(component)));
   }
+}
 
-  Adapter(const Adapter&) = delete;
-  Adapter& operator=(const Adapter&) = delete;
-  ~Adapter() {
-    if (!fork_guard_.forked()) Registry::Get().Remove(context_, device_);
+Adapter::~Adapter() {
+  if (!fork_guard_.forked()) DeviceRegistry::Get().Remove(context_, device_);
+}
+
+bool Adapter::Owns(TFE_TensorHandle* handle) const {
+  return DeviceOf(handle) == device_->name();
+}
+
+absl::StatusOr<Handle> Adapter::CopyOn(TFE_TensorHandle* handle) {
+  if (Owns(handle)) return Share(handle);
+  if (strict() || IsResource(handle)) {
+    return absl::UnimplementedError(absl::StrCat(
+        strict() ? "a tensor cannot be copied onto the strict device "
+                 : "a resource cannot be copied onto ",
+        device_->name(), "; pack one for each component"));
   }
+  PARDEV_ASSIGN_OR_RETURN(Tensor mirrored, Mirror(handle));
+  return ToHandle(context_, std::move(mirrored), hooks_.on_uneven);
+}
 
-  absl::StatusOr<Handle> CopyOn(TFE_TensorHandle* handle) {
-    if (Owns(handle)) return Share(handle);
-    if (strict() || IsResource(handle)) {
-      return absl::UnimplementedError(absl::StrCat(
-          strict() ? "a tensor cannot be copied onto the strict device "
-                   : "a resource cannot be copied onto ",
-          device_->name(), "; pack one for each component"));
-    }
-    PARDEV_ASSIGN_OR_RETURN(Tensor mirrored, Mirror(handle));
-    return ToHandle(context_, std::move(mirrored), hooks_.on_uneven);
-  }
-
-  absl::StatusOr<Handle> CopyOff(TFE_TensorHandle* handle, const char* target) {
-    if (device_->name() == target) return Share(handle);
-    const Tensor& tensor = FromHandle(handle);
-    if (strict() && device_->size() > 1) return tensor->spec().status();
-    PARDEV_ASSIGN_OR_RETURN(const Tensor value, CommonValue(tensor));
-    TFE_TensorHandle* const first = ComponentTensor::Of(value).handle();
-    if (IsResource(first)) return Share(first);
-    // Under soft placement `target` may name no device. TensorFlow then picks
-    // one, and moves the value there itself.
-    Handle moved(api.TFE_TensorHandleCopyToDevice(first, context_, target,
-                                                  CallStatus().get()));
-    return moved != nullptr ? std::move(moved) : Share(first);
-  }
-
-  absl::Status Execute(const TFE_Op* op, int* count,
-                       TFE_TensorHandle** outputs);
-
- private:
-  bool strict() const { return device_->options().strict; }
-  bool spans_processes() const {
-    return device_->global_size() > device_->size();
-  }
-  bool Owns(TFE_TensorHandle* handle) const {
-    return DeviceOf(handle) == device_->name();
-  }
-  Component& ComponentAt(size_t replica) const {
-    return static_cast<Component&>(*device_->replica_devices()[replica]);
-  }
-
-  absl::StatusOr<const OpTraits*> TraitsOf(const char* name);
-  absl::Status AwaitStreams();
-  absl::StatusOr<Tensors> Admit(const Request& request, const OpTraits& traits,
-                                Inputs inputs, bool placed);
-  absl::StatusOr<Handles> ExecuteOnce(const Request& request,
-                                      const Tensors& inputs);
-  absl::StatusOr<Tensors> Route(const Request& request, const OpTraits& traits,
-                                Inputs inputs);
-  absl::StatusOr<Tensor> Mirror(TFE_TensorHandle* handle);
-  absl::StatusOr<Tensors> ToParallel(Inputs inputs);
-  absl::Status NotPackedError(TFE_TensorHandle* handle);
-  absl::StatusOr<Tensor> Pack(Inputs inputs);
-  absl::StatusOr<Tensors> Unpack(Inputs inputs, int count);
-  absl::StatusOr<bool> MustRunOnce(const Request& request,
-                                   const OpTraits& traits, Inputs inputs);
-  absl::StatusOr<Tensors> RunOnce(const Request& request, Inputs inputs);
-  absl::StatusOr<Tensors> RunCollective(Request request, Inputs inputs);
-  absl::StatusOr<Tensors> Launch(const Request& request, Inputs inputs,
-                                 OpBody body);
-
-  const ForkGuard fork_guard_;
-  TFE_Context* const context_;
-  const std::shared_ptr<ParallelDevice> device_;
-  const Hooks hooks_;
-  std::vector<std::unique_ptr<Lane>> lanes_;  // By local rank.
-  bool has_remote_ = false;
-
-  std::mutex mutex_;
-  std::unordered_map<std::string, OpTraits> traits_;  // Guarded by mutex_.
-};
+absl::StatusOr<Handle> Adapter::CopyOff(TFE_TensorHandle* handle,
+                                        const char* target) {
+  if (device_->name() == target) return Share(handle);
+  const Tensor& tensor = FromHandle(handle);
+  if (strict() && device_->size() > 1) return tensor->spec().status();
+  PARDEV_ASSIGN_OR_RETURN(const Tensor value, CommonValue(tensor));
+  TFE_TensorHandle* const first = ComponentTensor::Of(value).handle();
+  if (IsResource(first)) return Share(first);
+  // Under soft placement `target` may name no device. TensorFlow then picks
+  // one, and moves the value there itself.
+  Handle moved(api.TFE_TensorHandleCopyToDevice(first, context_, target,
+                                                CallStatus().get()));
+  return moved != nullptr ? std::move(moved) : Share(first);
+}
 
 absl::Status Adapter::Execute(const TFE_Op* op, int* count,
                               TFE_TensorHandle** outputs) {
@@ -350,7 +271,8 @@ absl::StatusOr<Tensor> Adapter::Pack(Inputs inputs) {
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
     auto* plain = dynamic_cast<Component*>(device_->components()[i].get());
-    if (Registry::Get().Find(context_, std::string(DeviceOf(inputs[i])))) {
+    if (DeviceRegistry::Get().Find(context_,
+                                   std::string(DeviceOf(inputs[i])))) {
       tensors[i] = FromHandle(inputs[i]);
     } else if (plain != nullptr) {
       PARDEV_ASSIGN_OR_RETURN(tensors[i], plain->Adopt(inputs[i]));
@@ -498,88 +420,6 @@ absl::StatusOr<Tensors> Adapter::Launch(const Request& request, Inputs inputs,
     }
   }
   return execution.Join();
-}
-
-template <typename Copy>
-TFE_TensorHandle* ReportCopy(TSL_Status* status, Copy copy) {
-  absl::StatusOr<Handle> handle = CatchExceptions(copy);
-  return Report(handle.status(), status) ? handle->release() : nullptr;
-}
-
-TFE_TensorHandle* CopyOn(TFE_Context* /*context*/, TFE_TensorHandle* handle,
-                         TSL_Status* status, void* adapter) {
-  return ReportCopy(
-      status, [&] { return static_cast<Adapter*>(adapter)->CopyOn(handle); });
-}
-
-TFE_TensorHandle* CopyOff(TFE_Context* /*context*/, TFE_TensorHandle* handle,
-                          const char* target, TSL_Status* status,
-                          void* adapter) {
-  return ReportCopy(status, [&] {
-    return static_cast<Adapter*>(adapter)->CopyOff(handle, target);
-  });
-}
-
-void Execute(const TFE_Op* op, int* count, TFE_TensorHandle** outputs,
-             TSL_Status* status, void* adapter) {
-  Report(CatchExceptions([&] {
-           return static_cast<Adapter*>(adapter)->Execute(op, count, outputs);
-         }),
-         status);
-}
-
-constexpr DeviceCallbacks kCallbacks = {
-    .copy_on = CopyOn,
-    .copy_off = CopyOff,
-    .execute = Execute,
-    .destroy = [](void* adapter) { delete static_cast<Adapter*>(adapter); }};
-
-absl::StatusOr<std::shared_ptr<ParallelDevice>> CreateDevice(
-    TFE_Context* context, absl::Span<const std::string> names,
-    ParallelDeviceOptions options) {
-  const SynchronousScope scope(context);
-  std::vector<std::shared_ptr<Device>> components;
-  for (const std::string& name : names) {
-    components.push_back(Registry::Get().Find(context, name));
-    if (components.back() != nullptr) continue;
-    PARDEV_ASSIGN_OR_RETURN(components.back(),
-                            Component::Create(context, name));
-  }
-  return ParallelDevice::Create(std::move(components), std::move(options));
-}
-
-}  // namespace
-
-absl::StatusOr<std::shared_ptr<ParallelDevice>> RegisterAdapter(
-    TFE_Context* context, int struct_version,
-    absl::Span<const std::string> components, ParallelDeviceOptions options,
-    Hooks hooks) {
-  if (struct_version != kStructVersion) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "this TensorFlow has version ", struct_version,
-        " of TFE_CustomDevice, but pardev knows only version ", kStructVersion,
-        "; upgrade pardev, or use TensorFlow 2.19 to 2.22"));
-  }
-  if (context == nullptr) {
-    return absl::InvalidArgumentError("the TFE_Context is null");
-  }
-  if (options.name.empty()) {
-    return absl::InvalidArgumentError(
-        "set options.name to the device's full name, such as "
-        "/job:localhost/replica:0/task:0/device:CUSTOM:0");
-  }
-  PARDEV_RETURN_IF_ERROR(BindApi());
-  PARDEV_RETURN_IF_ERROR(RegisterCustomOps());
-  PARDEV_ASSIGN_OR_RETURN(
-      std::shared_ptr<ParallelDevice> device,
-      CreateDevice(context, components, std::move(options)));
-  const CallStatus call;
-  // TensorFlow deletes the adapter, even if this fails.
-  api.TFE_RegisterCustomDevice(context, kCallbacks, device->name().c_str(),
-                               new Adapter(context, device, hooks), call.get());
-  PARDEV_RETURN_IF_ERROR(call.status());
-  Registry::Get().Add(context, device);
-  return device;
 }
 
 }  // namespace pardev::internal::tf

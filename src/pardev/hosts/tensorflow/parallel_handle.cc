@@ -77,7 +77,7 @@ Buffer* Summarize(void* payload, TSL_Status* status) {
   return api.TF_NewBufferFromString(text->data(), text->size());
 }
 
-constexpr HandleCallbacks kCallbacks = {
+constexpr HandleCallbacks kHandleCallbacks = {
     .rank = Rank,
     .dimension = Dimension,
     .destroy = [](void* payload) { delete static_cast<Payload*>(payload); },
@@ -101,7 +101,7 @@ absl::StatusOr<Handle> ToHandle(TFE_Context* context, Tensor tensor,
   const char* device = parallel->device()->name().c_str();
   Handle handle(api.TFE_NewCustomDeviceTensorHandle(
       context, device, type, new Payload(std::move(tensor), on_uneven),
-      kCallbacks, call.get()));
+      kHandleCallbacks, call.get()));
   PARDEV_RETURN_IF_ERROR(call.status());
   return handle;
 }

@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "pardev/hosts/tensorflow/adapter.h"
+#include "pardev/hosts/tensorflow/registration.h"
 #include "pardev/parallel_device/parallel_device.h"
 
 namespace pardev {
