@@ -16,6 +16,7 @@
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/float16.h"
 #include "pardev/collectives/reduction.h"
+#include "pardev/device_thread/prefetch.h"
 
 // Targets that would only add build time: SSSE3, the refinements of AVX-512
 // (all the bits below it), and SVE.
@@ -36,7 +37,6 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 using Inputs = absl::Span<const std::byte* const>;
 
-constexpr size_t kLineBytes = 64;
 constexpr size_t kBlockBytes = 2048;
 
 // Reduces `count` elements, from `begin` on, to the start of `block`.
@@ -49,7 +49,7 @@ HWY_INLINE const T* At(const std::byte* bytes, size_t index) {
 }
 
 HWY_INLINE size_t BytesToNextLine(const void* address) {
-  return -reinterpret_cast<uintptr_t>(address) % kLineBytes;
+  return -reinterpret_cast<uintptr_t>(address) % kCacheLine;
 }
 
 // A format says how a floating-point type is stored, and in which wide type it
@@ -323,9 +323,9 @@ BlockKernel SelectKernel(DType dtype, Reduction reduction) {
 
 // A memcpy that writes whole cache lines straight to memory.
 void StreamBytes(std::byte* to, const std::byte* from, size_t size) {
-  const hn::CappedTag<uint8_t, kLineBytes> d;
+  const hn::CappedTag<uint8_t, kCacheLine> d;
   const size_t head = std::min(size, BytesToNextLine(to));
-  const size_t end = size - ((size - head) % kLineBytes);
+  const size_t end = size - ((size - head) % kCacheLine);
   std::memcpy(to, from, head);
   for (size_t i = head; i < end; i += hn::Lanes(d)) {
     hn::Stream(hn::LoadU(d, At<uint8_t>(from, i)), d,
@@ -349,12 +349,12 @@ void Distribute(const std::byte* from, size_t offset, size_t size,
 void ReduceInBlocks(const ReduceArguments& arguments) {
   const BlockKernel kernel = SelectKernel(arguments.dtype, arguments.reduction);
   const size_t element = ElementSize(arguments.dtype);
-  alignas(kLineBytes) std::byte block[kBlockBytes];
+  alignas(kCacheLine) std::byte block[kBlockBytes];
   for (size_t begin = 0; begin < arguments.count;) {
     // Blocks end where a cache line of the first output does.
     const size_t offset = begin * element;
     const size_t skew =
-        reinterpret_cast<uintptr_t>(arguments.outputs[0] + offset) % kLineBytes;
+        reinterpret_cast<uintptr_t>(arguments.outputs[0] + offset) % kCacheLine;
     const size_t count =
         std::min(arguments.count - begin, (kBlockBytes - skew) / element);
     kernel(arguments.inputs, begin, count, block);
@@ -393,7 +393,7 @@ class PairSum {
   using Stored = typename F::Stored;
   using Wide = typename F::Wide;
 
-  static constexpr size_t kPerLine = kLineBytes / sizeof(T);
+  static constexpr size_t kPerLine = kCacheLine / sizeof(T);
 
   template <class D>
   static HWY_INLINE hn::Vec<D> Sum(D d, hn::Vec<D> a, hn::Vec<D> b) {
@@ -453,7 +453,7 @@ class PairSum {
 
   template <bool kStreamFirst, bool kStreamLast>
   HWY_INLINE void Lines(size_t begin, size_t end) const {
-    const hn::CappedTag<Wide, kLineBytes / sizeof(Wide)> d;
+    const hn::CappedTag<Wide, kCacheLine / sizeof(Wide)> d;
     for (size_t i = begin; i < end;) {
       if constexpr (std::is_same_v<T, BFloat16> && HWY_TARGET != HWY_SCALAR) {
         i += Write<kStreamFirst, kStreamLast>(PairedResults(d, i), i);
