@@ -63,7 +63,6 @@ GROUPS = {
         lambda ours, _: [
             partial(measure, ours / "pardev_bench", "crowded"),
             partial(measure_mpi, PEERS, "openmpi", "8"),
-            partial(measure_mpi, PEERS, "mpich", "8"),
         ],
         tables.crowded,
     ),
