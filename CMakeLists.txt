@@ -18,6 +18,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
+include(cmake/Unity.cmake)
 include(cmake/Targets.cmake)
 include(cmake/Cuda.cmake)
 

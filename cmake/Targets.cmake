@@ -2,6 +2,7 @@
 
 function(pardev_set_options target)
   target_compile_features(${target} PUBLIC cxx_std_20)
+  pardev_unite(${target})
   target_compile_options(${target} PRIVATE
     $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
     $<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${PARDEV_WARNINGS_AS_ERRORS}>>:-Werror>)
@@ -15,15 +16,6 @@ function(pardev_set_options target)
     target_link_options(${target} PUBLIC -fsanitize=${PARDEV_SANITIZER})
   endif()
 endfunction()
-
-# Precompiled in sanitized builds, which halves their time. Not in others, whose
-# commands clang-tidy reads and whose objects ccache shares.
-set(PARDEV_COMMON_HEADERS
-  <algorithm> <any> <atomic> <chrono> <filesystem> <functional> <memory> <mutex>
-  <stop_token> <thread> <variant>
-  <absl/container/fixed_array.h> <absl/container/inlined_vector.h>
-  <absl/functional/function_ref.h> <absl/status/statusor.h>
-  <absl/strings/str_cat.h> <absl/time/time.h>)
 
 # Declares one folder's library, pardev::NAME, and adds it to pardev::pardev.
 # HEADERS are the public ones, which are installed.
@@ -42,9 +34,6 @@ function(pardev_library name)
     $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
   target_link_libraries(${target} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
   target_link_libraries(pardev INTERFACE ${target})
-  if(PARDEV_SANITIZER AND NOT PARDEV_CUDA_DEVICE_CODE)
-    target_precompile_headers(${target} PRIVATE ${PARDEV_COMMON_HEADERS})
-  endif()
 
   if(PARDEV_INSTALL)
     file(RELATIVE_PATH folder ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR})

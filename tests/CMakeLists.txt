@@ -1,31 +1,32 @@
 find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
-if(PARDEV_SANITIZER)
-  file(CONFIGURE OUTPUT empty.cc CONTENT "")
-  add_library(pardev_test_headers OBJECT ${CMAKE_CURRENT_BINARY_DIR}/empty.cc)
-  pardev_set_options(pardev_test_headers)
-  target_compile_options(pardev_test_headers PRIVATE -O0)
-  target_link_libraries(pardev_test_headers PRIVATE GTest::gmock absl::statusor)
-  target_precompile_headers(pardev_test_headers PRIVATE
-    ${PARDEV_COMMON_HEADERS} <gmock/gmock.h>)
-endif()
+file(CONFIGURE OUTPUT empty.cc CONTENT "")
+add_library(pardev_test_headers OBJECT ${CMAKE_CURRENT_BINARY_DIR}/empty.cc)
+pardev_set_options(pardev_test_headers)
+target_compile_options(pardev_test_headers PRIVATE -O0)
+target_link_libraries(pardev_test_headers PRIVATE GTest::gmock absl::statusor)
+target_precompile_headers(pardev_test_headers PRIVATE
+  <algorithm> <any> <atomic> <chrono> <filesystem> <functional> <memory> <mutex>
+  <stop_token> <thread> <variant>
+  <absl/container/fixed_array.h> <absl/container/inlined_vector.h>
+  <absl/functional/function_ref.h> <absl/status/statusor.h>
+  <absl/strings/str_cat.h> <absl/time/time.h> <gmock/gmock.h>)
 
-function(pardev_reuse_test_headers target)
-  if(PARDEV_SANITIZER)
-    target_precompile_headers(${target} REUSE_FROM pardev_test_headers)
-  endif()
+# Test code is not optimized: it compiles several times as fast, and the time
+# goes into the library.
+function(pardev_set_test_options target)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_options(${target} PRIVATE -O0)
+  target_precompile_headers(${target} REUSE_FROM pardev_test_headers)
 endfunction()
 
-# Declares a GoogleTest program. Test code is not optimized: it compiles several
-# times as fast, and the time goes into the library.
+# Declares a GoogleTest program.
 function(pardev_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   pardev_program(${name} SOURCES ${arg_SOURCES}
     LIBRARIES ${arg_LIBRARIES} GTest::gmock GTest::gtest_main)
-  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
-  target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
-  pardev_reuse_test_headers(${name})
+  pardev_set_test_options(${name})
   set_target_properties(${name} PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
@@ -37,9 +38,7 @@ function(pardev_test_suite name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   add_library(${name}_objects OBJECT ${arg_SOURCES})
   pardev_set_options(${name}_objects)
-  target_include_directories(${name}_objects PRIVATE ${PROJECT_SOURCE_DIR})
-  target_compile_options(${name}_objects PRIVATE -O0)
-  pardev_reuse_test_headers(${name}_objects)
+  pardev_set_test_options(${name}_objects)
   target_link_libraries(${name}_objects PUBLIC ${arg_LIBRARIES} GTest::gmock)
   add_library(${name} INTERFACE)
   target_sources(${name} INTERFACE $<TARGET_OBJECTS:${name}_objects>)

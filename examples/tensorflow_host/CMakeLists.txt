@@ -23,3 +23,9 @@ pardev_program(tensorflow_register_device SOURCES register_device.cc
   LIBRARIES pardev::tensorflow ${tensorflow} ${framework})
 target_compile_options(tensorflow_register_device PRIVATE -idirafter${root}/include)
 target_link_options(tensorflow_register_device PRIVATE LINKER:--exclude-libs,ALL)
+
+# GNU ld takes a minute over TensorFlow's symbols, and gold two seconds.
+include(CheckLinkerFlag)
+check_linker_flag(CXX -fuse-ld=gold PARDEV_HAS_GOLD)
+target_link_options(tensorflow_register_device PRIVATE
+  $<$<BOOL:${PARDEV_HAS_GOLD}>:-fuse-ld=gold>)

@@ -34,7 +34,7 @@ constexpr int kMinExamplesPerDevice = 32;
 constexpr double kAdamLearningRate = 0.001;
 constexpr double kAdamWDecay = 0.01;
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNoLimit = std::numeric_limits<double>::infinity();
 
 // CLI11's own conversion reads "010" as octal and saturates on overflow.
 template <typename T>
@@ -96,15 +96,15 @@ void AddOptimizerFlags(CLI::App& app, Flags& flags) {
   app.add_option("--lr", flags.learning_rate,
                  absl::StrCat("Learning rate; ", kAdamLearningRate,
                               " for adam and adamw"))
-      ->check(Below(kInfinity));
+      ->check(Below(kNoLimit));
   app.add_option("--momentum", flags.momentum, "Momentum, or Adam's beta1")
       ->check(Below(1));
   app.add_option("--weight-decay", flags.weight_decay,
                  absl::StrCat("Weight decay; ", kAdamWDecay, " for adamw"))
-      ->check(Below(kInfinity));
+      ->check(Below(kNoLimit));
   app.add_option("--clip", flags.clip,
                  "The largest norm of a step's gradient; 0 for no limit")
-      ->check(Below(kInfinity));
+      ->check(Below(kNoLimit));
   app.add_option("--schedule", flags.schedule,
                  "How the learning rate falls to 0 by the last epoch's end")
       ->transform(
@@ -199,7 +199,7 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc,
   app.add_flag("--deterministic", flags.deterministic,
                "Sum in rank order, however the devices lie over processes");
   app.add_option("--timeout", flags.timeout, "Seconds to wait for a device")
-      ->check(Below(kInfinity));
+      ->check(Below(kNoLimit));
 
   app.option_defaults()->group("Model");
   app.add_option("--hidden", hidden,

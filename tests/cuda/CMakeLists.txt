@@ -1,7 +1,7 @@
 pardev_gpu_test(cuda_layer_test SOURCES layer_test.cc KERNELS test_kernels.cu)
 # Only the program that links the double can test it.
 target_sources(cuda_layer_test PRIVATE double_test.cc)
-target_compile_options(cuda_layer_test PRIVATE -O0)
+pardev_set_test_options(cuda_layer_test)
 
 add_test(NAME Double.AViolationFailsTheTest
   COMMAND cuda_layer_test --gtest_also_run_disabled_tests

@@ -3,3 +3,5 @@
 pardev_test_suite(fuzz_targets
   SOURCES idx_fuzzer.cc safetensors_fuzzer.cc
   LIBRARIES pardev::training ZLIB::ZLIB)
+# Each defines libFuzzer's entry point.
+set_target_properties(fuzz_targets_objects PROPERTIES UNITY_BUILD OFF)

@@ -40,7 +40,7 @@ function(pardev_gpu_test name)
     "SOURCES;KERNELS;LIBRARIES")
   add_library(${name}_objects OBJECT ${arg_SOURCES})
   pardev_set_options(${name}_objects)
-  target_compile_options(${name}_objects PRIVATE -O0)
+  pardev_set_test_options(${name}_objects)
   target_link_libraries(${name}_objects PUBLIC ${arg_LIBRARIES} pardev_gpu_test_main)
   set(libraries ${name}_objects pardev_gpu_test_main)
 

@@ -253,8 +253,8 @@ ncclResult_t Add(const std::string& function, const NcclCall& call,
   return ncclSuccess;
 }
 
-ncclResult_t Call(const std::string& function, const NcclCall& call,
-                  ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t Submit(const std::string& function, const NcclCall& call,
+                    ncclComm_t comm, cudaStream_t stream) {
   std::unique_lock lock(Global().mutex);
   const ncclResult_t error = Add(function, call, comm, stream);
   if (group.depth > 0) {
@@ -439,54 +439,57 @@ ncclResult_t ncclGroupEnd() {
 ncclResult_t ncclAllReduce(const void* input, void* output, size_t count,
                            ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
                            cudaStream_t stream) {
-  return Call("ncclAllReduce",
-              {NcclKind::kAllReduce, input, output, count, type, op}, comm,
-              stream);
+  return Submit("ncclAllReduce",
+                {NcclKind::kAllReduce, input, output, count, type, op}, comm,
+                stream);
 }
 
 ncclResult_t ncclReduce(const void* input, void* output, size_t count,
                         ncclDataType_t type, ncclRedOp_t op, int root,
                         ncclComm_t comm, cudaStream_t stream) {
-  return Call("ncclReduce",
-              {NcclKind::kReduce, input, output, count, type, op, root}, comm,
-              stream);
+  return Submit("ncclReduce",
+                {NcclKind::kReduce, input, output, count, type, op, root}, comm,
+                stream);
 }
 
 ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count,
                                ncclDataType_t type, ncclRedOp_t op,
                                ncclComm_t comm, cudaStream_t stream) {
-  return Call("ncclReduceScatter",
-              {NcclKind::kReduceScatter, input, output, count, type, op}, comm,
-              stream);
+  return Submit("ncclReduceScatter",
+                {NcclKind::kReduceScatter, input, output, count, type, op},
+                comm, stream);
 }
 
 ncclResult_t ncclBroadcast(const void* input, void* output, size_t count,
                            ncclDataType_t type, int root, ncclComm_t comm,
                            cudaStream_t stream) {
-  return Call("ncclBroadcast",
-              {NcclKind::kBroadcast, input, output, count, type, ncclSum, root},
-              comm, stream);
+  return Submit(
+      "ncclBroadcast",
+      {NcclKind::kBroadcast, input, output, count, type, ncclSum, root}, comm,
+      stream);
 }
 
 ncclResult_t ncclAllGather(const void* input, void* output, size_t count,
                            ncclDataType_t type, ncclComm_t comm,
                            cudaStream_t stream) {
-  return Call("ncclAllGather",
-              {NcclKind::kAllGather, input, output, count, type}, comm, stream);
+  return Submit("ncclAllGather",
+                {NcclKind::kAllGather, input, output, count, type}, comm,
+                stream);
 }
 
 ncclResult_t ncclSend(const void* input, size_t count, ncclDataType_t type,
                       int peer, ncclComm_t comm, cudaStream_t stream) {
-  return Call("ncclSend",
-              {NcclKind::kSend, input, nullptr, count, type, ncclSum, peer},
-              comm, stream);
+  return Submit("ncclSend",
+                {NcclKind::kSend, input, nullptr, count, type, ncclSum, peer},
+                comm, stream);
 }
 
 ncclResult_t ncclRecv(void* output, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, cudaStream_t stream) {
-  return Call("ncclRecv",
-              {NcclKind::kReceive, nullptr, output, count, type, ncclSum, peer},
-              comm, stream);
+  return Submit(
+      "ncclRecv",
+      {NcclKind::kReceive, nullptr, output, count, type, ncclSum, peer}, comm,
+      stream);
 }
 
 }  // extern "C"

@@ -4,15 +4,15 @@ pardev_program(mpi_test
           training_test.cc
   LIBRARIES conformance_suite failure_suite training_classifier MPI::MPI_CXX
             GTest::gmock ZLIB::ZLIB)
+# Their fixture and that of the failure suite use the same names.
+set_source_files_properties(checkpoint_test.cc training_test.cc PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON)
 # This one leaves MPI to pardev, and does not link it.
 pardev_program(mpi_job SOURCES job.cc LIBRARIES pardev::eager)
-foreach(program mpi_test mpi_job)
-  target_include_directories(${program} PRIVATE ${PROJECT_SOURCE_DIR})
-  target_compile_options(${program} PRIVATE -O0)
-  set_target_properties(${program} PROPERTIES
-    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
-endforeach()
-pardev_reuse_test_headers(mpi_test)
+target_compile_options(mpi_job PRIVATE -O0)
+pardev_set_test_options(mpi_test)
+set_target_properties(mpi_test mpi_job PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 
 function(pardev_mpi_test name)
   add_test(NAME Mpi.${name} COMMAND ${ARGN})
@@ -42,7 +42,7 @@ pardev_mpi_suite(Checkpoints 3 "SpanningCheckpointTest*")
 if(PARDEV_HAS_CUDA AND PARDEV_NCCL_INCLUDE_DIR)
   pardev_program_on_double(mpi_gpu_test SOURCES gpu_test.cc main.cc
     LIBRARIES failure_suite MPI::MPI_CXX GTest::gmock)
-  target_compile_options(mpi_gpu_test PRIVATE -O0)
+  pardev_set_test_options(mpi_gpu_test)
   target_include_directories(mpi_gpu_test SYSTEM PRIVATE ${PARDEV_NCCL_INCLUDE_DIR})
   pardev_mpi_test(NcclDouble/2 ${CMAKE_CURRENT_SOURCE_DIR}/launch 2
     $<TARGET_FILE:mpi_gpu_test> --gtest_brief=1

@@ -38,7 +38,6 @@ using gpu_double::NcclStep;
 using gpu_double::ResumeNccl;
 
 constexpr absl::Duration kShort = absl::Milliseconds(500);
-constexpr absl::Duration kLong = absl::Minutes(1);
 
 // The all-reduces of two ranks that connect.
 constexpr int kTrials = 2;

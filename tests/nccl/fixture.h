@@ -33,6 +33,8 @@ namespace pardev::test {
 
 using internal::NcclArithmetic;
 
+inline constexpr absl::Duration kLong = absl::Minutes(1);
+
 enum class Way {
   kTeam,    // As a parallel device does.
   kFromId,  // As separate processes do.

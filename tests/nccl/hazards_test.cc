@@ -55,8 +55,6 @@ using gpu_double::HangNccl;
 using gpu_double::NcclStep;
 using gpu_double::ResumeNccl;
 
-constexpr absl::Duration kLong = absl::Minutes(1);
-
 // Time enough for what must not happen.
 void Linger() { absl::SleepFor(absl::Milliseconds(200)); }
 

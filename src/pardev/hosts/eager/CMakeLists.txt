@@ -37,5 +37,5 @@ set(kernel_options -ffp-contract=off -fno-math-errno)
 if(NOT PARDEV_SANITIZER)
   list(APPEND kernel_options $<$<NOT:$<CONFIG:Debug>>:-O3>)
 endif()
-set_source_files_properties(${kernel_sources} PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+set_source_files_properties(${kernel_sources} PROPERTIES
   COMPILE_OPTIONS "${kernel_options}")
