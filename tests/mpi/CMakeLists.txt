@@ -4,6 +4,7 @@ pardev_program(mpi_test
           training_test.cc
   LIBRARIES conformance_suite failure_suite training_classifier MPI::MPI_CXX
             GTest::gmock ZLIB::ZLIB)
+target_link_options(mpi_test PRIVATE LINKER:--wrap=aligned_alloc)
 # Their fixture and that of the failure suite use the same names.
 set_source_files_properties(checkpoint_test.cc training_test.cc PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON)

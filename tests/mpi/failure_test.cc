@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <cstddef>
 #include <cstdint>
 #include <cstdio>
 #include <fstream>
@@ -24,6 +25,21 @@
 #include "tests/mpi/world.h"
 #include "tests/parallel_device/failure_fixture.h"
 #include "tests/parallel_device/fixture.h"
+
+namespace {
+
+// Whether the MPI back end gets no memory for its buffers on this thread.
+thread_local bool starved = false;
+
+}  // namespace
+
+// The linker's --wrap chooses these names.
+// NOLINTBEGIN(readability-identifier-naming)
+extern "C" void* __real_aligned_alloc(size_t alignment, size_t size);
+extern "C" void* __wrap_aligned_alloc(size_t alignment, size_t size) {
+  return starved ? nullptr : __real_aligned_alloc(alignment, size);
+}
+// NOLINTEND(readability-identifier-naming)
 
 namespace pardev::testing {
 
@@ -168,6 +184,43 @@ TEST_F(SpanningTest, AFailedExecutionIsNotPairedWithTheNext) {
                kInvalidArgument, "disagree on the execution", "Neg", "Barrier");
 }
 
+TEST_F(SpanningTest, ResultsThatDoNotFitInOneProcessFailAll) {
+  const auto but_for_rank_1 = [&](int count, DType dtype) {
+    return device_->RunAndPack([=](Replica& replica) {
+      const bool odd = replica.rank() == 1;
+      return Tensors(odd ? count : 1,
+                     Zeros(replica.device(), {odd ? dtype : DType::kInt32}));
+    });
+  };
+  EXPECT_ERROR(but_for_rank_1(2, DType::kInt32), kInternal,
+               "different numbers of tensors");
+  EXPECT_ERROR(but_for_rank_1(1, DType::kInt64), kInternal, "same dtype");
+  EXPECT_OK(but_for_rank_1(1, DType::kInt32));
+}
+
+// The root's small message leaves it whether or not anybody receives.
+TEST_F(SpanningTest, DataThatFoundNoMemoryNeverReachesALaterCall) {
+  const auto broadcast = [&](int count, int32_t value, bool starve) {
+    return device_->Run([=](Replica& replica) {
+      PARDEV_ASSIGN_OR_RETURN(Communicator* const peers,
+                              replica.communicator());
+      std::vector<int32_t> data(count, replica.rank() == 0 ? value : 0);
+      starved = starve && Index() == Last();
+      const absl::Status status = peers->Broadcast(
+          data.data(), data.data(), {DType::kInt32, {count}}, /*root=*/0);
+      starved = false;
+      if (status.ok()) {
+        EXPECT_THAT(data, ::testing::Each(value));
+      }
+      return status;
+    });
+  };
+  EXPECT_OK(broadcast(1, 1, /*starve=*/false));
+  EXPECT_ERROR(broadcast(60, 2, /*starve=*/true), kResourceExhausted);
+  EXPECT_OK(broadcast(60, 3, /*starve=*/false));
+  EXPECT_OK(broadcast(60, 4, /*starve=*/false));
+}
+
 TEST_F(SpanningTest, ALocalOpThatFailsLeavesTheOthersAlone) {
   if (Index() != 0) return;
   Op op = {"NoSuchOp"};
@@ -199,6 +252,17 @@ TEST_F(SpanningTest, ALateRankIsNamed) {
     EXPECT_LT(absl::Now() - start, absl::Seconds(5));
     ExpectWorks(*device_);
   }
+}
+
+TEST_F(SpanningTest, ATimeoutSaysWhatTheLateRankLastEntered) {
+  const auto stuck = [](Replica& replica) {
+    PARDEV_RETURN_IF_ERROR(replica.Barrier());
+    return replica.rank() == 2 ? AwaitStop(replica) : replica.Barrier();
+  };
+  const CallOptions options = {.timeout = Index() == 0 ? absl::Seconds(1)
+                                                       : absl::Minutes(1)};
+  EXPECT_ERROR(device_->Run(stuck, options), kDeadlineExceeded,
+               "rank 2 last entered barrier");
 }
 
 TEST_F(SpanningTest, WorkThatMakesProgressMayOutlastTheTimeout) {

@@ -13,6 +13,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
 #include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/process_group.h"
 #include "pardev/device_thread/status_macros.h"
@@ -37,6 +39,20 @@ void ForkAndExit(ParallelDevice& device) {
   waitpid(child, nullptr, 0);
 }
 
+// Only the last process times out by itself. Of six, it is no neighbour of the
+// first, and so misses no goodbye.
+absl::Status CarryOnWithoutTheFirst(ParallelDevice& device) {
+  PARDEV_RETURN_IF_ERROR(device.Barrier());
+  if (device.first_rank() == 0) absl::SleepFor(absl::InfiniteDuration());
+  const bool is_last =
+      device.first_rank() + device.size() == device.global_size();
+  std::cout << device.Barrier({.timeout = is_last ? absl::Milliseconds(200)
+                                                  : absl::Minutes(10)})
+            << "\n"
+            << std::flush;
+  return absl::OkStatus();
+}
+
 absl::Status Run(const std::string& way) {
   ParallelDeviceOptions options;
   if (way != "alone") {
@@ -56,6 +72,8 @@ absl::Status Run(const std::string& way) {
     if (way == "die") raise(SIGKILL);
     std::exit(way == "fail" ? 3 : 0);
   }
+
+  if (way == "vanish") return CarryOnWithoutTheFirst(*device);
 
   std::vector<int32_t> ramp(device->global_size());
   for (int rank = 0; rank < device->global_size(); ++rank)

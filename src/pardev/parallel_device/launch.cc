@@ -109,6 +109,8 @@ void Launch::Conclude() {
     // Only an attached launch shows them who has returned.
     if (!attached() && !failed()) launcher_.AwaitTurn(*this);
     if (++returned_ < launcher_.size() || failed()) return absl::OkStatus();
+    // Before the vote, so that results which do not fit fail every process.
+    PARDEV_RETURN_IF_ERROR(task_.PackResults());
     PARDEV_RETURN_IF_ERROR(launcher_.EndRound());
     const std::scoped_lock lock(mutex_);
     concluded_ = true;

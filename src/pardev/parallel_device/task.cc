@@ -41,7 +41,7 @@ void Task::CancelOn(const std::stop_token& caller,
     on_parent_stop_.emplace(parent, Canceller{launch});
 }
 
-absl::StatusOr<Tensors> Task::TakeResults() {
+absl::Status Task::PackResults() {
   const size_t count = results_[0].tensors.size();
   for (int rank = 1; rank < device_->size(); ++rank) {
     if (results_[rank].tensors.size() != count) {
@@ -53,8 +53,7 @@ absl::StatusOr<Tensors> Task::TakeResults() {
           RankLabel(device_->first_rank() + rank, devices[rank]->name())));
     }
   }
-  Tensors outputs;
-  outputs.reserve(count);
+  packed_.reserve(count);
   for (size_t i = 0; i < count; ++i) {
     Tensors replicas;
     replicas.reserve(results_.size());
@@ -66,9 +65,14 @@ absl::StatusOr<Tensors> Task::TakeResults() {
     if (!output.ok()) {
       return WithContext(output.status(), absl::StrCat(name(), ", output ", i));
     }
-    outputs.push_back(*std::move(output));
+    packed_.push_back(*std::move(output));
   }
-  return outputs;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Tensors> Task::TakeResults() {
+  if (packed_.empty()) PARDEV_RETURN_IF_ERROR(PackResults());
+  return std::move(packed_);
 }
 
 }  // namespace pardev::internal

@@ -48,7 +48,9 @@ class Task {
   void CancelOn(const std::stop_token& caller, const std::stop_token& parent,
                 const std::shared_ptr<Launch>& launch);
 
-  // Packs the results, once every replica has succeeded.
+  // Once every replica has succeeded. Fails unless their results fit together.
+  absl::Status PackResults();
+  // Packs them, unless that has been done.
   absl::StatusOr<Tensors> TakeResults();
 
  protected:
@@ -72,6 +74,7 @@ class Task {
   std::optional<std::stop_callback<Canceller>> on_caller_stop_;
   std::optional<std::stop_callback<Canceller>> on_parent_stop_;
   absl::FixedArray<Results, 8> results_;
+  Tensors packed_;
 };
 
 // A task that calls `body`. `name` must outlive it.

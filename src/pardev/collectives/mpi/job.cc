@@ -151,14 +151,21 @@ const Job::Failure* Job::CurrentFailure() const {
 
 // Passes on whatever is news, and returns the round's cause.
 absl::Status Job::Record(uint64_t round, const absl::Status& cause,
-                         uint64_t limit) {
+                         uint64_t limit, bool in_doubt) {
   if (round < round_ || (round == round_ && concluded_)) return cause;
   limit = std::min(limit, round == round_ ? votes_ + 1 : 1);
   Failure& failure = failures_[round];
   const bool outranks = Outranks(cause, failure.cause);
-  if (!outranks && limit >= failure.limit) return failure.cause;
+  const bool raises_doubt = in_doubt && !failure.in_doubt;
+  if (!outranks && !raises_doubt && limit >= failure.limit) {
+    return failure.cause;
+  }
   if (outranks) failure.cause = cause;
   failure.limit = std::min(failure.limit, limit);
+  // The silent process's neighbours must know, since only they miss its
+  // goodbye.
+  failure.in_doubt |= in_doubt;
+  if (in_doubt) wire_->set_in_doubt(true);
   has_failed_ = true;
   wire_->Taint();
 
@@ -166,7 +173,8 @@ absl::Status Job::Record(uint64_t round, const absl::Status& cause,
     const MessagePtr notice = wire_->Compose({.round = round,
                                               .number = failure.limit,
                                               .value = failure.cause.raw_code(),
-                                              .type = MessageType::kNotice});
+                                              .type = MessageType::kNotice,
+                                              .in_doubt = failure.in_doubt});
     notice->SetText(failure.cause.message());
     wire_->SendToNeighbours(*notice);
   }
@@ -176,11 +184,14 @@ absl::Status Job::Record(uint64_t round, const absl::Status& cause,
   return failure.cause;
 }
 
+void Job::WantNewChannel() {
+  channels_wanted_ = std::max(channels_wanted_, channels_made_ + 1);
+}
+
 // Leaves a call that the other processes may yet enter, or are in.
 absl::Status Job::GiveUp(const absl::Status& cause) {
-  channels_wanted_ = std::max(channels_wanted_, channels_made_ + 1);
-  wire_->set_in_doubt(true);
-  return Record(round_, cause, votes_);
+  WantNewChannel();
+  return Record(round_, cause, votes_, /*in_doubt=*/true);
 }
 
 // False if there was none.
@@ -198,7 +209,9 @@ bool Job::HandleMessage() {
     ReviewOffers();
   } else if (header.type == MessageType::kNotice) {
     const auto code = static_cast<absl::StatusCode>(header.value);
-    Record(header.round, {code, message->text()}, header.number).IgnoreError();
+    Record(header.round, {code, message->text()}, header.number,
+           header.in_doubt)
+        .IgnoreError();
   } else if (header.type == MessageType::kQuestion) {
     Answer(header);
   } else if (header.type == MessageType::kAnswer) {
@@ -216,14 +229,18 @@ void Job::Answer(const Message::Header& question) {
                                             .type = MessageType::kAnswer});
   if (std::pair(question.round, question.number) > std::pair(round_, votes_)) {
     const auto group = question.round == round_ ? group_.lock() : nullptr;
-    answer->SetText(census_.roster().Labels([&](int global_rank) {
+    std::string late = census_.roster().Labels([&](int global_rank) {
       const int rank = global_rank - census_.first_rank();
       if (rank < 0 || rank >= census_.local_ranks()) return false;
       return group == nullptr || (!group->roster().HasLeft(rank, round_) &&
                                   group->rendezvous().PresenceOf(
                                       rank, calls_before_ + votes_ + 1) !=
                                       Rendezvous::Presence::kArrived);
-    }));
+    });
+    if (!late.empty() && group != nullptr) {
+      absl::StrAppend(&late, " [", group->roster().LastCalls(), "]");
+    }
+    answer->SetText(late);
   }
   wire_->Send(question.source, *answer);
 }
@@ -333,19 +350,24 @@ absl::Status Job::Vote(Lock& lock, absl::string_view name,
                   votes_);
   }
   channels_wanted_ = ballot_.own().header.value;
-  wire_->set_in_doubt(false);
+  wire_->set_in_doubt(std::ranges::any_of(
+      failures_, [](const auto& failure) { return failure.second.in_doubt; }));
   return absl::OkStatus();
 }
 
 absl::Status Job::Agree(const Signature& call,
                         absl::FunctionRef<size_t(std::byte*)> enclose) {
-  Lock lock = session_.Acquire();
-  return Vote(lock, name_, &call, enclose);
+  return InStep([&] {
+    Lock lock = session_.Acquire();
+    return Vote(lock, name_, &call, enclose);
+  });
 }
 
 absl::Status Job::Meet(absl::string_view name) {
-  Lock lock = session_.Acquire();
-  return Vote(lock, name, nullptr, EncloseNothing);
+  return InStep([&] {
+    Lock lock = session_.Acquire();
+    return Vote(lock, name, nullptr, EncloseNothing);
+  });
 }
 
 absl::Status Job::Conclude() {
@@ -390,14 +412,16 @@ absl::Status Job::RenewChannel(Lock& lock) {
 
 absl::Status Job::Perform(int requests,
                           absl::FunctionRef<int(Handle, Handle*)> start) {
-  Lock lock = session_.Acquire();
-  if (session_.ended()) return Record(round_, Session::EndedError());
-  PARDEV_RETURN_IF_ERROR(RenewChannel(lock));
-  Handle handles[kMaxRequests] = {};
-  const absl::Status started =
-      library().Check(start(channel_->communicator, handles), "moving data");
-  if (!started.ok()) return GiveUp(started);
-  return AwaitRequests(lock, {handles, static_cast<size_t>(requests)});
+  return InStep([&] {
+    Lock lock = session_.Acquire();
+    if (session_.ended()) return Record(round_, Session::EndedError());
+    PARDEV_RETURN_IF_ERROR(RenewChannel(lock));
+    Handle handles[kMaxRequests] = {};
+    const absl::Status started =
+        library().Check(start(channel_->communicator, handles), "moving data");
+    if (!started.ok()) return GiveUp(started);
+    return AwaitRequests(lock, {handles, static_cast<size_t>(requests)});
+  });
 }
 
 absl::Status Job::Transfer(int rank, const Call* send, const Call* receive,
@@ -439,13 +463,13 @@ absl::Status Job::AwaitTransfer(Lock& lock, int rank,
     }
     if (!half.matched && elapsed > kProbeDelay) matcher_.Probe(rank);
     if (elapsed <= timeout_) return absl::OkStatus();
-    wire_->set_in_doubt(true);
     return Record(round_,
                   absl::DeadlineExceededError(absl::StrCat(
                       half.call->ToString(), " timed out after ",
                       absl::FormatDuration(timeout_), " waiting for ",
                       census_.roster().Label(half.call->peer),
-                      "; find what holds that rank up, or raise the timeout")));
+                      "; find what holds that rank up, or raise the timeout")),
+                  kNoLimit, /*in_doubt=*/true);
   });
 }
 

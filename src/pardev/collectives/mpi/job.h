@@ -10,7 +10,9 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
@@ -105,6 +107,20 @@ class Job {
   absl::Status Perform(int requests,
                        absl::FunctionRef<int(Handle, Handle*)> start);
 
+  // Does `work`, a part of a call that the other processes may have entered. If
+  // it throws, they may send what this one never receives, and even succeed. So
+  // later calls get a new communicator. Call it without the session's lock.
+  template <typename Work>
+  absl::Status InStep(Work work) {
+    absl::Cleanup on_exception = [this] {
+      const Lock lock = session_.Acquire();
+      WantNewChannel();
+    };
+    absl::Status status = work();
+    std::move(on_exception).Cancel();
+    return status;
+  }
+
   // Waits until the ranks of every process have returned, and ends the round.
   absl::Status Conclude();
 
@@ -124,6 +140,7 @@ class Job {
   struct Failure {
     absl::Status cause;
     uint64_t limit = kNoLimit;  // The first call that will not happen.
+    bool in_doubt = false;      // Whether some process may be out of reach.
   };
 
   // A communicator for data, perhaps still being made.
@@ -136,7 +153,8 @@ class Job {
   // All below need the lock.
   const Failure* CurrentFailure() const;
   absl::Status Record(uint64_t round, const absl::Status& cause,
-                      uint64_t limit = kNoLimit);
+                      uint64_t limit = kNoLimit, bool in_doubt = false);
+  void WantNewChannel();
   absl::Status GiveUp(const absl::Status& cause);
 
   bool HandleMessage();

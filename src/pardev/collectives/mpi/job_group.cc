@@ -79,7 +79,7 @@ class Voters final : public OtherProcesses {
         call.kind != CallKind::kAllGatherRows) {
       return absl::OkStatus();
     }
-    return ShareRows(*job_, group, call, meeting);
+    return job_->InStep([&] { return ShareRows(*job_, group, call, meeting); });
   }
 
   void OnAbort(const Group& group, const absl::Status& cause) override {

@@ -43,6 +43,7 @@ class Message {
     int32_t from = 0;  // In an offer or a probe, the waiting rank,
     int32_t to = 0;    // and the rank that it waits for.
     MessageType type = MessageType::kVote;
+    bool in_doubt = false;  // In a notice: some process may be out of reach.
   };
 
   // Empties the body.

@@ -80,12 +80,13 @@ class alignas(kCacheAlignment) MpiBackend final : public Backend {
       return absl::OkStatus();
     }
     set_algorithm(Reduces(call.kind) ? reducer_.Plan(call) : "mpi_native");
-    return meeting.Delegate([&] {
+    const auto move = [&] {
       if (Reduces(call.kind)) return reducer_.Run(buffers_);
       if (call.kind == CallKind::kBroadcast) return Broadcast(call);
       if (call.kind == CallKind::kAllToAll) return AllToAll(call);
       return AllGather(call, meeting);
-    });
+    };
+    return meeting.Delegate([&] { return job_.InStep(move); });
   }
 
   bool spans_processes() const override { return true; }
