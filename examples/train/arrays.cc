@@ -112,21 +112,6 @@ bool SameLayout(const Array& a, const Array& b) {
   return axes(a).size() != axes(b).size() || axes(a) == axes(b);
 }
 
-void ReadRow(const Array& array, int64_t row, std::vector<double>& values) {
-  values.resize(array.width);
-  pardev::VisitDType(array.spec.dtype, [&]<typename T>(T) {
-    const T* next =
-        static_cast<const T*>(array.tensor->data()) + (row * array.width);
-    for (double& value : values) {
-      if constexpr (std::is_arithmetic_v<T>) {
-        value = static_cast<double>(*next++);
-      } else {
-        value = (next++)->ToFloat();
-      }
-    }
-  });
-}
-
 struct Range {
   void Include(double value) {
     least = std::min(least, value);
@@ -196,35 +181,23 @@ absl::StatusOr<Arrays> ReadArrays(const std::filesystem::path& path,
   return arrays;
 }
 
-absl::StatusOr<std::vector<int64_t>> ClassesOf(const Array& labels,
-                                               int64_t max_classes) {
-  std::vector<int64_t> classes(labels.rows);
-  std::vector<double> values;
-  for (int64_t row = 0; row < labels.rows; ++row) {
-    ReadRow(labels, row, values);
-    double label = values[0];
-    if (labels.width > 1) {
-      const auto one = std::ranges::find(values, 1);
-      if (one == values.end() ||
-          std::ranges::count(values, 0) != labels.width - 1) {
-        return labels.Error("row ", row, " of ", labels.spec.ToString(),
-                            " is not one-hot: a single 1 among zeros");
+void ReadRow(const Array& array, int64_t row, std::vector<double>& values) {
+  values.resize(array.width);
+  pardev::VisitDType(array.spec.dtype, [&]<typename T>(T) {
+    const T* next =
+        static_cast<const T*>(array.tensor->data()) + (row * array.width);
+    for (double& value : values) {
+      if constexpr (std::is_arithmetic_v<T>) {
+        value = static_cast<double>(*next++);
+      } else {
+        value = (next++)->ToFloat();
       }
-      label = static_cast<double>(one - values.begin());
     }
-    if (label != std::floor(label)) {
-      return labels.Error("label ", label, " of example ", row,
-                          " is not an integer");
-    }
-    if (label < 0 || label >= static_cast<double>(max_classes)) {
-      return labels.Error("label ", label, " of example ", row,
-                          " is out of range; classes are numbered from 0 to at "
-                          "most ",
-                          max_classes - 1);
-    }
-    classes[row] = static_cast<int64_t>(label);
-  }
-  return classes;
+  });
+}
+
+bool SharesOneScale(const Array& inputs) {
+  return HasImages(inputs) || inputs.spec.dtype == pardev::DType::kUint8;
 }
 
 absl::StatusOr<std::vector<float>> ScalesOf(const Array& inputs,
@@ -232,9 +205,7 @@ absl::StatusOr<std::vector<float>> ScalesOf(const Array& inputs,
   PARDEV_ASSIGN_OR_RETURN(const Ranges ranges, RangesOf(inputs));
   std::vector<float> scales(inputs.width,
                             Reciprocal(ranges.all.most - ranges.all.least));
-  if (HasImages(inputs) || inputs.spec.dtype == pardev::DType::kUint8) {
-    return scales;
-  }
+  if (SharesOneScale(inputs)) return scales;
   for (size_t i = 0; i < scales.size(); ++i) {
     const auto [least, most] = ranges.columns[i];
     scales[i] = Reciprocal(

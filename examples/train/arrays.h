@@ -43,12 +43,13 @@ struct Arrays {
 absl::StatusOr<Arrays> ReadArrays(const std::filesystem::path& path,
                                   pardev::Device& host);
 
-// Each row's class, from its number or from a one-hot row.
-absl::StatusOr<std::vector<int64_t>> ClassesOf(const Array& labels,
-                                               int64_t max_classes);
+void ReadRow(const Array& array, int64_t row, std::vector<double>& values);
+
+// Whether all columns are scaled alike, as those of images are.
+bool SharesOneScale(const Array& inputs);
 
 // For each column, the factor that brings its distance from `center` within 1.
-// The columns of images share one. Refuses a value that is not finite.
+// Refuses a value that is not finite.
 absl::StatusOr<std::vector<float>> ScalesOf(const Array& inputs,
                                             const std::vector<double>& center);
 

@@ -15,6 +15,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/types/span.h"
 #include "arrays.h"
+#include "labels.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
@@ -31,10 +32,6 @@ namespace {
 namespace ops = pardev::ops;
 using pardev::DType;
 using pardev::Tensor;
-
-// Labels below this are always taken for classes. A larger one, beyond even the
-// number of examples, is more likely an identifier.
-constexpr int64_t kPlausibleClasses = 1 << 16;
 
 // Copies `tensor` once to each device, however often that is listed.
 absl::StatusOr<Tensor> Distribute(const Tensor& tensor,
@@ -73,18 +70,14 @@ std::string Fingerprint(const Array& inputs,
                          inputs.width, crc);
 }
 
-// Raises `classes` to cover the labels.
-absl::StatusOr<Examples> MakeExamples(const Array& inputs, const Array& labels,
-                                      int64_t max_classes, bool fingerprint,
-                                      pardev::ParallelDevice& device,
-                                      int64_t& classes) {
+absl::StatusOr<Examples> MakeExamples(const Array& inputs,
+                                      const std::vector<int64_t>& labels,
+                                      bool fingerprint,
+                                      pardev::ParallelDevice& device) {
   pardev::Device& host = *inputs.tensor->device();
   Examples examples = {.count = inputs.rows};
-  PARDEV_ASSIGN_OR_RETURN(const std::vector<int64_t> numbers,
-                          ClassesOf(labels, max_classes));
-  classes = std::max({classes, labels.width, std::ranges::max(numbers) + 1});
-  if (fingerprint) examples.fingerprint = Fingerprint(inputs, numbers);
-  PARDEV_ASSIGN_OR_RETURN(examples.labels, Distribute(numbers, host, device));
+  if (fingerprint) examples.fingerprint = Fingerprint(inputs, labels);
+  PARDEV_ASSIGN_OR_RETURN(examples.labels, Distribute(labels, host, device));
   PARDEV_ASSIGN_OR_RETURN(
       const Tensor table,
       ops::Reshape(host, inputs.tensor, {inputs.rows, inputs.width}));
@@ -138,16 +131,16 @@ absl::StatusOr<Dataset> LoadDataset(const std::filesystem::path& path,
                                     bool fingerprints, pardev::Device& host,
                                     pardev::ParallelDevice& device) {
   PARDEV_ASSIGN_OR_RETURN(const Arrays arrays, ReadArrays(path, host));
-  Dataset data = {.features = arrays.train_x.width};
-  const int64_t max_classes =
-      std::max({kPlausibleClasses, arrays.train_y.width,
-                arrays.train_x.rows + arrays.test_x.rows});
-  PARDEV_ASSIGN_OR_RETURN(
-      data.train, MakeExamples(arrays.train_x, arrays.train_y, max_classes,
-                               fingerprints, device, data.classes));
-  PARDEV_ASSIGN_OR_RETURN(
-      data.test, MakeExamples(arrays.test_x, arrays.test_y, max_classes,
-                              fingerprints, device, data.classes));
+  PARDEV_ASSIGN_OR_RETURN(const Labels labels,
+                          LabelsOf(arrays.train_y, arrays.test_y));
+  Dataset data = {.features = arrays.train_x.width,
+                  .classes = labels.classes,
+                  .warning = labels.warning,
+                  .shares_one_scale = SharesOneScale(arrays.train_x)};
+  PARDEV_ASSIGN_OR_RETURN(data.train, MakeExamples(arrays.train_x, labels.train,
+                                                   fingerprints, device));
+  PARDEV_ASSIGN_OR_RETURN(data.test, MakeExamples(arrays.test_x, labels.test,
+                                                  fingerprints, device));
 
   PARDEV_ASSIGN_OR_RETURN(Scaling scaling,
                           ScalingIn(DType::kFloat32, arrays.train_x));

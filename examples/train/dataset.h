@@ -28,6 +28,8 @@ struct Dataset {
   Examples test;
   int64_t features = 0;
   int64_t classes = 0;
+  std::string warning;  // Or empty.
+  bool shares_one_scale = false;
   // The model sees (input - center) * scale. Both are float32[features], but
   // the center is float64 if the data lies far from 0 for its spread.
   pardev::Tensor center;

@@ -225,6 +225,10 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc,
   if (flags.timeout == 0) {
     return absl::InvalidArgumentError("--timeout must be positive");
   }
+  if (flags.batch_norm && flags.batch == 1) {
+    return absl::InvalidArgumentError(
+        "--batch-norm needs a --batch of 2 or more");
+  }
   if (flags.optimizer != "sgd" && app.count("--lr") == 0) {
     flags.learning_rate = kAdamLearningRate;
   }

@@ -132,6 +132,9 @@ absl::StatusOr<int> Train(const Flags& flags, pardev::Device& host,
       LoadDataset(flags.data, fingerprints, host, device);
   PARDEV_RETURN_IF_ERROR(pardev::ShareStatus(device, data.status()));
   PARDEV_RETURN_IF_ERROR(CheckProcessesAgree(flags, *data, device));
+  if (device.first_rank() == 0 && !data->warning.empty()) {
+    PrintMessage(absl::StrCat("warning: ", data->warning));
+  }
   PARDEV_ASSIGN_OR_RETURN(const Trainer trainer,
                           Trainer::Create(flags, *data, device));
   PARDEV_ASSIGN_OR_RETURN(const Storage storage,

@@ -24,8 +24,9 @@
 namespace train {
 namespace {
 
-constexpr absl::string_view kFixed[] = {"--batch-norm", "--data", "--hidden",
-                                        "--optimizer", "--seed"};
+constexpr absl::string_view kFixed[] = {"--batch-norm",     "--data",
+                                        "--data's scaling", "--hidden",
+                                        "--optimizer",      "--seed"};
 
 std::string OnOrOff(bool on) { return on ? "on" : "off"; }
 
@@ -55,6 +56,8 @@ Settings SettingsOf(const Flags& flags, const Dataset& data) {
           {"--batch-norm", OnOrOff(flags.batch_norm)},
           {"--clip", ExactText(flags.clip)},
           {"--data", data.train.fingerprint},
+          {"--data's scaling",
+           data.shares_one_scale ? "that of images" : "by feature"},
           {"--dropout", ExactText(flags.dropout)},
           {"--hidden", absl::StrJoin(flags.hidden, ",")},
           {"--lr", ExactText(flags.learning_rate)},
@@ -77,7 +80,12 @@ absl::StatusOr<std::vector<std::string>> ChangesSince(const Settings& saved,
     const auto old = saved.find(flag);
     // An older release did not have the flag.
     if (old == saved.end() || old->second == value) continue;
-    const bool fixed = std::ranges::find(kFixed, flag) != std::end(kFixed);
+    // SGD keeps a velocity only with momentum.
+    const bool changes_state = flag == "--momentum" &&
+                               now.at("--optimizer") == "sgd" &&
+                               (old->second == "0" || value == "0");
+    const bool fixed =
+        changes_state || std::ranges::find(kFixed, flag) != std::end(kFixed);
     (fixed ? refused : allowed)
         .push_back(
             absl::StrCat(flag, " was ", old->second, ", but is now ", value));

@@ -1,5 +1,6 @@
 #include "storage.h"
 
+#include <cmath>
 #include <filesystem>
 #include <string>
 #include <system_error>
@@ -65,12 +66,18 @@ absl::StatusOr<Cursor> Storage::Start() const {
           absl::StrCat(file, " does not exist yet; starting at epoch 1"));
     }
   }
-  if (!flags_.weights.empty()) {
-    PARDEV_RETURN_IF_ERROR(pardev::LoadWeights(device_, flags_.weights,
-                                               trainer_.model().variables(),
-                                               {kCenter, kScale}));
-  }
+  if (!flags_.weights.empty()) PARDEV_RETURN_IF_ERROR(LoadWeights());
   return Cursor();
+}
+
+absl::Status Storage::LoadWeights() const {
+  PARDEV_RETURN_IF_ERROR(pardev::LoadWeights(device_, flags_.weights,
+                                             trainer_.model().variables(),
+                                             {kCenter, kScale}));
+  PARDEV_ASSIGN_OR_RETURN(const double loss, trainer_.SampleLoss());
+  if (std::isfinite(loss)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      flags_.weights, ": with these weights the loss is not finite"));
 }
 
 absl::Status Storage::CheckNotTheData() const {

@@ -35,6 +35,7 @@ class Storage {
       : flags_(flags), trainer_(trainer), device_(device) {}
 
   absl::Status CheckNotTheData() const;
+  absl::Status LoadWeights() const;
   absl::StatusOr<Cursor> Resume() const;
 
   const Flags& flags_;

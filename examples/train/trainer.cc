@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <iterator>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -33,6 +34,10 @@ using pardev::Tensor;
 
 constexpr int64_t kEvaluationRowsPerReplica = 256;
 constexpr int64_t kSampleRows = 256;
+
+// Normalizing over a few examples makes their gradient huge. So with batch
+// normalization, an epoch's short last step counts as at least this many.
+constexpr int64_t kFewestNormalized = 32;
 
 pardev::OptimizerOptions OptimizerOptionsOf(const Flags& flags) {
   pardev::OptimizerOptions options = {.learning_rate = flags.learning_rate,
@@ -129,7 +134,13 @@ absl::Status Trainer::Step(Replica& replica, int64_t step, Batches& batches,
         ops::SparseSoftmaxCrossEntropy(tape, logits, batch.labels));
     PARDEV_RETURN_IF_ERROR(loss.Add(replica, entropy.loss));
     if (taken == flags_.accumulate || batches.position().epoch > start.epoch) {
-      return gradients.AddAndApply(tape, entropy.loss, rate_scale);
+      int64_t examples = std::ssize(shard.rows);
+      if (flags_.batch_norm && taken == 1 && replica.rank() == 0) {
+        const int64_t least = std::min<int64_t>(
+            {kFewestNormalized, flags_.batch, data_.train.count});
+        examples += std::max<int64_t>(least - shard.global_size, 0);
+      }
+      return gradients.AddAndApply(tape, entropy.loss, rate_scale, examples);
     }
     PARDEV_RETURN_IF_ERROR(gradients.Add(tape, entropy.loss));
   }

@@ -113,6 +113,18 @@ def test_learns_data_of_any_shape_and_scale(tmp_path, x, y):
         ({"y": lambda y: y / 2}, "label 0.5 of example 1 is not an integer"),
         ({"y": lambda y: y - 1}, "label -1 of example 0 is out of range"),
         ({"y": lambda y: y << 40}, "out of range"),
+        (
+            {"y": lambda y: np.where(np.arange(len(y)) == 60, 200, y).astype("u1")},
+            "train_y: label 200 of example 60 is out of range",
+        ),
+        (
+            {"y": lambda y: np.append(y[:-1], 200 if len(y) == 50 else 0)},
+            "test_y: label 200 of example 49 is out of range",
+        ),
+        (
+            {"y": lambda y: np.eye(3 if len(y) == 50 else 4)[y]},
+            "one-hot rows of 3 classes, but the training labels have 4",
+        ),
         ({"y": lambda y: y[1:]}, "train_y: holds 299 labels for 300"),
         ({"y": lambda y: np.ones((len(y), 2))}, "not one-hot"),
     ],
@@ -121,6 +133,33 @@ def test_names_what_is_wrong_with_the_data(tmp_path, change, cause):
     result = run(write_data(tmp_path / "data", **change))
     assert (result.returncode, result.stdout) == (1, "")
     assert cause in result.stderr
+
+
+def test_warns_of_test_labels_that_training_lacks(tmp_path):
+    result = run(write_data(tmp_path / "data", y=lambda y: y + (len(y) == 50)))
+    assert result.returncode == 0
+    assert "16 of 50 labels, such as 3, occur in no training example" in result.stderr
+
+
+def test_resumes_only_on_data_that_is_scaled_alike(tmp_path, data):
+    flags = "--checkpoint", tmp_path / "model", "--resume", "--epochs"
+    last_epoch(data, *flags, "1")
+    flat = write_data(tmp_path / "flat", lambda x: x.reshape(-1, 16))
+    result = run(flat, *flags, "2")
+    assert result.returncode == 1
+    assert "scaling was that of images, but is now by feature" in result.stderr
+
+
+def test_a_tiny_last_batch_hardly_moves_a_normalized_model(tmp_path, data):
+    def weights(*flags):
+        path = tmp_path / "model"
+        common = "--batch-norm", "--momentum", "0", "--epochs", "1", "--overwrite"
+        last_epoch(data, *common, "--checkpoint", path, *flags)
+        return load_file(path)["layers.1.bias"]
+
+    # Each example pulls a bias by at most 1, and the rate is 0.05. With the
+    # weight of 2 examples in 32, the last step moves it by at most 0.05 / 16.
+    assert np.abs(weights("--batch", "298") - weights("--batch", "300")).max() < 0.004
 
 
 def test_never_saves_over_the_data(data):
@@ -165,3 +204,9 @@ def test_loads_weights_that_python_wrote(tmp_path, data, dtype):
     assert last_epoch(data, "--lr", "0")["accuracy"] < 1
     result = last_epoch(data, "--lr", "0", "--weights", tmp_path / "weights")
     assert result["accuracy"] == 1
+
+    weights["layers.1.bias"][1] = np.nan
+    save_file(weights, tmp_path / "weights")
+    result = run(data, "--weights", tmp_path / "weights")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "weights: with these weights the loss is not finite" in result.stderr

@@ -207,6 +207,7 @@ TEST_F(TrainProgramTest, NamesABadFlag) {
                               {"--epochs", "0"},
                               {"--batch", "-1"},
                               {"--batch", "1.5"},
+                              {"--batch-norm", "--batch", "1"},
                               {"--hidden", "4294967297"},
                               {"--hidden", "8,"},
                               {"--hidden", "8,0"},

@@ -182,6 +182,7 @@ TEST_F(TrainResumeTest, ComparesItsFlagsAndDataWithTheCheckpoints) {
               {"--hidden was 16, but is now 16,8"});
   ExpectError(Saving({"--resume", "--seed", "2", "--optimizer", "adam"}),
               {"--seed was 0", "--optimizer was sgd"});
+  ExpectError(Saving({"--resume", "--momentum", "0"}), {"--momentum was 0.9"});
   std::string labels = folder().Read(kTrainLabels);
   labels.back() ^= 1;
   folder().Write(kTrainLabels, labels);
