@@ -121,12 +121,30 @@ size_t NextSize(const Options& options, size_t bytes) {
   return std::max<size_t>(bytes * options.step_factor, 1);
 }
 
+// Refuses what the kernel would grant, and then kill the process for.
+absl::Status CheckHostMemory(const Options& options,
+                             const std::vector<Place>& places, int rank,
+                             bool on_gpus) {
+  const size_t ranks =
+      std::ranges::count(places, places[rank].host, &Place::host);
+  // One to fill, and on CPUs two to time and two to check.
+  const size_t buffers = on_gpus ? 1 : (options.checks > 0 ? 5 : 3);
+  const size_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  const size_t limit = memory / buffers / ranks;
+  if (options.max_bytes <= limit) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrCat("-e,--maxbytes is ", options.max_bytes,
+                   ", but this host's memory allows at most ", limit));
+}
+
 // Returns how many elements were wrong. Only rank 0 has a `report`.
 absl::StatusOr<int64_t> RunRank(const Options& options, Replica& replica,
                                 Device& memory, Report* report) {
   PARDEV_ASSIGN_OR_RETURN(const std::vector<Case> series,
                           SeriesOf(options, replica.size()));
   PARDEV_ASSIGN_OR_RETURN(std::vector<Place> places, GatherPlaces(replica));
+  PARDEV_RETURN_IF_ERROR(CheckHostMemory(options, places, replica.rank(),
+                                         !memory.traits().host_memory));
   PARDEV_ASSIGN_OR_RETURN(Communicator* const communicator,
                           replica.communicator());
   if (report != nullptr) {
@@ -150,18 +168,6 @@ absl::StatusOr<int64_t> RunRank(const Options& options, Replica& replica,
   return wrong;
 }
 
-// Refuses what the kernel would grant, and then kill the process for.
-absl::Status CheckHostMemory(const Options& options, int ranks, bool on_gpus) {
-  // One to fill, and on CPUs two to time and two to check.
-  const size_t buffers = on_gpus ? 1 : (options.checks > 0 ? 5 : 3);
-  const size_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  const size_t limit = memory / buffers / ranks;
-  if (options.max_bytes <= limit) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrCat("-e,--maxbytes is ", options.max_bytes,
-                   ", but this host's memory allows at most ", limit));
-}
-
 absl::Status Main(int argc, const char* const* argv) {
   PARDEV_ASSIGN_OR_RETURN(std::optional<Options> options,
                           ParseOptions(argc, argv));
@@ -181,7 +187,6 @@ absl::Status Main(int argc, const char* const* argv) {
   }
   const bool on_gpus = device->backend() == BackendKind::kCuda ||
                        device->backend() == BackendKind::kNccl;
-  PARDEV_RETURN_IF_ERROR(CheckHostMemory(*options, device->size(), on_gpus));
   Report report(*options);
   std::vector<int64_t> wrong(device->size());
   absl::Status status = device->Run([&](Replica& replica) -> absl::Status {

@@ -34,6 +34,11 @@ using benchmark::Micros;
 constexpr double kWantedSamples = 1000;
 constexpr double kSamplingMicros = 20'000;
 
+// Copies are no collectives, so a long run of them would count as a hang. The
+// ranks meet after this many bytes, which take far longer than a barrier.
+constexpr size_t kBytesBetweenMeetings = 64 << 20;
+constexpr size_t kLeastCopyBytes = 256;
+
 double Percentile(const std::vector<double>& sorted, size_t percent) {
   return sorted[(((sorted.size() * percent) + 99) / 100) - 1];
 }
@@ -60,7 +65,14 @@ absl::StatusOr<Row> Meter::Measure(const Case& of) {
   PARDEV_ASSIGN_OR_RETURN(row.out_of_place, TimeAndCheck(row.call, false));
   PARDEV_ASSIGN_OR_RETURN(row.in_place, TimeAndCheck(row.call, true));
   PARDEV_RETURN_IF_ERROR(MeasureLatency(row));
-  const auto copy = [&](size_t offset) { return Copy(offset, bytes); };
+  size_t copied = 0;
+  const auto copy = [&](size_t offset) {
+    PARDEV_RETURN_IF_ERROR(Copy(offset, bytes));
+    copied += std::max(bytes, kLeastCopyBytes);
+    if (copied < kBytesBetweenMeetings) return absl::OkStatus();
+    copied = 0;
+    return communicator_.Barrier();
+  };
   PARDEV_ASSIGN_OR_RETURN(row.copy_time, Time(bytes, Blocking::kAtEnd, copy));
   return row;
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
+#include <cstdlib>
 #include <filesystem>
 #include <iostream>
 #include <limits>
@@ -27,6 +29,7 @@
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/reduction.h"
 #include "pardev/collectives/tensor_spec.h"
+#include "pardev/device_thread/status_macros.h"
 
 namespace pardev::perf {
 namespace {
@@ -299,6 +302,25 @@ absl::Status Reconcile(const CLI::App& app, Options& options) {
   return absl::OkStatus();
 }
 
+absl::Status ReadEnvironment(Options& options) {
+  for (const char* name : {"NCCL_TESTS_SPLIT", "NCCL_TESTS_SPLIT_MASK"}) {
+    const char* const text = std::getenv(name);
+    uint64_t mask = 0;
+    if (text == nullptr || *text == '\0' ||
+        (absl::SimpleHexAtoi(text, &mask) && mask == 0))
+      continue;
+    return absl::InvalidArgumentError(absl::StrCat(
+        name, " cannot be honoured; unset it, and start a job for each group"));
+  }
+  const char* const text = std::getenv("NCCL_TESTS_MIN_BW");
+  if (text == nullptr || *text == '\0' ||
+      absl::SimpleAtod(text, &options.expected_bandwidth.emplace())) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrCat(
+      "NCCL_TESTS_MIN_BW is \"", text, "\", not a number of GB/s"));
+}
+
 }  // namespace
 
 absl::StatusOr<std::optional<Options>> ParseOptions(int argc,
@@ -328,9 +350,8 @@ absl::StatusOr<std::optional<Options>> ParseOptions(int argc,
         absl::StrCat(error.what(), "; see --help"));
   }
   options.program = NameOf(kCollectives, options.collective) + "_perf";
-  if (absl::Status status = Reconcile(app, options); !status.ok()) {
-    return status;
-  }
+  PARDEV_RETURN_IF_ERROR(Reconcile(app, options));
+  PARDEV_RETURN_IF_ERROR(ReadEnvironment(options));
   return options;
 }
 

@@ -52,9 +52,12 @@ struct Options {
   Average average = Average::kMean;
   Blocking blocking = Blocking::kAtEnd;
   std::string json_file;
+  // In GB/s. The run fails if its average bus bandwidth is under 90% of this.
+  std::optional<double> expected_bandwidth;
 };
 
-// Returns no options once it has printed the help.
+// Reads nccl-tests' variables too. Returns no options once it has printed the
+// help.
 absl::StatusOr<std::optional<Options>> ParseOptions(int argc,
                                                     const char* const* argv);
 

@@ -1,5 +1,7 @@
 #include "benchmarks/perf/report.h"
 
+#include <unistd.h>
+
 #include <cerrno>
 #include <cstdint>
 #include <cstdio>
@@ -176,7 +178,15 @@ void Report::Add(const Row& row) {
 
 absl::Status Report::End(const absl::Status& failure) {
   if (failure.ok()) PrintFooter();
-  return json_ != nullptr ? WriteJson(failure) : absl::OkStatus();
+  if (json_ != nullptr) PARDEV_RETURN_IF_ERROR(WriteJson(failure));
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+    return absl::DataLossError("cannot write to the standard output");
+  }
+  if (!IsTooSlow()) return absl::OkStatus();
+  return absl::OutOfRangeError(
+      absl::StrCat("the average bus bandwidth is ", AverageBusBandwidth(),
+                   " GB/s, under 90% of NCCL_TESTS_MIN_BW, which is ",
+                   *options_.expected_bandwidth));
 }
 
 absl::Status Report::OpenJson() {
@@ -190,7 +200,8 @@ absl::Status Report::OpenJson() {
     json_path_ = absl::StrCat(options_.json_file, ".", copy);
   }
   absl::PrintF("# Writing JSON output to %s\n", json_path_);
-  return absl::OkStatus();
+  // What stays if the program is killed.
+  return WriteJson(absl::AbortedError("the run has not ended"));
 }
 
 absl::Status Report::WriteJson(const absl::Status& failure) {
@@ -210,12 +221,16 @@ absl::Status Report::WriteJson(const absl::Status& failure) {
       {"results", results},
       {"out_of_bounds", {{"count", Wrong()}, {"okay", Wrong() == 0}}},
       {"average_bus_bandwidth",
-       {{"bandwidth", AverageBusBandwidth()}, {"okay", "unchecked"}}},
+       {{"bandwidth", AverageBusBandwidth()},
+        {"okay", options_.expected_bandwidth ? Json(!IsTooSlow())
+                                             : Json("unchecked")}}},
       {"errors", errors},
       {"end_time", Now()}};
   const std::string text =
       document.dump(2, ' ', false, Json::error_handler_t::replace);
-  if (absl::FPrintF(json_.get(), "%s\n", text) < 0 ||
+  if (std::fseek(json_.get(), 0, SEEK_SET) != 0 ||
+      ftruncate(fileno(json_.get()), 0) != 0 ||
+      absl::FPrintF(json_.get(), "%s\n", text) < 0 ||
       std::fflush(json_.get()) != 0) {
     return absl::ErrnoToStatus(errno, "cannot write " + json_path_);
   }
@@ -223,15 +238,17 @@ absl::Status Report::WriteJson(const absl::Status& failure) {
 }
 
 void Report::PrintFooter() const {
+  const char* const verdict = IsTooSlow() ? " FAILED" : " OK";
   absl::PrintF(
       "# Out of bounds values : %d %s\n"
-      "# Avg bus bandwidth    : %g\n"
+      "# Avg bus bandwidth    : %g%s\n"
       "#\n"
       "#      bytes      elements     dtype      op    root   median      p99  "
       "   copy  of copy  back end/algorithm\n"
       "#                                                        (us)     (us)  "
       " (GB/s)\n",
-      Wrong(), Wrong() == 0 ? "OK" : "FAILED", AverageBusBandwidth());
+      Wrong(), Wrong() == 0 ? "OK" : "FAILED", AverageBusBandwidth(),
+      options_.expected_bandwidth ? verdict : "");
   for (const Row& row : rows_) {
     absl::PrintF("# %s  %s  %s  %s  %6.0f%%  %s/%s\n",
                  CaseColumns(row.call, 10), Fixed(row.median, 7),
@@ -256,6 +273,10 @@ double Report::AverageBusBandwidth() const {
             static_cast<double>(2 * rows_.size());
   }
   return mean;
+}
+
+bool Report::IsTooSlow() const {
+  return AverageBusBandwidth() < 0.9 * options_.expected_bandwidth.value_or(0);
 }
 
 }  // namespace pardev::perf

@@ -32,7 +32,8 @@ class Report {
   // Fails if the JSON file cannot be made.
   absl::Status Begin(std::vector<Place> places, absl::string_view backend);
   void Add(const Row& row);
-  // After `failure`, only writes the JSON, with the rows so far.
+  // After `failure`, only writes the JSON, with the rows so far. Fails if the
+  // bandwidth is too low, or if some output could not be written.
   absl::Status End(const absl::Status& failure);
 
  private:
@@ -45,6 +46,7 @@ class Report {
   void PrintFooter() const;
   int64_t Wrong() const;
   double AverageBusBandwidth() const;
+  bool IsTooSlow() const;
 
   const Options& options_;
   std::vector<Place> places_;

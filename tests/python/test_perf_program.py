@@ -158,6 +158,63 @@ def test_columns_and_json(collective, columns, bus_factor, tmp_path):
     assert entry["algorithm"] == ("pull" if collective == "sendrecv" else "one_shot")
 
 
+@pytest.mark.parametrize(("least", "okay"), [("1e-9", True), ("1e9", False)])
+def test_a_bandwidth_under_the_least_fails_the_run(tmp_path, least, okay):
+    path = tmp_path / "out.json"
+    result = run(
+        PERF, f"all_reduce {TWO} -b 1K -e 1K -J {path}", NCCL_TESTS_MIN_BW=least
+    )
+    rows_of(result, exit_code=0 if okay else 1)
+    verdict = "OK" if okay else "FAILED"
+    assert re.search(rf"# Avg bus bandwidth    : \S+ {verdict}\n", result.stdout)
+    assert json.loads(path.read_text())["average_bus_bandwidth"]["okay"] is okay
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "refused"),
+    [
+        ("NCCL_TESTS_SPLIT_MASK", "0x0", False),
+        ("NCCL_TESTS_SPLIT_MASK", "0x1", True),
+        ("NCCL_TESTS_SPLIT", "MOD 2", True),
+        ("NCCL_TESTS_MIN_BW", "fast", True),
+    ],
+)
+def test_a_variable_that_cannot_be_honoured_is_named(name, value, refused):
+    result = run(PERF, f"barrier {TWO}", **{name: value})
+    assert (result.returncode, name in result.stderr) == (refused, refused)
+
+
+def test_output_that_cannot_be_written_is_an_error():
+    with open("/dev/full", "w") as full:
+        result = subprocess.run(
+            [PERF, "barrier", *TWO.split()], stdout=full, check=False
+        )
+    assert result.returncode == 1
+
+
+def test_a_killed_run_leaves_json_that_says_so(tmp_path):
+    path = tmp_path / "out.json"
+    command = [PERF, "barrier", *TWO.split(), "-N", "1000000000", "-J", path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stdout if line[0] != "#")
+        process.kill()
+    assert "has not ended" in json.loads(path.read_text())["errors"][0]
+
+
+def test_the_copies_of_a_long_run_are_no_hang():
+    flags = "all_reduce --devices cpu:0 -b 32M -e 32M -n 1 -m 400 -c 0 -T 1"
+    assert len(rows_of(run(PERF, flags))) == 1
+
+
+@pytest.mark.skipif(shutil.which("mpirun") is None, reason="needs mpirun")
+def test_processes_of_one_host_share_its_memory():
+    def limit(processes):
+        result = run(LAUNCH, f"{processes} {PERF} reduce --devices cpu:0 -e 200000G")
+        return int(re.search(r"allows at most (\d+)", result.stderr)[1])
+
+    assert limit(2) == limit(1) // 2
+
+
 def test_an_existing_json_file_is_kept(tmp_path):
     path = tmp_path / "out.json"
     path.write_text("mine")
