@@ -231,6 +231,12 @@ def test_a_tensor_as_a_number_and_as_bytes(pair):
         tensor.__dlpack__(dl_device=(2, 0))
 
 
+def test_a_tensor_is_formatted_as_its_number(pair):
+    mean = pair.all_reduce(pair.pack([1.0, 1.5]), op="mean")
+    assert f"{mean:.3f}" == "1.250"
+    assert f"{mean}" == str(mean)
+
+
 def test_a_tensor_compares_by_value(pair):
     total = pair.all_reduce(pair.pack([1, 2]))
     assert total == 3
