@@ -324,7 +324,9 @@ absl::StatusOr<bool> Adapter::MustRunOnce(const Request& request,
       request.name, " runs on every replica of ", device_->name(),
       ", and each might write a variable or another resource that exists once, "
       "on ",
-      DeviceOf(written), "; create that in the device's scope"));
+      DeviceOf(written),
+      "; create that in the device's scope, or else write it outside the "
+      "function, as a summary must be"));
 }
 
 absl::StatusOr<Tensors> Adapter::RunOnce(const Request& request,
