@@ -17,7 +17,7 @@ from tensorflow.python.framework import composite_tensor, ops
 from tensorflow.python.util import variable_utils
 
 from pardev._errors import Error
-from pardev.tensorflow import _adapter, _keras, _ops, _patches
+from pardev.tensorflow import _adapter, _keras, _keras_input, _ops, _patches
 
 # A tensor, or lists, tuples and dicts of them, as tf.nest understands.
 Nest: TypeAlias = Any
@@ -138,8 +138,11 @@ class ParallelDevice:
                 main_thread=threading.main_thread().ident or 0,
             )
             _patches.install()
+            _keras_input.install()
             remote = [c for c in self.components if not c.startswith(f"{host}/")]
-            self._group = _ops.Group(self.name, registration, remote)
+            self._group = _ops.Group(
+                self.name, registration, len(self.components), remote
+            )
             _devices.append(self)
         self._name = self.name  # As TensorFlow's class has it.
         # Lets tf.function see whether a variable that it created has its value.
@@ -319,14 +322,15 @@ class ParallelDevice:
             ranks = range(self.first_rank, self.first_rank + self.size + 1)
             edges = [base * rank + min(rank, extra) for rank in ranks]
             with tf.device(None):
-                runs = [x[begin:end] for begin, end in itertools.pairwise(edges)]
+                runs = [_rows(x, *run) for run in itertools.pairwise(edges)]
                 return self.pack([_to_tensor(run) for run in runs])
         with self._group.scope():
             x = _to_tensor(x)
             rows, rank = tf.shape(x)[0], self.device_ids
             base, extra = rows // self.global_size, rows % self.global_size
             begin = base * rank + tf.minimum(rank, extra)
-            return x[begin : begin + base + tf.cast(tf.less(rank, extra), tf.int32)]
+            end = begin + base + tf.cast(tf.less(rank, extra), tf.int32)
+            return _rows(x, begin, end)
 
     def average_gradients(self, gradients: Nest, count: Any = None) -> Nest:
         """Averages each gradient over the replicas, weighted by `count`.
@@ -438,6 +442,19 @@ def _require_eager(what: str) -> None:
             f"{what} of a ParallelDevice cannot be used inside `tf.function`. Call "
             "the function on the device instead:\n\nwith device:\n  f()"
         )
+
+
+def _rows(x: Any, begin: int | tf.Tensor, end: int | tf.Tensor) -> Any:
+    if not isinstance(x, tf.SparseTensor):
+        return x[begin:end]
+    first, count = tf.cast(begin, tf.int64), tf.cast(end - begin, tf.int64)
+    others = x.dense_shape[1:]
+    rows = tf.sparse.slice(
+        x, tf.concat([[first], 0 * others], 0), tf.concat([[count], others], 0)
+    )
+    if not tf.executing_eagerly():
+        rows.set_shape(tf.TensorShape([None]).concatenate(x.shape[1:]))
+    return rows
 
 
 def _to_tensor(x: Any) -> Any:

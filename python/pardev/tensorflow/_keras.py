@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from pardev.tensorflow._shard import Shard, is_builtin, is_numeric
+from pardev.tensorflow._step import Step
+
 if TYPE_CHECKING:
     from pardev.tensorflow._device import ParallelDevice
 
-Step = Callable[[Any], Any]
-
-_MEAN_REDUCTIONS = ("sum_over_batch_size", "mean")
+Function = Callable[[Any], Any]
 
 
 def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
@@ -42,55 +43,54 @@ def distribute(device: ParallelDevice, model: Any) -> None:
         raise ValueError("Keras mixes in ordinary tensors; use strict=False")
     if not model.built or not model.compiled:
         raise ValueError("build and compile the model in the device's scope first")
-    if model.jit_compile or model.steps_per_execution != 1:
-        raise ValueError(
-            "compile the model with jit_compile=False and steps_per_execution=1"
-        )
-    for loss in tf.nest.flatten(model.loss):
-        if getattr(loss, "reduction", "mean") not in _MEAN_REDUCTIONS:
-            raise ValueError(
-                f"the loss must be a mean over the batch, not {loss.reduction!r}"
-            )
+    _check_compilation(model)
     device.broadcast_variables([model, model.optimizer or []])
     vary_dropout(device, model)
 
     def in_scope(name: str, make: Callable[..., None], force: bool = False) -> None:
         # So that the variables which the first step creates are parallel too.
         if getattr(model, name) is None or force:
+            _check_compilation(model)  # It may have been compiled again.
             make(force)
             setattr(model, name, functools.partial(call, getattr(model, name)))
 
-    def call(function: Step, iterator: object) -> Any:
+    def call(function: Function, iterator: object) -> Any:
         with tf.device(device.name):
             return function(iterator)
 
-    _wrap(model, "compute_loss", _refuse_masks)
-    _wrap(model, "train_step", functools.partial(_train_step, device, model))
-    _wrap(model, "test_step", functools.partial(_sharded_step, device, model))
+    step = Step(Shard(device), model)
+    _wrap(model, "fit", functools.partial(_fit, device, model))
+    _wrap(model, "train_step", functools.partial(_train_step, step, model))
+    _wrap(model, "test_step", functools.partial(_test_step, step))
     for name in "train_function", "test_function":
         _wrap(model, f"make_{name}", functools.partial(in_scope, name))
         setattr(model, name, None)
 
 
-def _refuse_masks(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Keras divides a masked loss by each replica's own count of valid steps."""
-    predictions = tf.nest.flatten(args[2] if len(args) > 2 else kwargs.get("y_pred"))
-    if any(getattr(y, "_keras_mask", None) is not None for y in predictions):
+def _check_compilation(model: Any) -> None:
+    if model.jit_compile or model.steps_per_execution != 1:
         raise ValueError(
-            "distribute cannot average a loss over masked outputs; pass the mask as "
-            "sample_weight, or write the step with average_gradients"
+            "compile the model with jit_compile=False and steps_per_execution=1"
         )
-    return method(*args, **kwargs)
+
+
+def _fit(
+    device: ParallelDevice, model: Any, fit: Callable[..., Any], *args: Any, **kw: Any
+) -> Any:
+    """A custom step may update weights in a way that no wrapper sees."""
+    history = fit(*args, **kw)
+    custom = not is_builtin(type(model).train_step)
+    if custom and (drifts := device.drifted_variables(model.trainable_variables)):
+        raise ValueError(
+            f"train_step left {drifts[0].name} different on each replica; update "
+            "weights with a Keras optimizer, or use average_gradients"
+        )
+    return history
 
 
 def _common_batch(device: ParallelDevice, batch: Any) -> Any:
     """An iterator made in the scope may shuffle differently on each replica."""
-    if all(
-        isinstance(x, tf.Tensor)
-        and (x.dtype.is_floating or x.dtype.is_integer or x.dtype.is_bool)
-        for x in tf.nest.flatten(batch)
-        if x is not None
-    ):
+    if all(x is None or is_numeric(x) for x in tf.nest.flatten(batch)):
         return device.broadcast(batch)
     pieces = tf.nest.flatten(batch, expand_composites=True)
     prints = tf.stack(
@@ -105,45 +105,24 @@ def _common_batch(device: ParallelDevice, batch: Any) -> Any:
     return batch
 
 
-def _sharded_step(device: ParallelDevice, model: Any, step: Step, batch: Any) -> Any:
-    """Runs `step` on each replica's share, and adds up the metrics' variables."""
-    for total in model.metrics_variables:
-        is_first = tf.equal(device.device_ids, 0)
-        total.assign(tf.where(is_first, total.value, tf.zeros_like(total.value)))
-    logs = step(device.split(_common_batch(device, batch)))
-    totals = model.metrics_variables  # The first step creates some.
-    for total, value in zip(totals, device.all_reduce(totals), strict=True):
-        total.assign(value)
-    return {**logs, **model.get_metrics_result()}
+def _test_step(step: Step, function: Function, batch: Any) -> Any:
+    return step.run(function, _common_batch(step.shard.device, batch))
 
 
-def _train_step(device: ParallelDevice, model: Any, step: Step, batch: Any) -> Any:
-    def train(share: Any) -> Any:
-        count = tf.shape(next(x for x in tf.nest.flatten(share) if x is not None))[0]
-
-        def apply(method: Callable[..., Any], grads: Any, *args: Any, **kw: Any) -> Any:
-            return method(device.average_gradients(list(grads), count), *args, **kw)
-
-        # Such as the moving statistics of batch normalization.
-        statistics = [
-            weight.value
-            for layer in model._flatten_layers()
-            if layer.trainable
-            for weight in layer._non_trainable_variables
-            if tf.as_dtype(weight.dtype).is_floating
-        ]
-        before = [weight.read_value() for weight in statistics]
-        _wrap(model.optimizer, "apply", apply)
-        try:
-            logs = step(share)
-        finally:
-            del model.optimizer.apply
-        if statistics:
-            # Averaging the changes leaves the constant ones exactly as they are.
-            changes = [new - old for new, old in zip(statistics, before, strict=True)]
-            means = device.average_gradients(changes, count)
-            for weight, old, mean in zip(statistics, before, means, strict=True):
-                weight.assign(old + mean)
-        return logs
-
-    return _sharded_step(device, model, train, batch)
+def _train_step(step: Step, model: Any, function: Function, batch: Any) -> Any:
+    # Such as the moving statistics of batch normalization.
+    statistics = [
+        weight.value
+        for layer in model._flatten_layers()
+        if layer.trainable
+        for weight in layer._non_trainable_variables
+        if tf.as_dtype(weight.dtype).is_floating
+    ]
+    before = [weight.read_value() for weight in statistics]
+    logs = step.run(function, _common_batch(step.shard.device, batch))
+    # Averaging the changes leaves the constant ones exactly as they are.
+    changes = [new - old for new, old in zip(statistics, before, strict=True)]
+    means = step.shard.mean(changes)
+    for weight, old, mean in zip(statistics, before, means, strict=True):
+        weight.assign(old + mean)
+    return logs

@@ -35,10 +35,15 @@ class Group:
     """The replicas of one registered device."""
 
     def __init__(
-        self, name: str, registration: _adapter.Registration, remote: Sequence[str]
+        self,
+        name: str,
+        registration: _adapter.Registration,
+        components: int,
+        remote: Sequence[str],
     ) -> None:
         self.name = name
         self.registration = registration
+        self.components = components
         self._remote = remote
         # Tells a kernel which replica it works for, and orders the collectives.
         (self._token,) = self._execute("PardevReplica", [], None, 1)

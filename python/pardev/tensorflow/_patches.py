@@ -11,6 +11,7 @@ and zeros that a tape makes from a marked shape get the true shapes.
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -19,8 +20,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import backprop, context, core
-from tensorflow.python.framework import ops
-from tensorflow.python.ops import array_ops, gradients_util
+from tensorflow.python.framework import ops, tensor_util
+from tensorflow.python.ops import array_ops, gradients_util, nn_ops
 
 from pardev.tensorflow import _adapter, _ops
 
@@ -87,6 +88,49 @@ def _shape_slice(original: Original) -> Original:
         return tf.stack([tf.shape(tensor)[axis] for tensor in tensors])
 
     return shape_slice
+
+
+def _get_noise_shape(original: Original) -> Original:
+    """Dropout reads a shape tensor's value, although its op takes the tensor."""
+
+    def get_noise_shape(x: tf.Tensor, noise_shape: Any) -> Any:
+        try:
+            return original(x, noise_shape)
+        except tf.errors.UnimplementedError:
+            if x.device not in _ops.groups:
+                raise
+            return noise_shape
+
+    return get_noise_shape
+
+
+def _constant_value_as_shape(original: Original) -> Original:
+    """A SparseTensor reads its dense_shape, in which the components may differ."""
+
+    def as_shape(tensor: tf.Tensor) -> Any:
+        if not isinstance(tensor, ops.EagerTensor) or tensor.device not in _ops.groups:
+            return original(tensor)
+        group = _ops.groups[tensor.device]
+        shapes = map(as_shape, group.unpack(tensor, group.components))
+        return functools.reduce(tf.TensorShape.most_specific_compatible_shape, shapes)
+
+    return as_shape
+
+
+def _format(original: Original) -> Original:
+    """A custom device's tensor is formatted as its summary, not as a number."""
+
+    def format_tensor(tensor: tf.Tensor, spec: str) -> Any:
+        if tensor.device in _ops.groups and tensor.dtype.is_numpy_compatible:
+            try:
+                return format(tensor.numpy(), spec)
+            except tf.errors.UnimplementedError:
+                with contextlib.suppress(ValueError):  # The spec is for a number.
+                    return original(tensor, spec)
+                raise
+        return original(tensor, spec)
+
+    return format_tensor
 
 
 def _ones_rank_cache(original: Original) -> Original:
@@ -159,6 +203,9 @@ def install() -> None:
         (backprop, "_fast_fill", _fast_fill),
         (array_ops, "size_internal", _size_internal),
         (pywrap_tfe, "TFE_Py_TensorShapeSlice", _shape_slice),
+        (nn_ops, "_get_noise_shape", _get_noise_shape),
+        (tensor_util, "constant_value_as_shape", _constant_value_as_shape),
+        (ops.EagerTensor, "__format__", _format),
         (context.Context, "ones_rank_cache", _ones_rank_cache),
         (context, "is_custom_device", _is_custom_device),
         (pywrap_tfe, "TFE_Py_Execute", _raising_interrupts),

@@ -23,6 +23,14 @@ def test_equal_components_read_as_one(device):
             device.of(*pair).numpy()
 
 
+def test_equal_components_format_as_one(device):
+    same, different = device.of(1.5, 1.5), device.of(1.5, 2.5)
+    assert f"{same:.4f} {same} {device.of(7, 7):03d}" == "1.5000 1.5 007"
+    assert "2.5" in f"{different}"
+    with pytest.raises(tf.errors.UnimplementedError, match=r"differ.*unpack"):
+        format(different, ".4f")
+
+
 def test_a_copy_goes_where_it_is_sent(device):
     pair = device.of(1.0, 1.0)
     with tf.device("CPU:3"):
@@ -71,6 +79,26 @@ def test_files_are_written_once(device, tmp_path):
     assert log.read_bytes().count(b"loss") == 1
 
 
+def test_the_ways_to_write_from_a_training_function(device, tmp_path):
+    writer = tf.summary.create_file_writer(str(tmp_path / "log"))
+    with device:
+        weight = tf.Variable(1.0)
+
+    @tf.function
+    def step():
+        if device.device_ids == 0:
+            tf.io.write_file(str(tmp_path / "rank"), tf.as_string(device.device_ids))
+        return device.reduce_mean(weight.assign_add(1.0))
+
+    with device, writer.as_default():
+        tf.summary.write("loss", step(), step=0)
+    writer.close()
+    assert (tmp_path / "rank").read_text() == "0"
+    (log,) = (tmp_path / "log").iterdir()
+    _, event = tf.compat.v1.train.summary_iterator(str(log))
+    assert tf.make_ndarray(event.summary.value[0].tensor) == 2.0
+
+
 @pytest.mark.parametrize("source", ["arrays", "tensors", "function", "iterator"])
 def test_split(three, source):
     batch = {"x": np.arange(8).reshape(4, 2), "y": (np.arange(4), None)}
@@ -89,6 +117,27 @@ def test_split(three, source):
 def test_split_a_ragged_batch(device):
     shards = device.unpack(device.split(tf.ragged.constant([[1], [2, 3], [4]])))
     assert [shard.to_list() for shard in shards] == [[[1], [2, 3]], [[4]]]
+
+
+@pytest.mark.parametrize("rows", [4, 2])
+def test_split_a_sparse_batch(three, compiled, rows):
+    batch = tf.sparse.from_dense(X[:rows])
+    with three:
+        shards = compiled(three.split)(batch)
+    assert shards.shape.as_list() == [None, 4]
+    parts = [tf.sparse.to_dense(part).numpy() for part in three.unpack(shards)]
+    for part, expected in zip(parts, np.array_split(X[:rows], 3), strict=True):
+        np.testing.assert_array_equal(part, expected)
+
+
+@pytest.mark.parametrize("noise_shape", [None, (None, 1)])
+def test_eager_dropout_on_uneven_shards(device, noise_shape):
+    def drop(x):
+        return keras.layers.Dropout(0.5, noise_shape, seed=1)(x, training=True)
+
+    expected = drop(X[:3]).numpy(), drop(X[3:5]).numpy()
+    with device:
+        device.expect(drop(device.split(X[:5])), *expected)
 
 
 def test_split_refuses_what_is_no_batch(device):
@@ -266,16 +315,6 @@ def test_fit_without_distribute_repeats_the_work(device):
         model = build()
         model.fit(X, Y, shuffle=False, verbose=0)
     assert_same_weights(model, plain)
-
-
-def test_distribute_refuses_a_masked_loss(device):
-    with device:
-        embedding = keras.layers.Embedding(5, 1, mask_zero=True)
-        model = keras.Sequential([keras.Input([2], dtype="int32"), embedding])
-        model.compile("sgd", "mse")
-    device.distribute(model)
-    with pytest.raises(ValueError, match="masked outputs"):
-        model.evaluate(np.ones((2, 2), np.int32), np.ones((2, 2, 1)), verbose=0)
 
 
 def test_replicas_must_draw_the_same_strings(device):
