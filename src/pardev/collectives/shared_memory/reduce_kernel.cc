@@ -394,6 +394,9 @@ class PairSum {
   using Wide = typename F::Wide;
 
   static constexpr size_t kPerLine = kCacheLine / sizeof(T);
+  // How early inputs that are not in the cache are fetched. The processor's own
+  // prefetcher stops at each page's end.
+  static constexpr size_t kAhead = 16 * kPerLine;
 
   template <class D>
   static HWY_INLINE hn::Vec<D> Sum(D d, hn::Vec<D> a, hn::Vec<D> b) {
@@ -455,6 +458,10 @@ class PairSum {
   HWY_INLINE void Lines(size_t begin, size_t end) const {
     const hn::CappedTag<Wide, kCacheLine / sizeof(Wide)> d;
     for (size_t i = begin; i < end;) {
+      if (kStreamFirst && i + kAhead < end) {
+        __builtin_prefetch(a_ + i + kAhead);
+        __builtin_prefetch(b_ + i + kAhead);
+      }
       if constexpr (std::is_same_v<T, BFloat16> && HWY_TARGET != HWY_SCALAR) {
         i += Write<kStreamFirst, kStreamLast>(PairedResults(d, i), i);
       } else {
