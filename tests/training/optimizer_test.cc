@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/clock.h"
+#include "absl/time/time.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "pardev/hosts/eager/ops.h"
@@ -274,12 +275,15 @@ TEST_P(OptimizerTest, ARunCancelledAtAnyMomentResumesToTheSameBits) {
   recipe.optimizer.bucket_bytes = 64;
   ParallelDevice& device = Parallel(3);
   Classifier calm(device, recipe);
+  const absl::Time start = absl::Now();
   ASSERT_OK(calm.Train(0, kSteps));
+  const absl::Duration step = (absl::Now() - start) / kSteps;
   Classifier harried(device, recipe);
   for (int64_t done = 0, round = 0; done < kSteps; ++round) {
     std::stop_source stop;
     const std::jthread canceller([&] {
-      absl::SleepFor(absl::Microseconds(17 * round));
+      // Each round a little later, however fast this build is.
+      absl::SleepFor(step * round / 37);
       stop.request_stop();
     });
     const absl::Status status =
