@@ -19,7 +19,7 @@ RADIX = 4
 
 
 def piece_bytes(hosts: int) -> int:
-    return max(4 << 20, hosts * (64 << 10))
+    return max(1 << 20, hosts * (64 << 10))
 
 
 @dataclasses.dataclass(frozen=True)

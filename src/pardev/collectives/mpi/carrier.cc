@@ -22,16 +22,22 @@
 namespace pardev::internal::mpi {
 namespace {
 
-// The messages in which bytes go to one process. Within a host, MPI copies a
-// short one through shared memory, which for a few of them is faster than the
-// handshake and the system call of a long one.
+// The messages in which bytes go to one process. MPI sends a short one at once,
+// which for a few of them is faster than the handshake of a long one.
 struct Fragments {
-  static constexpr int kShort = 3968;
+  // Just under Open MPI's limits for shared memory and for TCP.
+  static constexpr int kShortOnOneHost = 3968;
+  static constexpr int kShortOnNetwork = 60 << 10;
+
+  static int StepFor(int total, bool on_one_host) {
+    const int step = on_one_host ? kShortOnOneHost : kShortOnNetwork;
+    const int most = on_one_host ? Job::kMaxRequests / 2 : 3;
+    return total <= step * most ? step : total;
+  }
 
   Fragments(int total, bool on_one_host)
       : bytes(total),
-        step(on_one_host && total <= kShort * Job::kMaxRequests / 2 ? kShort
-                                                                    : total),
+        step(StepFor(total, on_one_host)),
         count(total == 0 ? 0 : ((total - 1) / step) + 1) {}
 
   int SizeOf(int index) const { return std::min(step, bytes - (index * step)); }
@@ -43,9 +49,9 @@ struct Fragments {
 
 }  // namespace
 
-// On one host a piece should stay in the cache. A network needs long messages.
+// A piece should stay in the cache, though a network needs longer messages.
 size_t PieceBytes(const Census& census) {
-  const size_t least = census.on_one_host() ? 1 << 20 : 4 << 20;
+  const size_t least = census.on_one_host() ? 256 << 10 : 1 << 20;
   return std::clamp(census.processes() * size_t{64 << 10}, least,
                     size_t{256} << 20);
 }
