@@ -21,6 +21,7 @@
 #include "pardev/hosts/eager/context.h"
 #include "pardev/parallel_device/host_values.h"
 #include "pardev/parallel_device/parallel_device.h"
+#include "pardev/parallel_device/replica.h"
 
 namespace pardev {
 namespace {
@@ -46,10 +47,30 @@ absl::Status CarryOnWithoutTheFirst(ParallelDevice& device) {
   if (device.first_rank() == 0) absl::SleepFor(absl::InfiniteDuration());
   const bool is_last =
       device.first_rank() + device.size() == device.global_size();
-  std::cout << device.Barrier({.timeout = is_last ? absl::Milliseconds(200)
-                                                  : absl::Minutes(10)})
+  std::cout << device.Barrier(
+                   {.timeout = is_last ? absl::Seconds(1) : absl::Minutes(10)})
             << "\n"
             << std::flush;
+  return absl::OkStatus();
+}
+
+// The first process times out, and then works on for longer than the other
+// waits for its goodbye.
+absl::Status LingerAfterATimeout(ParallelDevice& device) {
+  const bool is_first = device.first_rank() == 0;
+  const auto unanswered = [](Replica& replica) {
+    if (replica.rank() == 0) return replica.Receive({}, 2).status();
+    while (replica.rank() == 2 && !replica.stop_token().stop_requested()) {
+      absl::SleepFor(absl::Milliseconds(1));
+    }
+    return absl::OkStatus();
+  };
+  const absl::Status status = device.Run(
+      unanswered, {.timeout = is_first ? absl::Seconds(1) : absl::Minutes(10)});
+  if (is_first) {
+    absl::SleepFor(absl::Seconds(7));
+    std::cout << "lingered after " << status << "\n";
+  }
   return absl::OkStatus();
 }
 
@@ -73,6 +94,7 @@ absl::Status Run(const std::string& way) {
     std::exit(way == "fail" ? 3 : 0);
   }
 
+  if (way == "linger") return LingerAfterATimeout(*device);
   if (way == "vanish") return CarryOnWithoutTheFirst(*device);
 
   std::vector<int32_t> ramp(device->global_size());

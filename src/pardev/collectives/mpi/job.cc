@@ -165,7 +165,7 @@ absl::Status Job::Record(uint64_t round, const absl::Status& cause,
   // The silent process's neighbours must know, since only they miss its
   // goodbye.
   failure.in_doubt |= in_doubt;
-  if (in_doubt) wire_->set_in_doubt(true);
+  if (in_doubt) wire_->Doubt(round);
   has_failed_ = true;
   wire_->Taint();
 
@@ -350,8 +350,7 @@ absl::Status Job::Vote(Lock& lock, absl::string_view name,
                   votes_);
   }
   channels_wanted_ = ballot_.own().header.value;
-  wire_->set_in_doubt(std::ranges::any_of(
-      failures_, [](const auto& failure) { return failure.second.in_doubt; }));
+  wire_->Trust(round_);
   return absl::OkStatus();
 }
 
@@ -453,9 +452,10 @@ absl::Status Job::AwaitTransfer(Lock& lock, int rank,
         halves.receive.call == nullptr || halves.send.is_unmatched();
     const Half& half = about_the_send ? halves.send : halves.receive;
     if (const Failure* failure = CurrentFailure()) {
+      if (!half.matched) return failure->cause;
       if (!failed_at) failed_at = elapsed;
-      return !half.matched || elapsed - *failed_at > kGrace ? failure->cause
-                                                            : absl::OkStatus();
+      if (elapsed - *failed_at <= kGrace) return absl::OkStatus();
+      return Record(round_, failure->cause, kNoLimit, /*in_doubt=*/true);
     }
     const int process = census_.ProcessOf(half.call->peer);
     if (!half.matched && wire_->HasLeft(process)) {

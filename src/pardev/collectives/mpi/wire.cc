@@ -26,7 +26,8 @@ Wire::Wire(const Library& library, Handle communicator, int index, int size,
       index_(index),
       size_(size),
       job_(job),
-      left_(size) {
+      left_(size),
+      doubts_heard_(size) {
   for (int unit = 1; unit < size; unit *= kRadix) {
     for (int times = 1; times < kRadix && times * unit < size; ++times) {
       distances_.push_back(times * unit);
@@ -100,10 +101,23 @@ MessagePtr Wire::Receive() {
     if (!HasCompleted(receive_)) break;
     MessagePtr message = std::move(incoming_);
     if (message->header.job != job_) continue;
+    if (message->header.in_doubt) {
+      Doubt(message->header.round);
+      uint64_t& heard = doubts_heard_[message->header.source];
+      heard = std::max(heard, message->header.round);
+    }
     if (message->header.type != MessageType::kGoodbye) return message;
     left_[message->header.source] = true;
   }
   return nullptr;
+}
+
+bool Wire::in_doubt() const {
+  return doubted_in_ >= trusted_in_ &&
+         std::ranges::any_of(distances_, [&](int distance) {
+           const int process = Behind(distance);
+           return !left_[process] && doubts_heard_[process] < doubted_in_;
+         });
 }
 
 bool Wire::HasSentVotes() {

@@ -1,6 +1,7 @@
 #ifndef PARDEV_COLLECTIVES_MPI_WIRE_H_
 #define PARDEV_COLLECTIVES_MPI_WIRE_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <utility>
@@ -63,9 +64,14 @@ class Wire {
   // processes whose neighbour this one is.
   bool HasLeft(int process) const { return left_[process]; }
 
-  // Set while another process may be out of reach.
-  bool in_doubt() const { return in_doubt_; }
-  void set_in_doubt(bool in_doubt) { in_doubt_ = in_doubt; }
+  // Say that some process may be out of reach since `round`, as a notice that
+  // is received may too, and that all processes have voted in `round`.
+  void Doubt(uint64_t round) { doubted_in_ = std::max(doubted_in_, round); }
+  void Trust(uint64_t round) { trusted_in_ = round; }
+
+  // Whether that process may be one whose goodbye is due here. One that has
+  // passed the doubt on is alive.
+  bool in_doubt() const;
 
   // Keeps the communicator from being freed, since work on it was given up.
   void Taint() { tainted_ = true; }
@@ -103,7 +109,9 @@ class Wire {
   Handle receive_ = 0;
   std::vector<Sending> sending_;
   std::vector<MessagePtr> spare_;
-  bool in_doubt_ = false;
+  uint64_t doubted_in_ = 0;
+  uint64_t trusted_in_ = 1;
+  std::vector<uint64_t> doubts_heard_;  // The last round, by sender.
   bool tainted_ = false;
   bool closed_ = false;
 };
