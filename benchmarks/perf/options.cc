@@ -307,8 +307,9 @@ absl::Status ReadEnvironment(Options& options) {
     const char* const text = std::getenv(name);
     uint64_t mask = 0;
     if (text == nullptr || *text == '\0' ||
-        (absl::SimpleHexAtoi(text, &mask) && mask == 0))
+        (absl::SimpleHexAtoi(text, &mask) && mask == 0)) {
       continue;
+    }
     return absl::InvalidArgumentError(absl::StrCat(
         name, " cannot be honoured; unset it, and start a job for each group"));
   }

@@ -15,8 +15,8 @@ struct Labels {
   std::vector<int64_t> train;
   std::vector<int64_t> test;
   int64_t classes = 0;
-  std::string
-      warning;  // If the two parts may number their classes differently.
+  // Set if the two parts may number their classes differently.
+  std::string warning;
 };
 
 // From numbers, or from one-hot rows. Refuses what cannot be a class.
