@@ -55,10 +55,11 @@ void Serve(cudaStream_t handle, const std::shared_ptr<Queue>& queue) {
     queue->wake.wait(lock,
                      [&] { return !queue->items.empty() || queue->destroyed; });
     if (queue->items.empty()) break;
+    machine.progress.wait(lock, [&] {
+      return !gpu.hung && queue->items.front().after.reached();
+    });
     Item item = std::move(queue->items.front());
     queue->items.pop_front();
-    machine.progress.wait(lock,
-                          [&] { return !gpu.hung && item.after.reached(); });
     if (item.is_kernel && std::exchange(gpu.fail_next_kernel, false)) {
       gpu.sticky_error = cudaErrorIllegalAddress;
     }
