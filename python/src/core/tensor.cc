@@ -246,11 +246,13 @@ void DefineTensor(nb::module_& module) {
       .def("__float__", [](Self self) { return nb::float_(Item(self)); })
       .def("__int__", [](Self self) { return nb::int_(Item(self)); })
       .def("__bool__", [](Self self) { return nb::bool_(Item(self)); })
-      .def("__format__",
-           [](nb::handle self, const nb::str& format) -> nb::object {
-             if (nb::len(format) == 0) return nb::str(self);
-             return Item(nb::cast<Self>(self)).attr("__format__")(format);
-           })
+      .def(
+          "__format__",
+          [](nb::handle self, const nb::str& format) -> nb::object {
+            if (nb::len(format) == 0) return nb::str(self);
+            return Item(nb::cast<Self>(self)).attr("__format__")(format);
+          },
+          "format_spec"_a)
       .def("__repr__", Represent)
       .def("__array__", ToNumPy, "dtype"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack_device__", DLPackDevice)
