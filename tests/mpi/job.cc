@@ -10,12 +10,14 @@
 #include <iostream>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "pardev/collectives/backend_kind.h"
+#include "pardev/collectives/mpi/library.h"
 #include "pardev/collectives/process_group.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/hosts/eager/context.h"
@@ -28,6 +30,30 @@ namespace {
 
 // Outlives the end of MPI.
 std::shared_ptr<ParallelDevice> kept;
+
+// MPI_Finalize starts by deleting the attributes of MPI_COMM_SELF.
+absl::Status ReportFinalizing() {
+  using internal::mpi::Handle;
+  PARDEV_ASSIGN_OR_RETURN(const auto* mpi, internal::mpi::LoadLibrary());
+  const auto never_copy = [](Handle, int, void*, void*, void*, int* copied) {
+    return *copied = 0;
+  };
+  const auto report = [](Handle, int, void*, void*) {
+    std::cout << "entered MPI_Finalize\n" << std::flush;
+    return 0;
+  };
+  int key = 0;
+  mpi->comm_create_keyval(never_copy, report, &key, nullptr);
+  return mpi->Check(mpi->comm_set_attr(mpi->self, key, nullptr), "testing");
+}
+
+// Process 1 works on alone, when the others have nothing left to do.
+absl::Status Outlast(std::shared_ptr<ParallelDevice> device, bool is_second) {
+  device = nullptr;
+  if (!is_second) return absl::OkStatus();
+  absl::SleepFor(absl::Seconds(1));
+  return absl::AbortedError("process 1 fails last");
+}
 
 void ForkAndExit(ParallelDevice& device) {
   const pid_t child = fork();
@@ -79,9 +105,10 @@ absl::Status Run(const std::string& way) {
   if (way != "alone") {
     PARDEV_ASSIGN_OR_RETURN(options.processes, ProcessGroup::World());
   }
+  if (options.processes.size() > 1) PARDEV_RETURN_IF_ERROR(ReportFinalizing());
   PARDEV_ASSIGN_OR_RETURN(const auto context, Context::Create());
   PARDEV_ASSIGN_OR_RETURN(const auto cpu, context->FindDevice("cpu:0"));
-  PARDEV_ASSIGN_OR_RETURN(const auto device,
+  PARDEV_ASSIGN_OR_RETURN(auto device,
                           ParallelDevice::Create({cpu, cpu}, options));
   for (const std::string& line : device->warnings()) std::cout << line << "\n";
 
@@ -94,6 +121,9 @@ absl::Status Run(const std::string& way) {
     std::exit(way == "fail" ? 3 : 0);
   }
 
+  if (way == "outlast") {
+    return Outlast(std::move(device), options.processes.index() == 1);
+  }
   if (way == "linger") return LingerAfterATimeout(*device);
   if (way == "vanish") return CarryOnWithoutTheFirst(*device);
 

@@ -45,8 +45,15 @@ class Gathering {
     mpi_.comm_set_errhandler(communicator_, mpi_.errors_return);
 
     processes_[group_.index()] = ProcessRecord::Of(application);
+    processes_[group_.index()].wants_exit_barrier =
+        parent == mpi_.world && session_.wants_exit_barrier();
     counts_.assign(group_.size(), sizeof(ProcessRecord));
     PARDEV_RETURN_IF_ERROR(Share(lock, processes_.data()));
+    if (std::ranges::all_of(processes_, &ProcessRecord::wants_exit_barrier)) {
+      PARDEV_RETURN_IF_ERROR(Await(
+          lock, mpi_.comm_idup(communicator_, &exit_communicator_, &request_)));
+      session_.SetExitBarrier(exit_communicator_);
+    }
     if (absl::Status refusal = Census::Check(processes_); !refusal.ok()) {
       mpi_.comm_free(&communicator_);
       return refusal;
@@ -105,6 +112,7 @@ class Gathering {
   const ProcessGroup group_;
   const absl::Duration timeout_;
   Handle communicator_ = 0;
+  Handle exit_communicator_ = 0;
   Handle request_ = 0;
   bool in_use_ = false;
   std::vector<ProcessRecord> processes_;

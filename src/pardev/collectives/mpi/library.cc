@@ -93,6 +93,7 @@ void FindFunctions(Library& mpi, Finder& find) {
   find("MPI_Irecv", mpi.irecv);
   find("MPI_Test", mpi.test);
   find("MPI_Cancel", mpi.cancel);
+  find("MPI_Ibarrier", mpi.ibarrier);
   find("MPI_Ibcast", mpi.ibcast);
   find("MPI_Iallgatherv", mpi.iallgatherv);
   find("MPI_Ialltoallv", mpi.ialltoallv);

@@ -65,6 +65,7 @@ struct Library {
   int (*irecv)(void*, int, Handle, int, int, Handle, Handle*);
   int (*test)(Handle*, int*, void*);
   int (*cancel)(Handle*);
+  int (*ibarrier)(Handle, Handle*);
   int (*ibcast)(void*, int, Handle, int, Handle, Handle*);
   int (*iallgatherv)(const void*, int, Handle, void*, const int*, const int*,
                      Handle, Handle, Handle*);

@@ -18,7 +18,7 @@
 namespace pardev::internal::mpi {
 namespace {
 
-// How long the end waits for the other processes' goodbyes.
+// How long the end waits for goodbyes, or for a process that is in doubt.
 constexpr absl::Duration kFarewell = absl::Seconds(5);
 
 void Retire(std::shared_ptr<Wire>& wire) {
@@ -54,9 +54,10 @@ absl::StatusOr<Session*> Session::Start() {
   int finalized = 0;
   library->finalized(&finalized);
   if (finalized != 0) return EndedError();
-  std::unique_ptr<Session> session(new Session(*library));
   int initialized = 0;
   library->initialized(&initialized);
+  std::unique_ptr<Session> session(
+      new Session(*library, /*owns_mpi=*/initialized == 0));
   if (initialized == 0) {
     int provided = 0;
     PARDEV_RETURN_IF_ERROR(library->Check(
@@ -104,17 +105,40 @@ void Session::ReleaseClosedWires() {
   std::erase(wires_, nullptr);
 }
 
-bool Session::End() {
-  const Lock lock = Acquire();
-  if (std::exchange(ended_, true)) return false;
-  for (const std::shared_ptr<Wire>& wire : wires_) wire->Close();
+bool Session::InDoubt() const {
+  return in_doubt_ || std::ranges::any_of(wires_, &Wire::in_doubt);
+}
+
+// Waits as long as MPI_Finalize would, unless a process may be out of reach.
+bool Session::MeetAtExit() {
+  Handle request = 0;
+  if (library_.ibarrier(*exit_communicator_, &request) != 0) return false;
+  absl::Duration trusted_at;
+  for (Pacer pacer(/*may_spin=*/false);
+       pacer.elapsed() - trusted_at < kFarewell; pacer.Pause()) {
+    const absl::StatusOr<bool> met = library_.Test(request);
+    if (met.value_or(true)) return met.ok();
+    ReleaseClosedWires();
+    if (!InDoubt()) trusted_at = pacer.elapsed();
+  }
+  return false;
+}
+
+void Session::AwaitGoodbyes() {
   Pacer pacer(/*may_spin=*/false);
   for (ReleaseClosedWires(); !wires_.empty() && pacer.elapsed() < kFarewell;
        ReleaseClosedWires()) {
     pacer.Pause();
   }
-  const bool all_reachable =
-      !in_doubt_ && std::ranges::none_of(wires_, &Wire::in_doubt);
+}
+
+bool Session::End() {
+  const Lock lock = Acquire();
+  if (std::exchange(ended_, true)) return false;
+  for (const std::shared_ptr<Wire>& wire : wires_) wire->Close();
+  if (exit_communicator_ && !MeetAtExit()) return false;
+  AwaitGoodbyes();
+  const bool all_reachable = exit_communicator_ || !InDoubt();
   for (std::shared_ptr<Wire>& wire : wires_) {
     wire->Taint();  // A goodbye is still to come.
     Retire(wire);

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -42,8 +43,18 @@ class Session {
   // Says that some process may never come to MPI_Finalize. Needs the lock.
   void DoubtTheOthers() { in_doubt_ = true; }
 
+  // Open MPI 4.1's mpirun can deadlock or crash if it must end a job while a
+  // process is inside MPI_Finalize. So where pardev has initialized MPI in all
+  // processes, they first meet at a barrier on `communicator`, a copy of the
+  // world that the session takes over. Both need the lock.
+  bool wants_exit_barrier() const { return owns_mpi_ && !exit_communicator_; }
+  void SetExitBarrier(Handle communicator) {
+    exit_communicator_ = communicator;
+  }
+
  private:
-  explicit Session(const Library& library) : library_(library) {}
+  Session(const Library& library, bool owns_mpi)
+      : library_(library), owns_mpi_(owns_mpi) {}
 
   static absl::StatusOr<Session*> Start();
   static void AtExit(int exit_status, void* session);
@@ -51,11 +62,18 @@ class Session {
   // Stops using MPI. False if MPI_Finalize might wait forever, or is too late.
   bool End();
 
+  // All three need the lock.
+  bool InDoubt() const;
+  bool MeetAtExit();
+  void AwaitGoodbyes();
+
   const Library& library_;
+  const bool owns_mpi_;
   const ForkGuard fork_guard_;
   std::mutex mutex_;
   bool ended_ = false;
   bool in_doubt_ = false;
+  std::optional<Handle> exit_communicator_;
   std::vector<std::shared_ptr<Wire>> wires_;
 };
 
