@@ -66,11 +66,25 @@ void ForkAndExit(ParallelDevice& device) {
   waitpid(child, nullptr, 0);
 }
 
+// The same in every process.
+absl::StatusOr<pid_t> PidOfTheLast(ParallelDevice& device) {
+  std::vector<int32_t> pids(device.global_size());
+  pids.back() = getpid();
+  PARDEV_ASSIGN_OR_RETURN(Tensor x, device.ScalarsFromSequence<int32_t>(pids));
+  PARDEV_ASSIGN_OR_RETURN(x, device.AllReduce(x));
+  PARDEV_ASSIGN_OR_RETURN(pids, ToVector<int32_t>(x));
+  return pids[0];
+}
+
 // Only the last process times out by itself. Of six, it is no neighbour of the
-// first, and so misses no goodbye.
+// first, and so misses no goodbye. The first comes back when it is too late.
 absl::Status CarryOnWithoutTheFirst(ParallelDevice& device) {
-  PARDEV_RETURN_IF_ERROR(device.Barrier());
-  if (device.first_rank() == 0) absl::SleepFor(absl::InfiniteDuration());
+  PARDEV_ASSIGN_OR_RETURN(const pid_t last, PidOfTheLast(device));
+  if (device.first_rank() == 0) {
+    std::signal(SIGTERM, SIG_IGN);
+    while (kill(last, 0) == 0) absl::SleepFor(absl::Milliseconds(1));
+    return absl::OkStatus();
+  }
   const bool is_last =
       device.first_rank() + device.size() == device.global_size();
   std::cout << device.Barrier(
@@ -81,8 +95,9 @@ absl::Status CarryOnWithoutTheFirst(ParallelDevice& device) {
 }
 
 // The first process times out, and then works on for longer than the other
-// waits for its goodbye.
+// would wait for one in doubt. Meanwhile the other is paused at its exit.
 absl::Status LingerAfterATimeout(ParallelDevice& device) {
+  PARDEV_ASSIGN_OR_RETURN(const pid_t last, PidOfTheLast(device));
   const bool is_first = device.first_rank() == 0;
   const auto unanswered = [](Replica& replica) {
     if (replica.rank() == 0) return replica.Receive({}, 2).status();
@@ -94,7 +109,11 @@ absl::Status LingerAfterATimeout(ParallelDevice& device) {
   const absl::Status status = device.Run(
       unanswered, {.timeout = is_first ? absl::Seconds(1) : absl::Minutes(10)});
   if (is_first) {
-    absl::SleepFor(absl::Seconds(7));
+    absl::SleepFor(absl::Seconds(1));
+    kill(last, SIGSTOP);
+    absl::SleepFor(absl::Seconds(6));
+    kill(last, SIGCONT);
+    absl::SleepFor(absl::Milliseconds(500));
     std::cout << "lingered after " << status << "\n";
   }
   return absl::OkStatus();

@@ -39,7 +39,7 @@ struct ProcessRecord {
   int32_t first_cpu;
   int32_t cpus;
   int32_t options;
-  bool wants_exit_barrier;  // As Session has it.
+  bool wants_exit_barrier;  // See Session.
   char host[64];
   char remark[256];  // The refusal's message, or else a warning.
 };

@@ -40,13 +40,15 @@ class Gathering {
     session_.ReleaseClosedWires();
     PARDEV_ASSIGN_OR_RETURN(const Handle parent,
                             mpi_.FromFortran(*group_.mpi_communicator()));
+    // Before the lock is let go, so that all processes pick the same gathering.
+    const bool wants_exit_barrier =
+        parent == mpi_.world && session_.ClaimExitBarrier();
     PARDEV_RETURN_IF_ERROR(
         Await(lock, mpi_.comm_idup(parent, &communicator_, &request_)));
     mpi_.comm_set_errhandler(communicator_, mpi_.errors_return);
 
     processes_[group_.index()] = ProcessRecord::Of(application);
-    processes_[group_.index()].wants_exit_barrier =
-        parent == mpi_.world && session_.wants_exit_barrier();
+    processes_[group_.index()].wants_exit_barrier = wants_exit_barrier;
     counts_.assign(group_.size(), sizeof(ProcessRecord));
     PARDEV_RETURN_IF_ERROR(Share(lock, processes_.data()));
     if (std::ranges::all_of(processes_, &ProcessRecord::wants_exit_barrier)) {

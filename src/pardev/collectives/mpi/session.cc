@@ -113,15 +113,15 @@ bool Session::InDoubt() const {
 bool Session::MeetAtExit() {
   Handle request = 0;
   if (library_.ibarrier(*exit_communicator_, &request) != 0) return false;
-  absl::Duration trusted_at;
-  for (Pacer pacer(/*may_spin=*/false);
-       pacer.elapsed() - trusted_at < kFarewell; pacer.Pause()) {
+  absl::Duration deadline = absl::InfiniteDuration();
+  for (Pacer pacer(/*may_spin=*/false);; pacer.Pause()) {
     const absl::StatusOr<bool> met = library_.Test(request);
     if (met.value_or(true)) return met.ok();
     ReleaseClosedWires();
-    if (!InDoubt()) trusted_at = pacer.elapsed();
+    deadline = InDoubt() ? std::min(deadline, pacer.elapsed() + kFarewell)
+                         : absl::InfiniteDuration();
+    if (pacer.elapsed() > deadline) return false;
   }
-  return false;
 }
 
 void Session::AwaitGoodbyes() {
@@ -136,7 +136,10 @@ bool Session::End() {
   const Lock lock = Acquire();
   if (std::exchange(ended_, true)) return false;
   for (const std::shared_ptr<Wire>& wire : wires_) wire->Close();
-  if (exit_communicator_ && !MeetAtExit()) return false;
+  // Twice, since a process that has given up has still entered the first.
+  for (int meeting = 0; exit_communicator_ && meeting < 2; ++meeting) {
+    if (!MeetAtExit()) return false;
+  }
   AwaitGoodbyes();
   const bool all_reachable = exit_communicator_ || !InDoubt();
   for (std::shared_ptr<Wire>& wire : wires_) {

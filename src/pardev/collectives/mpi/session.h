@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -46,15 +47,16 @@ class Session {
   // Open MPI 4.1's mpirun can deadlock or crash if it must end a job while a
   // process is inside MPI_Finalize. So where pardev has initialized MPI in all
   // processes, they first meet at a barrier on `communicator`, a copy of the
-  // world that the session takes over. Both need the lock.
-  bool wants_exit_barrier() const { return owns_mpi_ && !exit_communicator_; }
+  // world that the session takes over. The claim is granted to one caller, who
+  // is to make that copy. Both need the lock.
+  bool ClaimExitBarrier() { return std::exchange(wants_exit_barrier_, false); }
   void SetExitBarrier(Handle communicator) {
     exit_communicator_ = communicator;
   }
 
  private:
   Session(const Library& library, bool owns_mpi)
-      : library_(library), owns_mpi_(owns_mpi) {}
+      : library_(library), wants_exit_barrier_(owns_mpi) {}
 
   static absl::StatusOr<Session*> Start();
   static void AtExit(int exit_status, void* session);
@@ -68,11 +70,11 @@ class Session {
   void AwaitGoodbyes();
 
   const Library& library_;
-  const bool owns_mpi_;
   const ForkGuard fork_guard_;
   std::mutex mutex_;
   bool ended_ = false;
   bool in_doubt_ = false;
+  bool wants_exit_barrier_;
   std::optional<Handle> exit_communicator_;
   std::vector<std::shared_ptr<Wire>> wires_;
 };
