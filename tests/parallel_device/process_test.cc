@@ -128,6 +128,24 @@ TEST_F(ProcessTest, SignalsThatTheProgramHandlesDoNotDisturbAWait) {
   std::signal(SIGUSR1, previous);
 }
 
+TEST_F(ProcessTest, ATimeoutThatPassesDuringAPauseStillNamesTheCollective) {
+  sigevent resume = {.sigev_signo = SIGCONT, .sigev_notify = SIGEV_SIGNAL};
+  timer_t timer = {};
+  ASSERT_EQ(timer_create(CLOCK_MONOTONIC, &resume, &timer), 0);
+  const auto paused = [&](Replica& replica) {
+    if (replica.rank() == 0) return replica.Barrier();
+    absl::SleepFor(absl::Milliseconds(500));
+    const itimerspec soon = {.it_interval = {.tv_sec = 1},
+                             .it_value = {.tv_sec = 3}};
+    timer_settime(timer, 0, &soon, nullptr);
+    kill(getpid(), SIGSTOP);
+    return AwaitStop(replica);
+  };
+  EXPECT_ERROR(MakeDevice(2)->Run(paused, {.timeout = absl::Seconds(3)}),
+               kDeadlineExceeded, "barrier() timed out");
+  timer_delete(timer);
+}
+
 TEST_F(ProcessTest, WaitingAndIdlingCostAlmostNoCpu) {
   const auto device = MakeDevice(8);
   ExpectWorks(*device);

@@ -396,7 +396,7 @@ absl::Duration Launcher::ExpireStalled() {
     const Progress progress = CurrentProgress();
     const bool progressed = std::exchange(last_progress_, progress) != progress;
     const Clock::time_point now = Clock::now();
-    for (auto& [launch, quiet_since] : pending_) {
+    for (auto& [launch, quiet_since, overdue_since] : pending_) {
       if (launch->failed() || launch->finished()) continue;
       // A wait for other processes has its own deadline, and a better error.
       // A launch behind it that is no less patient waits for that verdict.
@@ -405,11 +405,15 @@ absl::Duration Launcher::ExpireStalled() {
           launch->timeout() >= pending_.front().launch->timeout();
       if (progressed || waits || quiet_since == Clock::time_point()) {
         quiet_since = now;
+        overdue_since.reset();
       }
       const absl::Duration interval = PatrolInterval(launch->timeout());
       next_patrol = std::min(next_patrol, interval);
-      // The extra interval lets a collective's own deadline speak first.
-      if (absl::FromChrono(now - quiet_since) > launch->timeout() + interval &&
+      if (absl::FromChrono(now - quiet_since) <= launch->timeout()) continue;
+      // An extra interval lets a collective's own deadline speak first, even if
+      // the process was paused across both.
+      if (!overdue_since) overdue_since = now;
+      if (absl::FromChrono(now - *overdue_since) >= interval &&
           (stalled.empty() || stalled[0] != pending_.front().launch)) {
         stalled.push_back(launch);
       }

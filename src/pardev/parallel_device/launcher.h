@@ -6,6 +6,7 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -96,6 +97,8 @@ class Launcher {
     std::shared_ptr<Launch> launch;
     // When the watchdog first saw it, or last saw the device make progress.
     Clock::time_point quiet_since = {};
+    // When it first saw the timeout passed since then.
+    std::optional<Clock::time_point> overdue_since = {};
   };
 
   struct Progress {
