@@ -298,7 +298,7 @@ TEST_F(SpanningTest, ATransferTimesOut) {
     if (replica.rank() == 0) return replica.Receive({}, 2).status();
     return AwaitStop(replica);
   };
-  const CallOptions options = {.timeout = Index() == 0 ? absl::Milliseconds(200)
+  const CallOptions options = {.timeout = Index() == 0 ? absl::Seconds(1)
                                                        : absl::Minutes(1)};
   EXPECT_ERROR(device_->Run(unanswered, options), kDeadlineExceeded, Label(2));
 }
@@ -318,6 +318,10 @@ TEST_F(SpanningTest, AProcessThatComesTooLateLearnsWhy) {
 // inside a collective that the others must give up.
 TEST_F(SpanningTest, AProcessThatIsStoppedIsNamedAndCanCarryOn) {
   const pid_t victim = ValueOf(Last(), getpid());
+  const Tensor ones =
+      PackValues(*device_, Values(size_, std::vector<int32_t>(1 << 20, 1)));
+  // The first such call allocates and connects, which may take long.
+  ASSERT_OK(device_->AllReduce(ones));
   std::jthread stopper;
   const auto reduce_for_ever = [&](Replica& replica) {
     PARDEV_ASSIGN_OR_RETURN(Communicator* const peers, replica.communicator());
@@ -333,13 +337,17 @@ TEST_F(SpanningTest, AProcessThatIsStoppedIsNamedAndCanCarryOn) {
     }
   };
   const absl::Status status = device_->Run(reduce_for_ever, impatient_);
-  if (Index() == 0) kill(victim, SIGCONT);
   EXPECT_ERROR(status, kDeadlineExceeded, Place(Last()));
+  stopper = {};
+  const std::jthread waker([&](const std::stop_token& stop) {
+    while (Index() == 0 && !stop.stop_requested()) {
+      kill(victim, SIGCONT);
+      absl::SleepFor(absl::Milliseconds(100));
+    }
+  });
 
-  const Tensor ones =
-      PackValues(*device_, Values(size_, std::vector<int32_t>(300000, 1)));
   EXPECT_TRUE(ValuesOf(device_->AllReduce(ones)) ==
-              Values(device_->size(), std::vector<int32_t>(300000, size_)));
+              Values(device_->size(), std::vector<int32_t>(1 << 20, size_)));
 }
 
 TEST_F(SpanningTest, ACancellationReachesEveryProcess) {

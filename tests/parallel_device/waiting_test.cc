@@ -20,6 +20,8 @@ namespace {
 using WaitingTest = FailureTest;
 
 constexpr absl::Duration kShort = absl::Milliseconds(100);
+// For a timeout within which the replicas must have started.
+constexpr absl::Duration kAmple = absl::Seconds(1);
 
 TEST_P(WaitingTest, PeersLeaveWhileALateRankStillSleeps) {
   for (const int calls_before : {0, 2}) {
@@ -56,14 +58,14 @@ TEST_P(WaitingTest, ATransferTimesOut) {
                                 ? replica.Receive({}, 1).status()
                                 : AwaitStop(replica);
                    },
-                   {.timeout = kShort}),
+                   {.timeout = kAmple}),
                kDeadlineExceeded, Named("rank 1 ($1)"));
   ExpectWorks(*device);
 }
 
 TEST_P(WaitingTest, WorkWithoutCollectivesTimesOutEvenOnTheCallersThread) {
   const auto device = MakeDevice(2, {.timeout = absl::InfiniteDuration()});
-  EXPECT_ERROR(device->Run(AwaitStop, {.timeout = kShort}), kDeadlineExceeded,
+  EXPECT_ERROR(device->Run(AwaitStop, {.timeout = kAmple}), kDeadlineExceeded,
                Named("waiting for rank 0 ($0), rank 1 ($1)"));
   EXPECT_ERROR(device->StartRun(AwaitStop, {.timeout = kShort}).Join(),
                kDeadlineExceeded, "100ms");
@@ -251,7 +253,7 @@ TEST_P(WaitingTest, ALaunchWaitsForRoom) {
 }
 
 TEST_P(WaitingTest, SynchronizeGivesUpOnWorkThatIgnoresItsToken) {
-  const auto device = MakeDevice(1, {.timeout = kShort});
+  const auto device = MakeDevice(1, {.timeout = kAmple});
   std::atomic<bool> started = false;
   std::atomic<bool> released = false;
   Execution deaf = device->StartRun([&](Replica&) {

@@ -143,7 +143,8 @@ def test_columns_and_json(collective, columns, bus_factor, tmp_path):
     assert [*(entry[key] for key in keys), int(entry["root"])] == columns
     timings = entry["out_of_place"], entry["in_place"]
     for timing, printed in zip(timings, (row[5], row[9]), strict=True):
-        assert timing["time"] == pytest.approx(float(printed), abs=0.005, rel=1e-4)
+        decimals = len(printed.partition(".")[2])
+        assert printed == f"{timing['time']:.{decimals}f}"
         assert timing["alg_bw"] == pytest.approx(columns[0] / timing["time"] / 1e3)
         assert timing["bus_bw"] == pytest.approx(timing["alg_bw"] * bus_factor)
     mean = sum(timing["bus_bw"] for timing in timings) / 2
@@ -202,7 +203,7 @@ def test_a_killed_run_leaves_json_that_says_so(tmp_path):
 
 
 def test_the_copies_of_a_long_run_are_no_hang():
-    flags = "all_reduce --devices cpu:0 -b 32M -e 32M -n 1 -m 400 -c 0 -T 1"
+    flags = "all_reduce --devices cpu:0 -b 32M -e 32M -n 1 -m 1200 -c 0 -T 3"
     assert len(rows_of(run(PERF, flags))) == 1
 
 

@@ -1,5 +1,6 @@
 """pardev_train under mpirun."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -63,7 +64,10 @@ def start(tmp_path):
     yield start
     for job in jobs:
         with job:
-            job.terminate()
+            job.terminate()  # So that a launcher ends its processes.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                job.wait(timeout=10)
+            job.kill()
 
 
 def epochs(job):
