@@ -24,7 +24,8 @@ class ProcessGroup {
   // is not touched.
   //
   // Unless the application has done so, the first call initializes MPI, which
-  // blocks until every process does, and MPI is finalized at exit.
+  // blocks until every process does. An exit with status 0 then waits for the
+  // others and finalizes MPI, or gets status 1 if one of them is out of reach.
   static absl::StatusOr<ProcessGroup> World();
 
   // The processes of one of the application's intracommunicators, which must

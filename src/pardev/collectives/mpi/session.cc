@@ -1,6 +1,7 @@
 #include "pardev/collectives/mpi/session.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 #include <memory>
 #include <utility>
@@ -86,12 +87,18 @@ absl::StatusOr<Session*> Session::Start() {
 void Session::AtExit(int exit_status, void* session) {
   auto& self = *static_cast<Session*>(session);
   if (self.forked()) return;
-  if (exit_status != 0) {
+  {
     const Lock lock = self.Acquire();
-    self.ended_ = true;
-  } else if (self.End()) {
-    self.library_.finalize();
+    if (exit_status != 0) self.ended_ = true;
+    if (self.ended_) return;
   }
+  if (self.End()) {
+    self.library_.finalize();
+    return;
+  }
+  // MPICH's launcher would kill the others, and might still report success.
+  std::fputs("pardev: a process is out of reach, so the job fails\n", stderr);
+  std::exit(1);  // glibc goes on with the remaining handlers.
 }
 
 void Session::Adopt(std::shared_ptr<Wire> wire) {
