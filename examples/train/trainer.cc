@@ -192,10 +192,10 @@ absl::StatusOr<double> Trainer::SampleLoss() const {
                           Batches::Create({.examples = data_.train.count,
                                            .batch_size = kSampleRows,
                                            .shuffle = false}));
-  return MeanOver(
-      device_, [&](Replica& replica, pardev::MeanMetric& loss) -> absl::Status {
-        const pardev::BatchShard shard =
-            sample.ShardFor(replica.rank(), replica.size());
+  const auto measure = [&](Replica& replica,
+                           pardev::MeanMetric& loss) -> absl::Status {
+    const pardev::BatchShard shard =
+        sample.ShardFor(replica.rank(), replica.size());
     PARDEV_ASSIGN_OR_RETURN(
         const Batch batch,
         GatherBatch(replica, data_, data_.train, shard.rows));
@@ -204,8 +204,9 @@ absl::StatusOr<double> Trainer::SampleLoss() const {
     PARDEV_ASSIGN_OR_RETURN(
         const ops::CrossEntropy entropy,
         ops::SparseSoftmaxCrossEntropy(replica, logits, batch.labels));
-        return loss.Add(replica, entropy.loss);
-      });
+    return loss.Add(replica, entropy.loss);
+  };
+  return MeanOver(device_, measure);
 }
 
 absl::StatusOr<double> Trainer::Evaluate() const {
@@ -215,25 +216,25 @@ absl::StatusOr<double> Trainer::Evaluate() const {
           {.examples = data_.test.count,
            .batch_size = kEvaluationRowsPerReplica * device_.global_size(),
            .shuffle = false}));
-  return MeanOver(
-      device_, [&](Replica& replica, pardev::MeanMetric& hits) -> absl::Status {
-        for (Batches batches = first; batches.position().epoch == 0;
-             batches.Advance()) {
-          const pardev::BatchShard shard =
-              batches.ShardFor(replica.rank(), replica.size());
+  const auto measure = [&](Replica& replica,
+                           pardev::MeanMetric& hits) -> absl::Status {
+    for (Batches batches = first; batches.position().epoch == 0;
+         batches.Advance()) {
+      const pardev::BatchShard shard =
+          batches.ShardFor(replica.rank(), replica.size());
       PARDEV_ASSIGN_OR_RETURN(
           const Batch batch,
           GatherBatch(replica, data_, data_.test, shard.rows));
       PARDEV_ASSIGN_OR_RETURN(Tensor x, model_.Logits(replica, batch.inputs));
       PARDEV_ASSIGN_OR_RETURN(x, ops::ArgMax(replica, x));
       PARDEV_ASSIGN_OR_RETURN(x, ops::Equal(replica, x, batch.labels));
-          PARDEV_RETURN_IF_ERROR(hits.Add(replica, x));
-          // A long evaluation must show progress, or it would run into the
-          // timeout.
-          PARDEV_RETURN_IF_ERROR(replica.Barrier());
-        }
-        return absl::OkStatus();
-      });
+      PARDEV_RETURN_IF_ERROR(hits.Add(replica, x));
+      // A long evaluation must show progress, or it would run into the timeout.
+      PARDEV_RETURN_IF_ERROR(replica.Barrier());
+    }
+    return absl::OkStatus();
+  };
+  return MeanOver(device_, measure);
 }
 
 }  // namespace train

@@ -27,12 +27,12 @@ absl::StatusOr<Tensor> ParallelDevice::RunCollective(
   if (!mirrored.ok()) {
     return launcher_->Refuse(internal::WithContext(mirrored.status(), name));
   }
-  internal::BodyTask task(Shared(), name,
-                          [&](Replica& replica) -> absl::StatusOr<Tensors> {
-                            Tensors outputs(1);
-        PARDEV_ASSIGN_OR_RETURN(outputs[0], body(replica, mirrored->front()));
-                            return outputs;
-                          });
+  const auto run = [&](Replica& replica) -> absl::StatusOr<Tensors> {
+    Tensors outputs(1);
+    PARDEV_ASSIGN_OR_RETURN(outputs[0], body(replica, mirrored->front()));
+    return outputs;
+  };
+  internal::BodyTask task(Shared(), name, run);
   PARDEV_ASSIGN_OR_RETURN(Tensors outputs, RunTask(task, options));
   return std::move(outputs[0]);
 }
