@@ -10,6 +10,7 @@
 #include <iostream>
 #include <memory>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -88,7 +89,7 @@ absl::Status CarryOnWithoutTheFirst(ParallelDevice& device) {
   const bool is_last =
       device.first_rank() + device.size() == device.global_size();
   std::cout << device.Barrier(
-                   {.timeout = is_last ? absl::Seconds(1) : absl::Minutes(10)})
+                   {.timeout = is_last ? absl::Seconds(3) : absl::Minutes(10)})
             << "\n"
             << std::flush;
   return absl::OkStatus();
@@ -119,6 +120,33 @@ absl::Status LingerAfterATimeout(ParallelDevice& device) {
   return absl::OkStatus();
 }
 
+// The first process times out and finalizes MPI itself. The other stays away
+// for longer than an exit would wait for one in doubt.
+absl::Status FinalizeAfterATimeout(ParallelDevice& device) {
+  if (device.first_rank() != 0) {
+    absl::SleepFor(absl::Seconds(8));
+    return absl::OkStatus();
+  }
+  const absl::Status status = device.Barrier({.timeout = absl::Seconds(1)});
+  PARDEV_ASSIGN_OR_RETURN(const auto* mpi, internal::mpi::LoadLibrary());
+  PARDEV_RETURN_IF_ERROR(mpi->Check(mpi->finalize(), "finalizing"));
+  std::cout << "finalized after " << status << "\n";
+  return absl::OkStatus();
+}
+
+// While the first process waits at its exit for the other, which never comes, a
+// thread of it destroys the device and ends the job.
+absl::Status QuitFromAThread(std::shared_ptr<ParallelDevice> device) {
+  if (device->first_rank() != 0) absl::SleepFor(absl::InfiniteDuration());
+  std::thread([device = std::move(device)]() mutable {
+    absl::SleepFor(absl::Seconds(1));
+    device = nullptr;
+    std::cout << "a thread quits\n" << std::flush;
+    std::_Exit(3);
+  }).detach();
+  return absl::OkStatus();
+}
+
 absl::Status Run(const std::string& way) {
   ParallelDeviceOptions options;
   if (way != "alone") {
@@ -144,6 +172,8 @@ absl::Status Run(const std::string& way) {
     return Outlast(std::move(device), options.processes.index() == 1);
   }
   if (way == "linger") return LingerAfterATimeout(*device);
+  if (way == "finalize") return FinalizeAfterATimeout(*device);
+  if (way == "quit") return QuitFromAThread(std::move(device));
   if (way == "vanish") return CarryOnWithoutTheFirst(*device);
 
   std::vector<int32_t> ramp(device->global_size());

@@ -27,6 +27,12 @@ void Retire(std::shared_ptr<Wire>& wire) {
   wire = nullptr;
 }
 
+void PauseUnlocked(Pacer& pacer, Session::Lock& lock) {
+  lock.unlock();
+  pacer.Pause();
+  lock.lock();
+}
+
 }  // namespace
 
 bool Session::IsInitialized() {
@@ -70,7 +76,8 @@ absl::StatusOr<Session*> Session::Start() {
     return *copied = 0;
   };
   const auto on_finalize = [](Handle, int, void* self, void*) {
-    static_cast<Session*>(self)->End();
+    // Giving up would not stop it, and would strand the others at the barrier.
+    static_cast<Session*>(self)->End(absl::InfiniteDuration());
     return 0;
   };
   int key = 0;
@@ -92,7 +99,7 @@ void Session::AtExit(int exit_status, void* session) {
     if (exit_status != 0) self.ended_ = true;
     if (self.ended_) return;
   }
-  if (self.End()) {
+  if (self.End(kFarewell)) {
     self.library_.finalize();
     return;
   }
@@ -117,37 +124,37 @@ bool Session::InDoubt() const {
 }
 
 // Waits as long as MPI_Finalize would, unless a process may be out of reach.
-bool Session::MeetAtExit() {
+bool Session::MeetAtExit(Lock& lock, absl::Duration patience) {
   Handle request = 0;
   if (library_.ibarrier(*exit_communicator_, &request) != 0) return false;
   absl::Duration deadline = absl::InfiniteDuration();
-  for (Pacer pacer(/*may_spin=*/false);; pacer.Pause()) {
+  for (Pacer pacer(/*may_spin=*/false);; PauseUnlocked(pacer, lock)) {
     const absl::StatusOr<bool> met = library_.Test(request);
     if (met.value_or(true)) return met.ok();
     ReleaseClosedWires();
-    deadline = InDoubt() ? std::min(deadline, pacer.elapsed() + kFarewell)
+    deadline = InDoubt() ? std::min(deadline, pacer.elapsed() + patience)
                          : absl::InfiniteDuration();
     if (pacer.elapsed() > deadline) return false;
   }
 }
 
-void Session::AwaitGoodbyes() {
+void Session::AwaitGoodbyes(Lock& lock) {
   Pacer pacer(/*may_spin=*/false);
   for (ReleaseClosedWires(); !wires_.empty() && pacer.elapsed() < kFarewell;
        ReleaseClosedWires()) {
-    pacer.Pause();
+    PauseUnlocked(pacer, lock);
   }
 }
 
-bool Session::End() {
-  const Lock lock = Acquire();
+bool Session::End(absl::Duration patience) {
+  Lock lock = Acquire();
   if (std::exchange(ended_, true)) return false;
   for (const std::shared_ptr<Wire>& wire : wires_) wire->Close();
   // Twice, since a process that has given up has still entered the first.
   for (int meeting = 0; exit_communicator_ && meeting < 2; ++meeting) {
-    if (!MeetAtExit()) return false;
+    if (!MeetAtExit(lock, patience)) return false;
   }
-  AwaitGoodbyes();
+  AwaitGoodbyes(lock);
   const bool all_reachable = exit_communicator_ || !InDoubt();
   for (std::shared_ptr<Wire>& wire : wires_) {
     wire->Taint();  // A goodbye is still to come.

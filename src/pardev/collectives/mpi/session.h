@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "pardev/collectives/mpi/library.h"
 #include "pardev/collectives/mpi/wire.h"
 #include "pardev/device_thread/fork_guard.h"
@@ -61,13 +62,14 @@ class Session {
   static absl::StatusOr<Session*> Start();
   static void AtExit(int exit_status, void* session);
 
-  // Stops using MPI. False if MPI_Finalize might wait forever, or is too late.
-  bool End();
+  // Stops using MPI, and gives a process in doubt `patience` to come to its
+  // exit. True if this call has ended the session and MPI_Finalize may follow.
+  bool End(absl::Duration patience);
 
-  // All three need the lock.
+  // All three need the lock, which the last two let go while they pause.
   bool InDoubt() const;
-  bool MeetAtExit();
-  void AwaitGoodbyes();
+  bool MeetAtExit(Lock& lock, absl::Duration patience);
+  void AwaitGoodbyes(Lock& lock);
 
   const Library& library_;
   const ForkGuard fork_guard_;
