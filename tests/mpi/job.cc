@@ -1,6 +1,7 @@
 // A program that leaves MPI to pardev. check_jobs runs it in each of its ways.
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -18,6 +19,8 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "pardev/collectives/backend_kind.h"
+#include "pardev/collectives/communicator.h"
+#include "pardev/collectives/dtype.h"
 #include "pardev/collectives/mpi/library.h"
 #include "pardev/collectives/process_group.h"
 #include "pardev/device_thread/status_macros.h"
@@ -147,12 +150,38 @@ absl::Status QuitFromAThread(std::shared_ptr<ParallelDevice> device) {
   return absl::OkStatus();
 }
 
+// The first process exits while a thread of it waits for the other's data. The
+// other is in reach, but stalls on its input for longer than one in doubt may.
+absl::Status ExitDuringACall(const ProcessGroup& world) {
+  constexpr int kBytes = 16 << 10;  // Too long to go with the vote.
+  static void* const buffer = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
+                                   MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  PARDEV_ASSIGN_OR_RETURN(auto ends, CreateMpiCommunicators(world));
+  auto sum = [end = std::move(ends[0])] {
+    return end->AllReduce(buffer, buffer, {DType::kUint8, {kBytes}});
+  };
+  PARDEV_RETURN_IF_ERROR(sum());
+  if (world.index() == 0) {
+    std::thread([sum = std::move(sum)] { sum().IgnoreError(); }).detach();
+    absl::SleepFor(absl::Seconds(1));
+    return absl::OkStatus();
+  }
+  std::signal(SIGSEGV, [](int) {
+    sleep(8);
+    mprotect(buffer, kBytes, PROT_READ | PROT_WRITE);
+  });
+  mprotect(buffer, kBytes, PROT_NONE);
+  std::cout << "the stalled call returned " << sum() << "\n";
+  return absl::OkStatus();
+}
+
 absl::Status Run(const std::string& way) {
   ParallelDeviceOptions options;
   if (way != "alone") {
     PARDEV_ASSIGN_OR_RETURN(options.processes, ProcessGroup::World());
   }
   if (options.processes.size() > 1) PARDEV_RETURN_IF_ERROR(ReportFinalizing());
+  if (way == "stall") return ExitDuringACall(options.processes);
   PARDEV_ASSIGN_OR_RETURN(const auto context, Context::Create());
   PARDEV_ASSIGN_OR_RETURN(const auto cpu, context->FindDevice("cpu:0"));
   PARDEV_ASSIGN_OR_RETURN(auto device,

@@ -162,14 +162,15 @@ absl::Status Job::Record(uint64_t round, const absl::Status& cause,
   }
   if (outranks) failure.cause = cause;
   failure.limit = std::min(failure.limit, limit);
-  // The silent process's neighbours must know, since only they miss its
-  // goodbye.
   failure.in_doubt |= in_doubt;
-  if (in_doubt) wire_->Doubt(round);
   has_failed_ = true;
   wire_->Taint();
 
+  // A call that this process's own exit cuts short says nothing of the others.
   if (!session_.ended()) {
+    if (in_doubt) wire_->Doubt(round);
+    // A silent process's neighbours must know, since only they miss its
+    // goodbye.
     const MessagePtr notice = wire_->Compose({.round = round,
                                               .number = failure.limit,
                                               .value = failure.cause.raw_code(),
