@@ -2,24 +2,18 @@
 pardev_program(pardev_bench
   SOURCES all_reduce.cc cancel.cc dispatch.cc harness.cc main.cc
   LIBRARIES pardev::pardev)
-target_include_directories(pardev_bench PRIVATE ${PROJECT_SOURCE_DIR})
 
 pardev_program(pardev_step_bench SOURCES harness.cc training_step.cc
   LIBRARIES pardev::pardev)
-target_include_directories(pardev_step_bench PRIVATE ${PROJECT_SOURCE_DIR})
-
-add_subdirectory(perf)
 
 if(MPI_FOUND)
   pardev_program(pardev_mpi_bench SOURCES mpi/main.cc LIBRARIES pardev::pardev MPI::MPI_CXX)
-  target_include_directories(pardev_mpi_bench PRIVATE ${PROJECT_SOURCE_DIR})
 endif()
 
 if(PARDEV_HAS_CUDA AND PARDEV_NCCL_INCLUDE_DIR)
   # Objects, because the tests link them to the double of CUDA too.
   add_library(pardev_gpu_bench_objects OBJECT gpu/main.cc harness.cc)
   pardev_set_options(pardev_gpu_bench_objects)
-  target_include_directories(pardev_gpu_bench_objects PRIVATE ${PROJECT_SOURCE_DIR})
   target_include_directories(pardev_gpu_bench_objects SYSTEM PRIVATE
     ${PARDEV_NCCL_INCLUDE_DIR})
   target_link_libraries(pardev_gpu_bench_objects PUBLIC pardev::pardev)

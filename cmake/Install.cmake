@@ -1,10 +1,11 @@
 # Installs the package that find_package(pardev) reads. Each library installs
-# its own archive and headers, in pardev_library.
+# its own archive, in pardev_library.
 
 include(CMakePackageConfigHelpers)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/pardev)
 
+install(DIRECTORY include/pardev TYPE INCLUDE)
 install(TARGETS pardev EXPORT pardev)
 install(EXPORT pardev NAMESPACE pardev:: FILE pardev-targets.cmake
         DESTINATION ${package_dir})

@@ -2,6 +2,7 @@
 
 function(pardev_set_options target)
   target_compile_features(${target} PUBLIC cxx_std_20)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
   pardev_unite(${target})
   target_compile_options(${target} PRIVATE
     $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
@@ -18,9 +19,9 @@ function(pardev_set_options target)
 endfunction()
 
 # Declares one folder's library, pardev::NAME, and adds it to pardev::pardev.
-# HEADERS are the public ones, which are installed.
+# Its users see include/ and no other folder.
 function(pardev_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;HEADERS;PUBLIC;PRIVATE")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
   set(target pardev_${name})
   add_library(${target} STATIC ${arg_SOURCES})
   add_library(pardev::${name} ALIAS ${target})
@@ -30,14 +31,12 @@ function(pardev_library name)
   target_compile_options(${target} PRIVATE
     $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
   target_include_directories(${target} PUBLIC
-    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>
+    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
     $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
   target_link_libraries(${target} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
   target_link_libraries(pardev INTERFACE ${target})
 
   if(PARDEV_INSTALL)
-    file(RELATIVE_PATH folder ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR})
-    install(FILES ${arg_HEADERS} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/${folder})
     install(TARGETS ${target} EXPORT pardev)
   endif()
 endfunction()

@@ -1,5 +1,4 @@
 # Programs that use only the public API.
 
 pardev_program(custom_device SOURCES custom_device.cc LIBRARIES pardev::pardev)
-add_subdirectory(train)
 add_subdirectory(tensorflow_host)

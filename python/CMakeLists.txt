@@ -37,7 +37,6 @@ function(pardev_python_module name folder)
   nanobind_add_module(${name} NB_DOMAIN pardev NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP
     ${arg_SOURCES})
   pardev_set_options(${name})
-  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES})
   pardev_python_library(${name} ${folder})
 endfunction()

@@ -16,7 +16,6 @@ target_precompile_headers(pardev_test_headers PRIVATE
 # Test code is not optimized: it compiles several times as fast, and the time
 # goes into the library.
 function(pardev_set_test_options target)
-  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_options(${target} PRIVATE -O0)
   target_precompile_headers(${target} REUSE_FROM pardev_test_headers)
 endfunction()
@@ -47,7 +46,7 @@ endfunction()
 
 if(PARDEV_HAS_CUDA)
   add_subdirectory(gpu_double)
-  add_subdirectory(cuda)
+  add_subdirectory(gpu)
 endif()
 add_subdirectory(device_thread)
 add_subdirectory(collectives)

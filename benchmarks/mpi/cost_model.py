@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 HOSTS = (8, 32, 128, 512, 1024)
 SIZES = {"1 KiB": 1 << 10, "1 MiB": 1 << 20, "100 MiB": 100 << 20}
-# As in src/pardev/collectives/mpi.
+# As in collectives/mpi.
 ENCLOSURE_BYTES = 3072
 RADIX = 4
 

@@ -22,11 +22,11 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
+#include "hosts/tensorflow/adapter.h"
+#include "hosts/tensorflow/registration.h"
 #include "pardev/collectives/process_group.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
-#include "pardev/hosts/tensorflow/adapter.h"
-#include "pardev/hosts/tensorflow/registration.h"
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/parallel_tensor.h"
 

@@ -2,7 +2,6 @@
 # they are optimized and not sanitized.
 add_library(pardev_test_reference STATIC reference.cc)
 pardev_set_options(pardev_test_reference)
-target_include_directories(pardev_test_reference PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(pardev_test_reference PUBLIC pardev::collectives)
 set_source_files_properties(reference.cc PROPERTIES
   COMPILE_OPTIONS "-O2;-ffp-contract=off;-fno-sanitize=all")

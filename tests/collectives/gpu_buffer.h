@@ -5,9 +5,9 @@
 
 #include <cstddef>
 
-#include "pardev/cuda/buffer.h"
-#include "pardev/cuda/stream.h"
-#include "pardev/cuda/transfer.h"
+#include "gpu/buffer.h"
+#include "gpu/stream.h"
+#include "gpu/transfer.h"
 #include "tests/collectives/conformance.h"
 #include "tests/collectives/reference.h"
 #include "tests/support/status_matchers.h"

@@ -1,4 +1,4 @@
-#include "pardev/collectives/shared_memory/reduce_kernel.h"
+#include "collectives/shared_memory/reduce_kernel.h"
 
 #include <cstddef>
 #include <cstdint>

@@ -21,7 +21,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "pardev/device_thread/cgroup.h"
+#include "device_thread/cgroup.h"
 #include "pardev/device_thread/cpus.h"
 #include "tests/support/status_matchers.h"
 

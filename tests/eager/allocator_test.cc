@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "gtest/gtest.h"
-#include "pardev/parallel_device/caching_allocator.h"
+#include "parallel_device/caching_allocator.h"
 #include "tests/support/status_matchers.h"
 
 namespace pardev::internal {

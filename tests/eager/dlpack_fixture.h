@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "hosts/eager/dlpack/abi.h"
 #include "pardev/hosts/eager/dlpack.h"
-#include "pardev/hosts/eager/dlpack/abi.h"
 #include "tests/eager/fixture.h"
 
 namespace pardev::testing {

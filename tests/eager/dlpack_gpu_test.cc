@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "gtest/gtest.h"
+#include "hosts/eager/dlpack/abi.h"
+#include "hosts/eager/dlpack/foreign_array.h"
 #include "pardev/hosts/eager/dlpack.h"
-#include "pardev/hosts/eager/dlpack/abi.h"
-#include "pardev/hosts/eager/dlpack/foreign_array.h"
 #include "pardev/hosts/eager/ops.h"
 #include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/host_values.h"

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "gtest/gtest.h"
+#include "hosts/eager/dlpack/abi.h"
 #include "pardev/collectives/dtype.h"
-#include "pardev/hosts/eager/dlpack/abi.h"
 #include "pardev/hosts/eager/ops.h"
 #include "pardev/parallel_device/tensor.h"
 #include "tests/eager/dlpack_fixture.h"

@@ -1,4 +1,4 @@
-#include "pardev/hosts/eager/variable.h"
+#include "hosts/eager/variable.h"
 
 #include <limits>
 #include <thread>

@@ -3,7 +3,6 @@ find_package(CLI11 CONFIG REQUIRED)
 pardev_program(fault_model
   SOURCES main.cc program.cc trial.cc
   LIBRARIES pardev::eager CLI11::CLI11)
-target_include_directories(fault_model PRIVATE ${PROJECT_SOURCE_DIR})
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
 set_target_properties(fault_model PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)

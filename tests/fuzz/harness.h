@@ -19,10 +19,10 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
+#include "parallel_device/host_bytes.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/parallel_device/device.h"
-#include "pardev/parallel_device/host_bytes.h"
 #include "pardev/parallel_device/op.h"
 #include "pardev/parallel_device/tensor.h"
 

@@ -11,8 +11,8 @@
 #include "absl/status/statusor.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/training/safetensors.h"
-#include "pardev/training/safetensors_header.h"
 #include "tests/fuzz/harness.h"
+#include "training/formats/safetensors_header.h"
 
 namespace pardev::testing {
 namespace {

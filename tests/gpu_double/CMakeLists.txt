@@ -6,7 +6,7 @@ add_library(pardev_gpu_double SHARED
 )
 pardev_set_options(pardev_gpu_double)
 target_include_directories(pardev_gpu_double PUBLIC
-  ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
+  ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_include_directories(pardev_gpu_double SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(pardev_gpu_double PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 if(PARDEV_NCCL_INCLUDE_DIR)
@@ -17,7 +17,6 @@ endif()
 foreach(part main hardware)
   add_library(pardev_gpu_test_${part} OBJECT ${part}.cc)
   pardev_set_options(pardev_gpu_test_${part})
-  target_include_directories(pardev_gpu_test_${part} PUBLIC ${PROJECT_SOURCE_DIR})
   target_link_libraries(pardev_gpu_test_${part} PUBLIC pardev::cuda GTest::gmock)
 endforeach()
 
@@ -56,7 +55,7 @@ function(pardev_gpu_test name)
       LIBRARIES ${libraries} pardev_gpu_test_hardware)
     pardev_set_cuda_options(${name}_on_gpu)
     set_target_properties(${name}_on_gpu PROPERTIES
-      RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/gpu)
+      RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/on_gpu)
     add_dependencies(pardev_gpu_tests ${name}_on_gpu)
     add_test(NAME ${name}_on_gpu COMMAND ${name}_on_gpu)
     set_tests_properties(${name}_on_gpu PROPERTIES

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "pardev/cuda/device.h"
+#include "gpu/device.h"
 #include "tests/gpu_double/control.h"
 
 namespace pardev::gpu_double {

@@ -5,7 +5,7 @@
 #include <iostream>
 #include <string>
 
-#include "pardev/cuda/device.h"
+#include "gpu/device.h"
 #include "tests/gpu_double/control.h"
 
 namespace {

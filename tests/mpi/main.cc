@@ -10,8 +10,8 @@
 #include "absl/status/status.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "collectives/mpi/session.h"
 #include "gtest/gtest.h"
-#include "pardev/collectives/mpi/session.h"
 #include "pardev/collectives/process_group.h"
 #include "tests/mpi/world.h"
 

@@ -13,9 +13,9 @@
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "absl/strings/substitute.h"
+#include "collectives/nccl/nccl_team.h"
 #include "gtest/gtest.h"
 #include "pardev/collectives/backend_kind.h"
-#include "pardev/collectives/nccl/nccl_team.h"
 #include "pardev/hosts/eager/context.h"
 #include "pardev/parallel_device/parallel_device.h"
 

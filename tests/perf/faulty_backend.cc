@@ -11,8 +11,8 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
-#include "pardev/collectives/backend.h"
-#include "pardev/collectives/call.h"
+#include "collectives/backend.h"
+#include "collectives/call.h"
 #include "pardev/collectives/dtype.h"
 
 namespace pardev::internal {

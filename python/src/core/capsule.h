@@ -8,7 +8,7 @@
 #include <memory>
 #include <type_traits>
 
-#include "pardev/hosts/eager/dlpack/abi.h"
+#include "hosts/eager/dlpack/abi.h"
 #include "python/src/core/interpreter.h"
 
 namespace pardev::python {

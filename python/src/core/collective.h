@@ -7,9 +7,9 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "hosts/eager/dlpack/foreign_array.h"
 #include "pardev/collectives/reduction.h"
 #include "pardev/collectives/tensor_spec.h"
-#include "pardev/hosts/eager/dlpack/foreign_array.h"
 #include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"

@@ -11,7 +11,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/functional/function_ref.h"
 #include "absl/time/time.h"
-#include "pardev/device_thread/notifier.h"
+#include "device_thread/notifier.h"
 
 namespace pardev::python {
 namespace {

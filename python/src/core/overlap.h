@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "pardev/hosts/eager/dlpack/foreign_array.h"
+#include "hosts/eager/dlpack/foreign_array.h"
 #include "pardev/parallel_device/tensor.h"
 #include "python/src/core/collective.h"
 

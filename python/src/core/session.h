@@ -16,7 +16,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "pardev/device_thread/fork_guard.h"
+#include "device_thread/fork_guard.h"
 #include "pardev/hosts/eager/context.h"
 #include "pardev/parallel_device/execution.h"
 #include "pardev/parallel_device/parallel_device.h"

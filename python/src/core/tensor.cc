@@ -14,11 +14,11 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "hosts/eager/dense_tensor.h"
+#include "hosts/eager/dlpack/abi.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/tensor_spec.h"
-#include "pardev/hosts/eager/dense_tensor.h"
 #include "pardev/hosts/eager/dlpack.h"
-#include "pardev/hosts/eager/dlpack/abi.h"
 #include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/tensor.h"
 #include "python/src/core/capsule.h"

@@ -1,0 +1,120 @@
+#include "collectives/agreement.h"
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+#include "collectives/call.h"
+#include "collectives/roster.h"
+#include "pardev/device_thread/status_macros.h"
+
+namespace pardev::internal {
+namespace {
+
+// What the two differ in, or "" if they agree.
+absl::string_view DataDifference(const Signature& a, const Signature& b) {
+  if (a.dtype != b.dtype) return "dtype";
+  const bool rows_may_differ =
+      a.kind == CallKind::kAllGather || a.kind == CallKind::kAllGatherRows;
+  const size_t first = rows_may_differ && !a.shape.empty() ? 1 : 0;
+  if (a.shape.size() != b.shape.size() ||
+      a.shape.subspan(first) != b.shape.subspan(first)) {
+    return "shape";
+  }
+  return "";
+}
+
+absl::string_view Difference(const Signature& a, const Signature& b) {
+  if (a.kind != b.kind) return "collective";
+  if (a.reduction != b.reduction) return "reduction";
+  if (a.peer != b.peer) return "root";
+  return DataDifference(a, b);
+}
+
+absl::Status Disagreement(const Roster& roster, absl::string_view what,
+                          int rank_a, const Signature& a, int rank_b,
+                          const Signature& b) {
+  return absl::InvalidArgumentError(absl::StrCat(
+      "the ranks disagree on the ", what, ": ", roster.Label(rank_a),
+      " called ", a.ToString(), ", but ", roster.Label(rank_b), " called ",
+      b.ToString(), "; make matching calls, in the same order, on every rank"));
+}
+
+}  // namespace
+
+absl::Status CheckSameCall(const Roster& roster, int rank_a, const Signature& a,
+                           int rank_b, const Signature& b) {
+  const absl::string_view what = Difference(a, b);
+  if (what.empty()) return absl::OkStatus();
+  return Disagreement(roster, what, rank_a, a, rank_b, b);
+}
+
+// Each rank sized its output from its own idea of everyone's rows.
+absl::Status CheckGatheredRows(
+    const Roster& roster, absl::FunctionRef<Signature(int rank)> signature_of) {
+  int64_t total_rows = 0;
+  for (int rank = 0; rank < roster.size(); ++rank) {
+    total_rows += signature_of(rank).rows();
+  }
+  int64_t first_row = 0;
+  for (int rank = 0; rank < roster.size(); ++rank) {
+    const Signature signature = signature_of(rank);
+    if (signature.first_row != first_row ||
+        signature.total_rows != total_rows) {
+      int other = 0;
+      while (other + 1 < roster.size() &&
+             signature_of(other).rows() == signature.rows()) {
+        ++other;
+      }
+      return absl::InvalidArgumentError(absl::StrCat(
+          "the ranks disagree on the rows: ", roster.Label(rank), " called ",
+          signature.ToString(), " and expects to start at row ",
+          signature.first_row, " of ", signature.total_rows,
+          ", but it starts at row ", first_row, " of ", total_rows, " (",
+          roster.Label(other), " called ", signature_of(other).ToString(),
+          "); pass the result of AllGatherRows as `rows`"));
+    }
+    first_row += signature.rows();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckAgreement(
+    const Roster& roster, absl::FunctionRef<Signature(int rank)> signature_of) {
+  const Signature first = signature_of(0);
+  for (int rank = 1; rank < roster.size(); ++rank) {
+    PARDEV_RETURN_IF_ERROR(
+        CheckSameCall(roster, 0, first, rank, signature_of(rank)));
+  }
+  if (first.kind != CallKind::kAllGather) return absl::OkStatus();
+  return CheckGatheredRows(roster, signature_of);
+}
+
+absl::Status CheckTransfer(const Roster& roster, const Signature& send,
+                           const Signature& receive) {
+  const absl::string_view what = DataDifference(send, receive);
+  if (what.empty()) return absl::OkStatus();
+  return Disagreement(roster, what, receive.peer, send, send.peer, receive);
+}
+
+absl::Status DesertionError(const Roster& roster, int waiter,
+                            const Signature& call, int deserter) {
+  return absl::FailedPreconditionError(absl::StrCat(
+      roster.Label(waiter), " called ", call.ToString(), ", but ",
+      roster.Label(deserter),
+      " returned without joining it; make the call on every rank"));
+}
+
+absl::Status DeadlockError(const Roster& roster, int waiter,
+                           const Signature& call) {
+  return absl::InvalidArgumentError(absl::StrCat(
+      "deadlock: ", roster.Label(waiter), " waits in ", call.ToString(),
+      " for ", roster.Label(call.peer),
+      ", whose own transfer waits for it in turn; use SendReceive for an "
+      "exchange or a ring"));
+}
+
+}  // namespace pardev::internal

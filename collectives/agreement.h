@@ -1,0 +1,39 @@
+// The check that ranks made the same call, shared by every back end.
+
+#ifndef PARDEV_COLLECTIVES_AGREEMENT_H_
+#define PARDEV_COLLECTIVES_AGREEMENT_H_
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "collectives/call.h"
+#include "collectives/roster.h"
+
+namespace pardev::internal {
+
+// INVALID_ARGUMENT, naming two ranks and their calls, unless the signatures of
+// all ranks make one collective. Every rank gets the same answer.
+absl::Status CheckAgreement(
+    const Roster& roster, absl::FunctionRef<Signature(int rank)> signature_of);
+
+// The two parts of that check: whether two ranks made the same call, and
+// whether the ranks of an all-gather agree on where everyone's rows go.
+absl::Status CheckSameCall(const Roster& roster, int rank_a, const Signature& a,
+                           int rank_b, const Signature& b);
+absl::Status CheckGatheredRows(
+    const Roster& roster, absl::FunctionRef<Signature(int rank)> signature_of);
+
+// The same for a send and the receive that it meets.
+absl::Status CheckTransfer(const Roster& roster, const Signature& send,
+                           const Signature& receive);
+
+// `waiter` is in `call`, and `deserter` will make no more calls.
+absl::Status DesertionError(const Roster& roster, int waiter,
+                            const Signature& call, int deserter);
+
+// `waiter` is in the transfer `call`, whose peer waits for it in turn.
+absl::Status DeadlockError(const Roster& roster, int waiter,
+                           const Signature& call);
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_COLLECTIVES_AGREEMENT_H_

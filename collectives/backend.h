@@ -1,0 +1,111 @@
+// What a back end implements. It only moves data: arguments, agreement,
+// deadlines and cancellation are settled before it is called.
+
+#ifndef PARDEV_COLLECTIVES_BACKEND_H_
+#define PARDEV_COLLECTIVES_BACKEND_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+#include "collectives/call.h"
+#include "collectives/group.h"
+#include "pardev/collectives/tensor_spec.h"
+
+namespace pardev::internal {
+
+// One rank's view of a collective that every rank has entered and agrees on.
+// Its ranks are those of the group, in this process.
+class Meeting {
+ public:
+  Meeting(Group& group, int rank, uint64_t number)
+      : group_(group), rank_(rank), number_(number) {}
+
+  int rank() const { return rank_; }
+  int size() const { return group_.size(); }
+
+  // Valid until this rank's next call.
+  Signature SignatureOf(int rank) const {
+    return group_.rendezvous().SignatureOf(rank, number_);
+  }
+  const std::byte* NoteOf(int rank) const {
+    return group_.rendezvous().NoteOf(rank, number_);
+  }
+
+  // Where an all-gather puts the rows of a rank, counted over all processes.
+  Shard RowsOf(int global_rank) const;
+
+  // Blocks until every rank has called it, and so is done with its peers'
+  // buffers. It cannot be cancelled, so all ranks must get here or none.
+  void Adjourn();
+
+  // The first rank does `work` for all, which must end by itself, and the
+  // others block until then. All get one verdict; a failure has aborted the
+  // group. All ranks must get here or none, at most three times in a call.
+  absl::Status Delegate(absl::FunctionRef<absl::Status()> work);
+
+ private:
+  Group& group_;
+  int rank_;
+  uint64_t number_;
+  uint64_t delegations_ = 0;
+};
+
+// One rank's data path.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual absl::string_view name() const = 0;
+
+  // Before the ranks meet: does whatever may fail, and writes what the peers
+  // need to `note`, which has Rendezvous::kNoteBytes. They may yet disagree.
+  virtual absl::Status Prepare(const Call& call, std::byte* note) = 0;
+
+  // In a job, on the first rank, once the local ranks have met: may write data
+  // to `room` that goes with the process's vote. Returns how many bytes.
+  virtual size_t Enclose(const Call& /*call*/, const Meeting& /*meeting*/,
+                         std::byte* /*room*/) {
+    return 0;
+  }
+
+  // Moves the data of a collective.
+  virtual absl::Status Move(const Call& call, Meeting& meeting) = 0;
+
+  // Before a transfer is offered to the peers. Either call may be null.
+  virtual absl::Status PrepareTransfer(const Call* /*send*/,
+                                       const Call* /*receive*/) {
+    return absl::OkStatus();
+  }
+
+  // Moves the data of a matched transfer, on the receiver's thread.
+  virtual absl::Status Receive(const Call& send, const Call& receive) = 0;
+
+  // On the sender's thread, once the receiver's Receive has returned.
+  virtual absl::Status FinishSend(const Call& /*send*/) {
+    return absl::OkStatus();
+  }
+
+  // Whether the peers are in other processes. PrepareTransfer then does all of
+  // a transfer. Without a job, Prepare also posts their calls in the group.
+  virtual bool spans_processes() const { return false; }
+
+  // How long the current call may wait.
+  absl::Duration timeout() const { return timeout_; }
+  void set_timeout(absl::Duration timeout) { timeout_ = timeout; }
+
+  // How the last call moved its data. Set from a string literal.
+  absl::string_view algorithm() const { return algorithm_; }
+  void set_algorithm(absl::string_view algorithm) { algorithm_ = algorithm; }
+
+ private:
+  absl::Duration timeout_;
+  absl::string_view algorithm_ = "none";
+};
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_COLLECTIVES_BACKEND_H_

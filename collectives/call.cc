@@ -1,0 +1,161 @@
+#include "collectives/call.h"
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+#include "pardev/collectives/dtype.h"
+#include "pardev/collectives/reduction.h"
+#include "pardev/collectives/tensor_spec.h"
+#include "pardev/device_thread/status_macros.h"
+
+namespace pardev::internal {
+namespace {
+
+// The bytes that one rank reads and writes.
+struct Footprint {
+  size_t input_bytes = 0;
+  size_t output_bytes = 0;
+  ptrdiff_t in_place_offset = 0;  // Output minus input.
+};
+
+Footprint FootprintOf(const Call& call, int rank, int size) {
+  const size_t root_bytes = rank == call.peer ? call.bytes : 0;
+  const auto row_bytes = static_cast<ptrdiff_t>(call.row_bytes);
+  switch (call.kind) {
+    case CallKind::kAllReduce:
+    case CallKind::kAllToAll:
+      return {call.bytes, call.bytes};
+    case CallKind::kReduce:
+      return {call.bytes, root_bytes};
+    case CallKind::kBroadcast:
+      return {root_bytes, call.bytes};
+    case CallKind::kReduceScatter: {
+      const Shard shard = ShardOf(call.rows(), rank, size);
+      return {call.bytes, shard.size * call.row_bytes, shard.begin * row_bytes};
+    }
+    case CallKind::kAllGather:
+      return {call.bytes, call.total_rows * call.row_bytes,
+              -call.first_row * row_bytes};
+    case CallKind::kSend:
+      return {call.bytes, 0};
+    case CallKind::kReceive:
+      return {0, call.bytes};
+    default:
+      return {};
+  }
+}
+
+absl::Status CheckShape(Call& call, int size) {
+  if (!IsData(call.dtype)) return TensorSpec{call.dtype}.ByteSize().status();
+  PARDEV_ASSIGN_OR_RETURN(const int64_t count, ElementCount(call.shape));
+  int64_t row_count = 1;
+  for (size_t i = 1; i < call.shape.size(); ++i) row_count *= call.shape[i];
+  call.bytes = count * ElementSize(call.dtype);
+  call.row_bytes = row_count * ElementSize(call.dtype);
+
+  if (call.kind == CallKind::kAllGather) {
+    return ElementCount({call.total_rows, row_count}).status();
+  }
+  if (call.shape.empty() && (call.kind == CallKind::kReduceScatter ||
+                             call.kind == CallKind::kAllToAll)) {
+    return absl::InvalidArgumentError(
+        "a scalar has no rows to split; reshape it");
+  }
+  if (call.kind == CallKind::kAllToAll && call.rows() % size != 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(call.rows(), " rows do not split evenly over ", size,
+                     " ranks; pad the first dimension"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckPointer(absl::string_view role, const void* pointer,
+                          size_t bytes, size_t alignment) {
+  if (bytes == 0) return absl::OkStatus();
+  if (pointer == nullptr) {
+    return absl::InvalidArgumentError(absl::StrCat("the ", role, " is null"));
+  }
+  if ((reinterpret_cast<uintptr_t>(pointer) & (alignment - 1)) != 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the ", role, " is not aligned to its elements' ",
+                     alignment, " bytes"));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::string_view CallKindName(CallKind kind) {
+  static constexpr absl::string_view kNames[] = {
+      "all_reduce", "reduce",          "reduce_scatter", "broadcast",
+      "all_gather", "all_gather_rows", "all_to_all",     "barrier",
+      "send",       "receive"};
+  return kNames[static_cast<size_t>(kind)];
+}
+
+std::string Signature::ToString() const {
+  std::string text = absl::StrCat(CallKindName(kind), "(");
+  if (kind != CallKind::kBarrier) {
+    absl::StrAppend(&text, DTypeName(dtype), ShapeString(shape));
+  }
+  if (Reduces(kind)) absl::StrAppend(&text, ", ", ReductionName(reduction));
+  if (kind == CallKind::kReduce || kind == CallKind::kBroadcast) {
+    absl::StrAppend(&text, ", root ", peer);
+  }
+  if (kind == CallKind::kSend) absl::StrAppend(&text, ", to rank ", peer);
+  if (kind == CallKind::kReceive) absl::StrAppend(&text, ", from rank ", peer);
+  return text + ")";
+}
+
+bool MovesData(const Call& call) {
+  switch (call.kind) {
+    case CallKind::kBarrier:
+    case CallKind::kAllGatherRows:
+      return false;
+    case CallKind::kAllGather:
+      return call.total_rows != 0 && call.row_bytes != 0;
+    default:
+      return call.bytes != 0;
+  }
+}
+
+bool Overlap(const void* first, size_t first_bytes, const void* second,
+             size_t second_bytes) {
+  const auto a = reinterpret_cast<uintptr_t>(first);
+  const auto b = reinterpret_cast<uintptr_t>(second);
+  return first_bytes != 0 && second_bytes != 0 && a < b + second_bytes &&
+         b < a + first_bytes;
+}
+
+absl::Status CheckCall(Call& call, int rank, int size) {
+  if (call.peer < 0 || call.peer >= size) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "there is no rank ", call.peer, "; the ranks are 0 to ", size - 1));
+  }
+  PARDEV_RETURN_IF_ERROR(CheckShape(call, size));
+  if (Reduces(call.kind)) {
+    PARDEV_RETURN_IF_ERROR(CheckReduction(call.reduction, call.dtype));
+  }
+  const Footprint footprint = FootprintOf(call, rank, size);
+  const size_t alignment = ElementSize(call.dtype);
+  PARDEV_RETURN_IF_ERROR(
+      CheckPointer("input", call.input, footprint.input_bytes, alignment));
+  PARDEV_RETURN_IF_ERROR(
+      CheckPointer("output", call.output, footprint.output_bytes, alignment));
+  if (Overlap(call.input, footprint.input_bytes, call.output,
+              footprint.output_bytes) &&
+      call.output - call.input != footprint.in_place_offset) {
+    return absl::InvalidArgumentError(
+        "the input and the output overlap, but not as an in-place call's do; "
+        "use separate buffers");
+  }
+  if (footprint.input_bytes == 0) call.input = nullptr;
+  if (footprint.output_bytes == 0) call.output = nullptr;
+  return absl::OkStatus();
+}
+
+}  // namespace pardev::internal

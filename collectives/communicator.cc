@@ -1,0 +1,169 @@
+#include "pardev/collectives/communicator.h"
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+#include "collectives/backend.h"
+#include "collectives/call.h"
+#include "collectives/endpoint.h"
+#include "pardev/collectives/reduction.h"
+#include "pardev/collectives/tensor_spec.h"
+#include "pardev/device_thread/status_macros.h"
+
+namespace pardev {
+namespace {
+
+using internal::Call;
+using internal::CallKind;
+
+Call MakeCall(CallKind kind, const void* input, void* output,
+              const TensorSpec& spec, int peer = 0,
+              Reduction reduction = Reduction::kSum) {
+  return {{.kind = kind,
+           .dtype = spec.dtype,
+           .reduction = reduction,
+           .peer = peer,
+           .shape = spec.shape},
+          static_cast<const std::byte*>(input),
+          static_cast<std::byte*>(output)};
+}
+
+// Works out where an all-gather's rows go.
+absl::Status PlaceRows(Call& call, absl::Span<const int64_t> rows, int rank,
+                       int size) {
+  if (!rows.empty() &&
+      (std::cmp_not_equal(rows.size(), size) || rows[rank] != call.rows())) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("`rows` is ", ShapeString(rows), ", but must have ", size,
+                     " entries, of which entry ", rank, " is ", call.rows()));
+  }
+  for (int peer = 0; peer < size; ++peer) {
+    const int64_t count = rows.empty() ? call.rows() : rows[peer];
+    PARDEV_RETURN_IF_ERROR(ElementCount({count}).status());
+    if (peer == rank) call.first_row = call.total_rows;
+    call.total_rows += count;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Communicator::Communicator(std::unique_ptr<internal::Endpoint> endpoint)
+    : endpoint_(std::move(endpoint)) {}
+
+Communicator::~Communicator() = default;
+
+int Communicator::rank() const { return endpoint_->global_rank(); }
+
+int Communicator::size() const { return endpoint_->group().global_size(); }
+
+absl::string_view Communicator::backend() const {
+  return endpoint_->backend().name();
+}
+
+absl::string_view Communicator::last_algorithm() const {
+  return endpoint_->backend().algorithm();
+}
+
+absl::Status Communicator::AllReduce(const void* input, void* output,
+                                     const TensorSpec& spec,
+                                     Reduction reduction) {
+  Call call = MakeCall(CallKind::kAllReduce, input, output, spec, 0, reduction);
+  return endpoint_->Collective(call);
+}
+
+absl::Status Communicator::Reduce(const void* input, void* output,
+                                  const TensorSpec& spec, Reduction reduction,
+                                  int root) {
+  Call call = MakeCall(CallKind::kReduce, input, output, spec, root, reduction);
+  return endpoint_->Collective(call);
+}
+
+absl::Status Communicator::Broadcast(const void* input, void* output,
+                                     const TensorSpec& spec, int root) {
+  Call call = MakeCall(CallKind::kBroadcast, input, output, spec, root);
+  return endpoint_->Collective(call);
+}
+
+absl::Status Communicator::AllGather(const void* input, void* output,
+                                     const TensorSpec& spec,
+                                     absl::Span<const int64_t> rows) {
+  Call call = MakeCall(CallKind::kAllGather, input, output, spec);
+  const absl::Status placed = PlaceRows(call, rows, rank(), size());
+  if (!placed.ok()) return endpoint_->Refuse(call, placed);
+  return endpoint_->Collective(call);
+}
+
+absl::StatusOr<std::vector<int64_t>> Communicator::AllGatherRows(
+    const TensorSpec& spec) {
+  std::vector<int64_t> rows(size());
+  Call call = MakeCall(CallKind::kAllGatherRows, nullptr, nullptr, spec);
+  PARDEV_RETURN_IF_ERROR(endpoint_->Collective(call));
+  const internal::Meeting meeting = endpoint_->meeting();
+  for (int peer = 0; peer < size(); ++peer) {
+    rows[peer] = meeting.RowsOf(peer).size;
+  }
+  return rows;
+}
+
+absl::Status Communicator::ReduceScatter(const void* input, void* output,
+                                         const TensorSpec& spec,
+                                         Reduction reduction) {
+  Call call =
+      MakeCall(CallKind::kReduceScatter, input, output, spec, 0, reduction);
+  return endpoint_->Collective(call);
+}
+
+absl::Status Communicator::AllToAll(const void* input, void* output,
+                                    const TensorSpec& spec) {
+  Call call = MakeCall(CallKind::kAllToAll, input, output, spec);
+  return endpoint_->Collective(call);
+}
+
+absl::Status Communicator::Barrier() {
+  Call call = {{.kind = CallKind::kBarrier}};
+  return endpoint_->Collective(call);
+}
+
+absl::Status Communicator::Send(const void* input, const TensorSpec& spec,
+                                int to) {
+  Call send = MakeCall(CallKind::kSend, input, nullptr, spec, to);
+  return endpoint_->Transfer(&send, nullptr);
+}
+
+absl::Status Communicator::Receive(void* output, const TensorSpec& spec,
+                                   int from) {
+  Call receive = MakeCall(CallKind::kReceive, nullptr, output, spec, from);
+  return endpoint_->Transfer(nullptr, &receive);
+}
+
+absl::Status Communicator::SendReceive(const void* input,
+                                       const TensorSpec& input_spec, int to,
+                                       void* output,
+                                       const TensorSpec& output_spec,
+                                       int from) {
+  Call send = MakeCall(CallKind::kSend, input, nullptr, input_spec, to);
+  Call receive =
+      MakeCall(CallKind::kReceive, nullptr, output, output_spec, from);
+  return endpoint_->Transfer(&send, &receive);
+}
+
+void Communicator::Abort(const absl::Status& cause) {
+  endpoint_->group()
+      .Abort(cause.ok() ? absl::CancelledError("aborted") : cause)
+      .IgnoreError();
+}
+
+absl::Status Communicator::status() const {
+  return endpoint_->group().status();
+}
+
+}  // namespace pardev

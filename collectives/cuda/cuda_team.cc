@@ -1,0 +1,229 @@
+// Ranks order their streams with events alone. No kernel waits for another, so
+// ranks may share a GPU, and the host enqueues each wait only after the work
+// that it is for, so there is nothing to cancel.
+
+#include "collectives/cuda/cuda_team.h"
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "collectives/backend.h"
+#include "collectives/call.h"
+#include "collectives/cuda/stream_use.h"
+#include "collectives/cuda/verdict.h"
+#include "collectives/cuda/work_share.h"
+#include "collectives/group.h"
+#include "collectives/team.h"
+#include "device_thread/errors.h"
+#include "device_thread/notifier.h"
+#include "gpu/buffer.h"
+#include "gpu/device.h"
+#include "gpu/stream.h"
+#include "gpu/transfer.h"
+#include "pardev/collectives/backend_kind.h"
+#include "pardev/device_thread/status_macros.h"
+
+namespace pardev::internal {
+namespace {
+
+// What a rank shows its peers during a call. It writes the first two before
+// they meet; the rank that receives from it writes the rest.
+struct alignas(kCacheAlignment) Seat {
+  StreamUse use;
+  cuda::Event ready;  // After the work that came before the call.
+  std::map<int, cuda::Event> copied_on;  // By the receiver's GPU.
+  const cuda::Event* copied = nullptr;
+  absl::Status delivery;
+};
+
+struct Shared {
+  Shared(std::shared_ptr<Group> ranks, Completion completion)
+      : group(std::move(ranks)),
+        seats(group->size()),
+        verdict(group->size(), group->may_spin()),
+        completion(completion) {}
+
+  std::shared_ptr<Group> group;
+  std::vector<Seat> seats;
+  Verdict verdict;
+  Completion completion;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(std::shared_ptr<Shared> shared, int rank, int gpu)
+      : shared_(std::move(shared)),
+        seat_(shared_->seats[rank]),
+        rank_(rank),
+        gpu_(gpu) {}
+
+  absl::string_view name() const override {
+    return BackendName(BackendKind::kCuda);
+  }
+
+  absl::Status Prepare(const Call& call, std::byte* note) override {
+    cuda::PostBuffers(call, note);
+    set_algorithm("none");
+    if (!MovesData(call)) return absl::OkStatus();
+    return CatchExceptions(
+        [&] { return TakeSeat(call.input, WrittenBy(call)); });
+  }
+
+  // Every rank takes every step, whatever has failed: its peers wait for it,
+  // and their work may be using its buffers.
+  absl::Status Move(const Call& call, Meeting& meeting) override {
+    if (!MovesData(call)) return absl::OkStatus();
+    Attempt([&] { return Contribute(call, meeting); });
+    shared_->verdict.AwaitAll();
+    for (const Seat& peer : shared_->seats) {
+      if (&peer != &seat_) Attempt([&] { return Follow(peer); });
+    }
+    Attempt([&] { return Finish(call); });
+    meeting.Adjourn();
+    return shared_->verdict.status();
+  }
+
+  absl::Status PrepareTransfer(const Call* send, const Call* receive) override {
+    set_algorithm("pull");
+    return CatchExceptions([&] {
+      const std::byte* input = send != nullptr ? send->input : nullptr;
+      const std::byte* output = receive != nullptr ? receive->output : nullptr;
+      if (input == nullptr && output == nullptr) return absl::OkStatus();
+      return TakeSeat(input, output);
+    });
+  }
+
+  absl::Status Receive(const Call& send, const Call& receive) override {
+    if (!MovesData(receive)) return absl::OkStatus();
+    Seat& sender = shared_->seats[receive.peer];
+    sender.delivery =
+        CatchExceptions([&] { return Fetch(sender, send, receive); });
+    if (!sender.delivery.ok()) Settle(stream());
+    return sender.delivery;
+  }
+
+  absl::Status FinishSend(const Call& send) override {
+    if (!MovesData(send)) return absl::OkStatus();
+    PARDEV_RETURN_IF_ERROR(seat_.delivery);
+    return CatchExceptions([&] {
+      const absl::Status status = stream().WaitFor(*seat_.copied);
+      if (!status.ok()) stream().Await(*seat_.copied, timeout()).IgnoreError();
+      return status;
+    });
+  }
+
+ private:
+  cuda::Stream& stream() const { return seat_.use.stream(); }
+
+  absl::Status TakeSeat(const void* input, const void* output) {
+    PARDEV_RETURN_IF_ERROR(
+        seat_.use.Prepare(gpu_, input, output, *shared_->group, timeout()));
+    if (seat_.ready.get() == nullptr) {
+      PARDEV_ASSIGN_OR_RETURN(seat_.ready, cuda::Event::Create(gpu_));
+    }
+    return seat_.ready.Record(stream());
+  }
+
+  // Tells the other ranks if `step` fails.
+  template <typename Step>
+  void Attempt(Step step) {
+    shared_->verdict.Report(CatchExceptions([&] {
+      absl::Status status = CatchExceptions(step);
+      if (status.ok()) return status;
+      return WithContext(status, shared_->group->roster().Label(rank_));
+    }));
+  }
+
+  absl::Status Contribute(const Call& call, const Meeting& meeting) {
+    seat_.use.DependOn(shared_->seats[(rank_ + 1) % meeting.size()].use);
+    for (const Seat& peer : shared_->seats) {
+      if (&peer != &seat_) PARDEV_RETURN_IF_ERROR(stream().WaitFor(peer.ready));
+    }
+    return cuda::EnqueueShare(stream(), call, meeting, *this);
+  }
+
+  // Keeps this rank's later work, and so the reuse of its buffers, behind what
+  // `peer` has enqueued.
+  absl::Status Follow(const Seat& peer) {
+    const absl::Status status =
+        stream().WaitFor(peer.use.stream(), /*needed=*/0);
+    if (!status.ok()) Settle(peer.use.stream());
+    return status;
+  }
+
+  // If a GPU cannot be told to wait, the host does.
+  void Settle(cuda::Stream& busy) {
+    CatchExceptions([&] { return busy.Drain(timeout()); }).IgnoreError();
+  }
+
+  // Follow comes last, or else the copies around a ring would run one by one.
+  absl::Status Fetch(Seat& sender, const Call& send, const Call& receive) {
+    cuda::Event& copied = sender.copied_on[gpu_];
+    if (copied.get() == nullptr) {
+      PARDEV_ASSIGN_OR_RETURN(copied, cuda::Event::Create(gpu_));
+    }
+    sender.copied = &copied;
+    seat_.use.DependOn(sender.use);
+    PARDEV_RETURN_IF_ERROR(stream().WaitFor(sender.ready));
+    PARDEV_RETURN_IF_ERROR(
+        cuda::Copy(stream(), receive.output, send.input, receive.bytes));
+    PARDEV_RETURN_IF_ERROR(copied.Record(stream()));
+    if (&sender != &seat_) PARDEV_RETURN_IF_ERROR(Follow(sender));
+    return Finish(receive);
+  }
+
+  absl::Status Finish(const Call& call) {
+    // Only now, since readers on other streams must wait for the peers too.
+    cuda::CommitUse(stream(), WrittenBy(call), seat_.use.position());
+    if (shared_->completion == Completion::kFinished) {
+      PARDEV_RETURN_IF_ERROR(stream().Synchronize(timeout()));
+    }
+    return stream().StatusAt(seat_.use.position());
+  }
+
+  std::shared_ptr<Shared> shared_;
+  Seat& seat_;
+  int rank_;
+  int gpu_;
+};
+
+}  // namespace
+
+absl::Status ConnectGpus(absl::Span<const int> gpus) {
+  const std::set<int> distinct(gpus.begin(), gpus.end());
+  for (const int gpu : distinct) PARDEV_RETURN_IF_ERROR(cuda::CheckDevice(gpu));
+  for (const int from : distinct) {
+    for (const int to : distinct) {
+      if (from == to) continue;
+      PARDEV_ASSIGN_OR_RETURN(const bool enabled,
+                              cuda::EnablePeerAccess(from, to));
+      if (enabled) continue;
+      return absl::FailedPreconditionError(
+          absl::StrCat("gpu:", from, " cannot reach the memory of gpu:", to,
+                       "; use NCCL or shared memory"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+Team CreateCudaTeam(absl::Span<const int> gpus,
+                    const std::vector<std::string>& names,
+                    absl::Duration timeout, Completion completion) {
+  const auto shared =
+      std::make_shared<Shared>(std::make_shared<Group>(names), completion);
+  return AssembleTeam(shared->group, timeout, [&](int rank) {
+    return std::make_unique<CudaBackend>(shared, rank, gpus[rank]);
+  });
+}
+
+}  // namespace pardev::internal

@@ -1,0 +1,107 @@
+#ifndef PARDEV_COLLECTIVES_ENDPOINT_H_
+#define PARDEV_COLLECTIVES_ENDPOINT_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "collectives/backend.h"
+#include "collectives/call.h"
+#include "collectives/group.h"
+#include "device_thread/notifier.h"
+
+namespace pardev::internal {
+
+// Hears of each call that a rank has finished, on that rank's thread.
+class CallObserver {
+ public:
+  virtual ~CallObserver() = default;
+
+  // The rank waited for its peers from `start` until `met`.
+  virtual void OnCall(int rank, const Signature& signature,
+                      Clock::time_point start, Clock::time_point met,
+                      const absl::Status& status) = 0;
+};
+
+// One rank's side of the failure rules, for every back end: it checks a call,
+// waits for the peers under a deadline, compares their calls, and only then
+// hands over to the back end. Any failure aborts the group. In a job, the first
+// rank then waits likewise for the other processes.
+//
+// Once a call is posted, peers may take its pointers, so nothing may throw:
+// even the building of an error's message is guarded.
+class alignas(kCacheAlignment) Endpoint {
+ public:
+  Endpoint(std::shared_ptr<Group> group, int rank,
+           std::unique_ptr<Backend> backend, absl::Duration timeout);
+  Endpoint(const Endpoint&) = delete;
+  Endpoint& operator=(const Endpoint&) = delete;
+
+  // Leaves the group for good.
+  ~Endpoint();
+
+  int global_rank() const { return group_->first_rank() + rank_; }
+  uint64_t collectives() const { return number_; }  // Entered so far.
+  Group& group() const { return *group_; }
+  const Backend& backend() const { return *backend_; }
+
+  // Applies to the calls that follow. See Roster::Leave for rounds. `observer`
+  // may be null, and is not owned.
+  void BeginRound(uint64_t round, absl::Duration timeout,
+                  CallObserver* observer) {
+    round_ = round;
+    timeout_ = timeout;
+    backend_->set_timeout(timeout);
+    observer_ = observer;
+  }
+
+  absl::Status Collective(Call& call);
+
+  // The last collective, which must have succeeded.
+  Meeting meeting() const { return {*group_, rank_, number_}; }
+
+  // Either call may be null.
+  absl::Status Transfer(Call* send, Call* receive);
+
+  // Aborts the group because this rank's call has a bad argument.
+  absl::Status Refuse(const Signature& call, const absl::Status& error);
+
+ private:
+  enum class Attendance : uint8_t { kComplete, kOpen, kAborted, kDeserted };
+
+  template <typename Body>
+  absl::Status Observe(const Signature& call, Body body);
+  void MarkMet();
+
+  absl::Status Admit(Call& call);
+  absl::Status RunCollective(Call& call);
+  absl::Status AwaitPeers(const Call& call);
+  // Moves `first_missing` past the ranks that have arrived, or to a deserter.
+  Attendance TakeAttendance(int& first_missing) const;
+  bool HasDeserted(int rank) const;
+  absl::Status CheckPeersAgree(const Call& call) const;
+
+  absl::Status RunTransfer(Call* send, Call* receive);
+  bool AwaitMatch(const Call& call, const Call* other);
+  bool IsUnmatched(const Call& call) const;
+  bool CannotMatch(const Call* call) const;
+
+  absl::Status AbsenceError(const Call& call, int peer) const;
+  absl::Status TimeoutError(const Call& call, const std::string& missing) const;
+
+  std::shared_ptr<Group> group_;
+  int rank_;
+  std::unique_ptr<Backend> backend_;
+  absl::Duration timeout_;
+  uint64_t round_ = 1;
+  uint64_t number_ = 0;   // Of the last collective.
+  bool arrived_ = false;  // At that collective.
+  CallObserver* observer_ = nullptr;
+  Clock::time_point met_;
+};
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_COLLECTIVES_ENDPOINT_H_

@@ -1,0 +1,98 @@
+#ifndef PARDEV_COLLECTIVES_GROUP_H_
+#define PARDEV_COLLECTIVES_GROUP_H_
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "collectives/mailboxes.h"
+#include "collectives/other_processes.h"
+#include "collectives/rendezvous.h"
+#include "collectives/roster.h"
+#include "device_thread/fork_guard.h"
+#include "device_thread/notifier.h"
+#include "pardev/collectives/tensor_spec.h"
+
+namespace pardev::internal {
+
+// What the ranks of one process share, whichever back end moves their data.
+// Thread-safe.
+class Group {
+ public:
+  // One name, which may be empty, per rank.
+  explicit Group(std::vector<std::string> names);
+
+  struct Place {
+    int first_rank;
+    int global_size;
+    bool may_spin;
+  };
+
+  // This process's ranks of a job, which spans processes. Here they count from
+  // 0, as in any group; calls and errors use their ranks in the job.
+  Group(std::vector<std::string> names, const Place& place,
+        std::unique_ptr<OtherProcesses> others);
+
+  int size() const { return roster_.size(); }
+  int first_rank() const { return roster_.first_rank(); }
+  int global_size() const { return global_size_; }
+  OtherProcesses* others() const { return others_.get(); }  // Or null.
+  Roster& roster() { return roster_; }
+  Rendezvous& rendezvous() { return rendezvous_; }
+  Mailboxes& mailboxes() { return mailboxes_; }
+  Notifier& arrivals() { return arrivals_; }
+  Notifier& departures() { return departures_; }
+
+  // In a job, where each of its ranks' rows go in the last all-gather. Only the
+  // first rank writes it, while the others wait.
+  std::vector<Shard>& gathered_rows() { return gathered_rows_; }
+
+  // The last piece of work that the first rank has done for all, << 1, plus 1
+  // if it failed. See Meeting::Delegate.
+  std::atomic<uint64_t>& delegated() { return delegated_; }
+
+  // Whether the ranks, if all run, have a CPU each.
+  bool may_spin() const { return may_spin_; }
+
+  // Fails every call that some rank has not entered yet, and returns the cause:
+  // the first one, except that CANCELLED gives way to any other.
+  absl::Status Abort(const absl::Status& cause);
+  // The same without telling the other processes.
+  absl::Status AbortLocally(const absl::Status& cause);
+  bool aborted() const { return aborted_.load(); }
+
+  // OK, or why no more calls can be made.
+  absl::Status status() const {
+    return aborted() || fork_guard_.forked() ? Cause() : absl::OkStatus();
+  }
+
+  // Roster::Leave, which also wakes whoever waits for `rank`.
+  void Leave(int rank, uint64_t round);
+
+ private:
+  absl::Status Cause() const;
+
+  ForkGuard fork_guard_;
+  Roster roster_;
+  Rendezvous rendezvous_;
+  Mailboxes mailboxes_;
+  Notifier arrivals_;
+  Notifier departures_;
+  bool may_spin_;
+  int global_size_;
+  std::unique_ptr<OtherProcesses> others_;
+  std::atomic<bool> aborted_ = false;
+  mutable std::mutex mutex_;
+  absl::Status cause_;  // Guarded by mutex_.
+  std::vector<Shard> gathered_rows_;
+  std::atomic<uint64_t> delegated_ = 0;
+};
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_COLLECTIVES_GROUP_H_

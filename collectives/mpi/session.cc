@@ -1,0 +1,167 @@
+#include "collectives/mpi/session.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "collectives/mpi/library.h"
+#include "collectives/mpi/pacer.h"
+#include "collectives/mpi/wire.h"
+#include "device_thread/fork_guard.h"
+#include "pardev/device_thread/status_macros.h"
+
+namespace pardev::internal::mpi {
+namespace {
+
+// How long the end waits for goodbyes, or for a process that is in doubt.
+constexpr absl::Duration kFarewell = absl::Seconds(5);
+
+void Retire(std::shared_ptr<Wire>& wire) {
+  if (!wire->Release()) Abandon(wire);
+  wire = nullptr;
+}
+
+void PauseUnlocked(Pacer& pacer, Session::Lock& lock) {
+  lock.unlock();
+  pacer.Pause();
+  lock.lock();
+}
+
+}  // namespace
+
+bool Session::IsInitialized() {
+  if (!IsLibraryLoaded()) return false;
+  const absl::StatusOr<const Library*> library = LoadLibrary();
+  int initialized = 0;
+  if (library.ok()) (*library)->initialized(&initialized);
+  return initialized != 0;
+}
+
+absl::StatusOr<Session*> Session::Get() {
+  static const auto* const session = new absl::StatusOr<Session*>(Start());
+  if (session->ok() && (**session)->forked()) {
+    return absl::FailedPreconditionError(
+        "MPI cannot be used in the child of a fork()");
+  }
+  return *session;
+}
+
+absl::Status Session::EndedError() {
+  return absl::FailedPreconditionError("MPI has been finalized");
+}
+
+absl::StatusOr<Session*> Session::Start() {
+  PARDEV_ASSIGN_OR_RETURN(const Library* const library, LoadLibrary());
+  int finalized = 0;
+  library->finalized(&finalized);
+  if (finalized != 0) return EndedError();
+  int initialized = 0;
+  library->initialized(&initialized);
+  std::unique_ptr<Session> session(
+      new Session(*library, /*owns_mpi=*/initialized == 0));
+  if (initialized == 0) {
+    int provided = 0;
+    PARDEV_RETURN_IF_ERROR(library->Check(
+        library->init_thread(nullptr, nullptr, kThreadSerialized, &provided),
+        "starting"));
+  }
+  // MPI_Finalize starts by deleting the attributes of MPI_COMM_SELF.
+  const auto never_copy = [](Handle, int, void*, void*, void*, int* copied) {
+    return *copied = 0;
+  };
+  const auto on_finalize = [](Handle, int, void* self, void*) {
+    // Giving up would not stop it, and would strand the others at the barrier.
+    static_cast<Session*>(self)->End(absl::InfiniteDuration());
+    return 0;
+  };
+  int key = 0;
+  PARDEV_RETURN_IF_ERROR(library->Check(
+      library->comm_create_keyval(never_copy, on_finalize, &key, nullptr),
+      "starting"));
+  PARDEV_RETURN_IF_ERROR(library->Check(
+      library->comm_set_attr(library->self, key, session.get()), "starting"));
+  if (initialized == 0) on_exit(AtExit, session.get());
+  return session.release();
+}
+
+// MPI_Finalize waits for every process. Without it, the launcher ends the job.
+void Session::AtExit(int exit_status, void* session) {
+  auto& self = *static_cast<Session*>(session);
+  if (self.forked()) return;
+  {
+    const Lock lock = self.Acquire();
+    if (exit_status != 0) self.ended_ = true;
+    if (self.ended_) return;
+  }
+  if (self.End(kFarewell)) {
+    self.library_.finalize();
+    return;
+  }
+  // MPICH's launcher would kill the others, and might still report success.
+  std::fputs("pardev: a process is out of reach, so the job fails\n", stderr);
+  std::exit(1);  // glibc goes on with the remaining handlers.
+}
+
+void Session::Adopt(std::shared_ptr<Wire> wire) {
+  wires_.push_back(std::move(wire));
+}
+
+void Session::ReleaseClosedWires() {
+  for (std::shared_ptr<Wire>& wire : wires_) {
+    if (wire->closed() && wire->Drain()) Retire(wire);
+  }
+  std::erase(wires_, nullptr);
+}
+
+bool Session::InDoubt() const {
+  return in_doubt_ || std::ranges::any_of(wires_, &Wire::in_doubt);
+}
+
+// Waits as long as MPI_Finalize would, unless a process may be out of reach.
+bool Session::MeetAtExit(Lock& lock, absl::Duration patience) {
+  Handle request = 0;
+  if (library_.ibarrier(*exit_communicator_, &request) != 0) return false;
+  absl::Duration deadline = absl::InfiniteDuration();
+  for (Pacer pacer(/*may_spin=*/false);; PauseUnlocked(pacer, lock)) {
+    const absl::StatusOr<bool> met = library_.Test(request);
+    if (met.value_or(true)) return met.ok();
+    ReleaseClosedWires();
+    deadline = InDoubt() ? std::min(deadline, pacer.elapsed() + patience)
+                         : absl::InfiniteDuration();
+    if (pacer.elapsed() > deadline) return false;
+  }
+}
+
+void Session::AwaitGoodbyes(Lock& lock) {
+  Pacer pacer(/*may_spin=*/false);
+  for (ReleaseClosedWires(); !wires_.empty() && pacer.elapsed() < kFarewell;
+       ReleaseClosedWires()) {
+    PauseUnlocked(pacer, lock);
+  }
+}
+
+bool Session::End(absl::Duration patience) {
+  Lock lock = Acquire();
+  if (std::exchange(ended_, true)) return false;
+  for (const std::shared_ptr<Wire>& wire : wires_) wire->Close();
+  // Twice, since a process that has given up has still entered the first.
+  for (int meeting = 0; exit_communicator_ && meeting < 2; ++meeting) {
+    if (!MeetAtExit(lock, patience)) return false;
+  }
+  AwaitGoodbyes(lock);
+  const bool all_reachable = exit_communicator_ || !InDoubt();
+  for (std::shared_ptr<Wire>& wire : wires_) {
+    wire->Taint();  // A goodbye is still to come.
+    Retire(wire);
+  }
+  wires_.clear();
+  return all_reachable;
+}
+
+}  // namespace pardev::internal::mpi

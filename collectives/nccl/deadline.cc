@@ -1,0 +1,61 @@
+#include "collectives/nccl/deadline.h"
+
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+#include "collectives/call.h"
+#include "collectives/group.h"
+#include "device_thread/notifier.h"
+#include "gpu/waiting.h"
+
+namespace pardev::internal::nccl {
+
+Deadline Deadline::ForWork(std::shared_ptr<Group> group, absl::Duration timeout,
+                           const Call& call) {
+  // Nothing shows how far a kernel has got, so allow for a slow network.
+  constexpr double kBytesPerSecond = 100e6;
+  const double bytes = static_cast<double>(
+      call.kind == CallKind::kAllGather ? call.total_rows * call.row_bytes
+                                        : call.bytes);
+  return {std::move(group), timeout, CallKindName(call.kind),
+          cuda::kGrace + absl::Seconds(bytes / kBytesPerSecond)};
+}
+
+bool Deadline::IsAskedToStop() const {
+  if (group_ == nullptr || !group_->aborted()) return false;
+  const absl::Status cause = group_->status();
+  return absl::IsCancelled(cause) || absl::IsDeadlineExceeded(cause);
+}
+
+void Deadline::NoteProgress(uint64_t signs_of_life) {
+  if (std::exchange(signs_of_life_, signs_of_life) != signs_of_life) {
+    asked_to_stop_.reset();
+  }
+}
+
+absl::Status Deadline::Check(absl::string_view label) {
+  const Clock::time_point now = Clock::now();
+  if (!started_) started_ = now;
+  if (group_ != nullptr && group_->aborted()) {
+    if (!grace_) return group_->status();
+    if (IsAskedToStop()) {
+      if (!asked_to_stop_) asked_to_stop_ = now;
+      if (absl::FromChrono(now - *asked_to_stop_) > *grace_) {
+        return group_->status();
+      }
+    }
+  }
+  if (absl::FromChrono(now - *started_) <= timeout_) return absl::OkStatus();
+  return absl::DeadlineExceededError(absl::StrCat(
+      activity_, " on ", label, " timed out in NCCL after ",
+      absl::FormatDuration(timeout_),
+      "; NCCL cannot tell which rank is missing: find the one that is held up "
+      "or gone, or raise the timeout"));
+}
+
+}  // namespace pardev::internal::nccl

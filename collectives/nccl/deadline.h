@@ -1,0 +1,78 @@
+#ifndef PARDEV_COLLECTIVES_NCCL_DEADLINE_H_
+#define PARDEV_COLLECTIVES_NCCL_DEADLINE_H_
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
+#include "collectives/call.h"
+#include "collectives/group.h"
+#include "device_thread/notifier.h"
+
+namespace pardev::internal::nccl {
+
+// Says when one wait must end. Its time runs from the first Check.
+class Deadline {
+ public:
+  // For a wait for the peers, which ends as soon as `group`, if not null, is
+  // aborted. `activity` must be a literal.
+  static Deadline ForPeers(std::shared_ptr<Group> group, absl::Duration timeout,
+                           absl::string_view activity) {
+    return {std::move(group), timeout, activity, /*grace=*/std::nullopt};
+  }
+
+  // For a call that the ranks have agreed on. Stopping it costs its results and
+  // the communicator, so it outlives an abort of `group`. A cancellation or a
+  // timeout there leaves it a grace, which is longer for a larger call.
+  static Deadline ForWork(std::shared_ptr<Group> group, absl::Duration timeout,
+                          const Call& call);
+
+  // Whether the work has only its grace left.
+  bool IsAskedToStop() const;
+
+  // Starts the grace anew if `signs_of_life` has changed since the last call.
+  void NoteProgress(uint64_t signs_of_life);
+
+  // OK while the wait of the rank called `label` may go on.
+  absl::Status Check(absl::string_view label);
+
+ private:
+  Deadline(std::shared_ptr<Group> group, absl::Duration timeout,
+           absl::string_view activity, std::optional<absl::Duration> grace)
+      : group_(std::move(group)),
+        timeout_(timeout),
+        activity_(activity),
+        grace_(grace) {}
+
+  std::shared_ptr<Group> group_;
+  absl::Duration timeout_;
+  absl::string_view activity_;
+  std::optional<absl::Duration> grace_;
+  uint64_t signs_of_life_ = 0;
+  std::optional<Clock::time_point> started_;
+  std::optional<Clock::time_point> asked_to_stop_;
+};
+
+inline constexpr absl::Duration kPollInterval = absl::Milliseconds(1);
+
+// Blocks until `done()`: spins briefly, then takes ever longer naps.
+template <typename Done>
+void PollUntil(Done done) {
+  Backoff backoff(absl::InfiniteDuration(), /*may_spin=*/true);
+  absl::Duration nap = absl::Microseconds(10);
+  while (!done()) {
+    if (backoff.Spin()) continue;
+    absl::SleepFor(nap);
+    nap = std::min(2 * nap, kPollInterval);
+  }
+}
+
+}  // namespace pardev::internal::nccl
+
+#endif  // PARDEV_COLLECTIVES_NCCL_DEADLINE_H_

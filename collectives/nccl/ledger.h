@@ -1,0 +1,134 @@
+#ifndef PARDEV_COLLECTIVES_NCCL_LEDGER_H_
+#define PARDEV_COLLECTIVES_NCCL_LEDGER_H_
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "collectives/group.h"
+#include "collectives/nccl/deadline.h"
+#include "device_thread/notifier.h"
+#include "gpu/stream.h"
+
+namespace pardev::internal::nccl {
+
+// The unfinished work of those ranks of one NCCL communicator that are in this
+// process, and whether it has failed. Thread-safe; never calls NCCL.
+//
+// An aborted NCCL kernel ends as if it had succeeded, and may feed garbage to
+// its peers. So every stream with unfinished work is told before failed()
+// turns true, and no rank aborts before that. Other processes cannot be told in
+// time, so recent work is remembered, to be declared garbage afterwards.
+class Ledger final : public cuda::StreamMonitor,
+                     public std::enable_shared_from_this<Ledger> {
+ public:
+  // Orders the calls of all ranks, in any process. Each collective has a step
+  // of its own, and the transfers between two collectives share one.
+  using Step = uint64_t;
+  static constexpr Step kNoStep = ~Step{0};
+
+  enum class Kind : uint8_t { kCollective, kTransfer };
+
+  // One label per account, which is a rank of this process.
+  explicit Ledger(std::vector<std::string> labels);
+
+  const std::string& label(int account) const { return labels_[account]; }
+
+  // Where an account's thread sleeps. Fail notifies it.
+  Notifier& notifier(int account) { return accounts_[account].notifier; }
+
+  // Makes `group` the one that Fail aborts. False if it is too late.
+  bool Serve(std::shared_ptr<Group> group);
+
+  // All NCCL work is enqueued between these two, by one thread at a time for
+  // each account. It counts as written at `position`. The deadline's time runs
+  // once the account's earlier work has ended. Close returns the work's end.
+  absl::Status Open(int account, cuda::Stream& stream,
+                    cuda::Stream::Position position, const Deadline& deadline,
+                    Kind kind = Kind::kCollective);
+  absl::StatusOr<cuda::Mark> Close(int account, cuda::Stream& stream);
+
+  // Says where the open work starts, unless an earlier call has.
+  void NoteStart(int account, cuda::Mark start);
+
+  // Forgets the work that has ended, and fails if the oldest left is overdue.
+  // Work that is asked to stop spends its grace only while no rank is getting
+  // anywhere: none ends a call, or is still busy with what precedes one.
+  void Review(int account);
+
+  bool IsBusy(int account) const { return accounts_[account].busy.load(); }
+
+  // Returns the first error that it was given. Does not wait for NCCL.
+  absl::Status Fail(const absl::Status& error);
+  bool failed() const { return failed_.load(); }
+  absl::Status status() const;
+
+  // The first step with work that has not ended, or had not when this failed.
+  Step FirstUnfinished();
+
+  // Fails, and takes the work from `step` on for garbage even if it has ended.
+  void FailFrom(Step step, const absl::Status& error);
+
+  // Puts the work so far out of FailFrom's reach: it has ended in all
+  // processes.
+  void Confirm();
+
+  // The accounts' threads watch the work, whether or not anyone waits for it.
+  absl::Status Poll() override { return absl::OkStatus(); }
+  void OnTimeout(const absl::Status& error) override;
+  bool IsSettled() override;
+
+ private:
+  struct Work {
+    std::shared_ptr<cuda::Stream> stream;
+    cuda::Stream::Position since;
+    Step step;
+    Deadline deadline;
+    cuda::Mark start = nullptr;
+    cuda::Mark end = nullptr;  // Null until Close.
+  };
+
+  // Where a step begins on a stream.
+  struct Trace {
+    std::weak_ptr<cuda::Stream> stream;
+    cuda::Stream::Position since;
+    Step step;
+  };
+
+  struct alignas(kCacheAlignment) Account {
+    // These need the mutex.
+    absl::Status DropEnded();
+    void Remember(const Work& newest);
+
+    // Fail needs it, so it is never held during a call that could block.
+    std::mutex mutex;
+    std::deque<Work> work;  // Oldest first.
+    uint64_t ended = 0;     // Since the last review.
+    Step step = 0;          // Of the newest work. Odd for transfers.
+    Step aborted_from = kNoStep;
+    std::deque<Trace> unconfirmed;  // Oldest first.
+    std::weak_ptr<cuda::Stream> monitored;
+    std::atomic<bool> busy = false;
+    Notifier notifier;
+  };
+
+  const std::vector<std::string> labels_;
+  std::vector<Account> accounts_;
+  std::atomic<bool> failing_ = false;  // No more work is accepted.
+  std::atomic<bool> failed_ = false;
+  std::atomic<uint64_t> signs_of_life_ = 0;
+
+  mutable std::mutex mutex_;  // Taken before an account's.
+  absl::Status cause_;
+  std::shared_ptr<Group> group_;
+};
+
+}  // namespace pardev::internal::nccl
+
+#endif  // PARDEV_COLLECTIVES_NCCL_LEDGER_H_

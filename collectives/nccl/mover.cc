@@ -1,0 +1,236 @@
+#include "collectives/nccl/mover.h"
+
+#include <algorithm>
+#include <cstddef>
+
+#include "absl/status/status.h"
+#include "collectives/backend.h"
+#include "collectives/byte_range.h"
+#include "collectives/call.h"
+#include "collectives/cuda/reduce.h"
+#include "collectives/nccl/deadline.h"
+#include "collectives/nccl/divide.h"
+#include "collectives/nccl/link.h"
+#include "collectives/nccl/nccl_team.h"
+#include "collectives/nccl/operation.h"
+#include "gpu/buffer.h"
+#include "gpu/stream.h"
+#include "gpu/transfer.h"
+#include "pardev/collectives/dtype.h"
+#include "pardev/collectives/reduction.h"
+#include "pardev/collectives/tensor_spec.h"
+#include "pardev/device_thread/status_macros.h"
+
+namespace pardev::internal::nccl {
+namespace {
+
+// Shares and slots start on multiples of this, to keep their alignment.
+constexpr size_t kLineBytes = 256;
+
+// A larger reduction goes through the scratch in pieces.
+constexpr size_t kMaxScratchBytes = 32 << 20;
+
+constexpr size_t Lines(size_t bytes) {
+  return (bytes + kLineBytes - 1) / kLineBytes;
+}
+
+}  // namespace
+
+Mover::Mover(int rank, int size, NcclArithmetic arithmetic)
+    : rank_(rank),
+      size_(size),
+      arithmetic_(arithmetic),
+      ranges_(size),
+      inputs_(size) {
+  operations_.reserve(2 * size);
+}
+
+// The bytes of a reduction that `rank` computes. Rank 0's are the most.
+ByteRange Mover::ShareOf(const Call& call, int rank) const {
+  if (call.kind == CallKind::kReduceScatter) {
+    const Shard rows = ShardOf(call.rows(), rank, size_);
+    return {rows.begin * call.row_bytes, rows.size * call.row_bytes};
+  }
+  return SplitOnLines(call.bytes, kLineBytes, rank, size_);
+}
+
+absl::Status Mover::Prepare(const Call& call, cuda::Stream& stream) {
+  stream_ = &stream;
+  size_t scratch_bytes = 0;
+  algorithm_ = "nccl_native";
+  if (Reduces(call.kind)) {
+    native_ =
+        FindNativeReduction(call.dtype, call.reduction, arithmetic_, size_);
+    if (!native_) {
+      algorithm_ = "nccl_rank_order";
+      slot_bytes_ = kLineBytes * std::min(Lines(ShareOf(call, 0).size),
+                                          Lines(kMaxScratchBytes / size_));
+      scratch_bytes = slot_bytes_ * size_;
+    }
+  } else if (call.kind == CallKind::kAllToAll && call.input == call.output) {
+    scratch_bytes = call.bytes;  // NCCL cannot exchange in place.
+  }
+  if (scratch_bytes != 0) {
+    PARDEV_ASSIGN_OR_RETURN(scratch_,
+                            cuda::Buffer::Allocate(stream, scratch_bytes));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Mover::Move(const Call& call, const Meeting& meeting, Link& link,
+                         const Deadline& deadline) {
+  link_ = &link;
+  deadline_ = &deadline;
+  absl::Status status = Dispatch(call, meeting);
+  scratch_ = {};
+  return status;
+}
+
+absl::Status Mover::Dispatch(const Call& call, const Meeting& meeting) {
+  if (Reduces(call.kind)) {
+    if (native_) return ReduceNatively(call, *native_);
+    const size_t longest = ShareOf(call, 0).size;
+    for (size_t offset = 0; offset < longest; offset += slot_bytes_) {
+      PARDEV_RETURN_IF_ERROR(ReducePiece(call, offset));
+    }
+    return absl::OkStatus();
+  }
+  if (call.kind == CallKind::kAllToAll) return AllToAll(call);
+  if (call.kind == CallKind::kBroadcast) {
+    Add({call.kind, rank_ == call.peer ? call.input : call.output, call.output,
+         call.bytes, call.peer});
+    return Flush();
+  }
+  for (int rank = 0; rank < size_; ++rank) {
+    const Shard rows = meeting.RowsOf(rank);
+    ranges_[rank] = {rows.begin * call.row_bytes, rows.size * call.row_bytes};
+  }
+  return Gather(call.input, call.output);
+}
+
+absl::Status Mover::ReduceNatively(const Call& call,
+                                   const NativeReduction& native) {
+  const size_t element = ElementSize(call.dtype);
+  const bool scatters = call.kind == CallKind::kReduceScatter;
+  const size_t count =
+      (scatters ? ShareOf(call, rank_).size : call.bytes) / element;
+  if (scatters && call.rows() % size_ != 0) {
+    for (int root = 0; root < size_; ++root) {
+      const ByteRange share = ShareOf(call, root);
+      Add({CallKind::kReduce, call.input + share.begin,
+           root == rank_ ? call.output : nullptr, share.size / element, root,
+           native.type, native.reduction});
+    }
+  } else {
+    Add({call.kind, call.input, call.output, count, call.peer, native.type,
+         native.reduction});
+  }
+  PARDEV_RETURN_IF_ERROR(Flush());
+  if (!native.then_divide || call.output == nullptr) return absl::OkStatus();
+  return EnqueueDivide(*stream_, call.dtype, call.output, count, size_);
+}
+
+// Each rank collects everyone's values for a piece of its share, reduces them,
+// and hands the result on. No byte of an input is overwritten before it is
+// read.
+absl::Status Mover::ReducePiece(const Call& call, size_t offset) {
+  for (int rank = 0; rank < size_; ++rank) {
+    const ByteRange share = ShareOf(call, rank);
+    const size_t skipped = std::min(offset, share.size);
+    ranges_[rank] = {share.begin + skipped,
+                     std::min(slot_bytes_, share.size - skipped)};
+  }
+  const ByteRange mine = ranges_[rank_];
+  for (int peer = 0; peer < size_; ++peer) {
+    inputs_[peer] = peer == rank_ ? call.input + mine.begin : Slot(peer);
+    if (peer == rank_) continue;
+    Add(Send(call.input + ranges_[peer].begin, ranges_[peer].size, peer));
+    Add(Receive(Slot(peer), mine.size, peer));
+  }
+  PARDEV_RETURN_IF_ERROR(Flush());
+
+  std::byte* result = Slot(rank_);
+  if (mine.size != 0) {
+    if (call.output != nullptr) {
+      result = call.output +
+               (call.kind == CallKind::kReduceScatter ? offset : mine.begin);
+    }
+    PARDEV_RETURN_IF_ERROR(
+        cuda::EnqueueReduce(*stream_, {call.dtype,
+                                       call.reduction,
+                                       inputs_,
+                                       {&result, 1},
+                                       mine.size / ElementSize(call.dtype)}));
+  }
+
+  if (call.kind == CallKind::kAllReduce) return Gather(result, call.output);
+  if (call.kind == CallKind::kReduce && rank_ != call.peer) {
+    Add(Send(result, mine.size, call.peer));
+  } else if (call.kind == CallKind::kReduce) {
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer == rank_) continue;
+      Add(Receive(call.output + ranges_[peer].begin, ranges_[peer].size, peer));
+    }
+  }
+  return Flush();
+}
+
+absl::Status Mover::AllToAll(const Call& call) {
+  const size_t block = call.bytes / size_;
+  const std::byte* input = call.input;
+  if (call.input == call.output) {
+    input = Slot(0);
+    PARDEV_RETURN_IF_ERROR(
+        cuda::Copy(*stream_, Slot(0), call.input, call.bytes));
+  } else {
+    PARDEV_RETURN_IF_ERROR(cuda::Copy(*stream_, call.output + (rank_ * block),
+                                      input + (rank_ * block), block));
+  }
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer == rank_) continue;
+    Add(Send(input + (peer * block), block, peer));
+    Add(Receive(call.output + (peer * block), block, peer));
+  }
+  return Flush();
+}
+
+absl::Status Mover::Gather(const std::byte* part, std::byte* output) {
+  const ByteRange first = ranges_[0];
+  bool regular = true;
+  for (int rank = 1; rank < size_; ++rank) {
+    regular = regular && ranges_[rank].size == first.size &&
+              ranges_[rank].begin == first.begin + (rank * first.size);
+  }
+  if (regular) {
+    Add({CallKind::kAllGather, part, output + first.begin, first.size});
+    return Flush();
+  }
+  const ByteRange mine = ranges_[rank_];
+  if (mine.size != 0 && part != output + mine.begin) {
+    PARDEV_RETURN_IF_ERROR(
+        cuda::Copy(*stream_, output + mine.begin, part, mine.size));
+  }
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer == rank_) continue;
+    Add(Send(part, mine.size, peer));
+    Add(Receive(output + ranges_[peer].begin, ranges_[peer].size, peer));
+  }
+  return Flush();
+}
+
+std::byte* Mover::Slot(int rank) const {
+  return static_cast<std::byte*>(scratch_.get()) + (rank * slot_bytes_);
+}
+
+// Both ends of an empty operation leave it out.
+void Mover::Add(const Operation& operation) {
+  if (operation.count != 0) operations_.push_back(operation);
+}
+
+absl::Status Mover::Flush() {
+  absl::Status status = link_->Enqueue(operations_, *stream_, *deadline_);
+  operations_.clear();
+  return status;
+}
+
+}  // namespace pardev::internal::nccl

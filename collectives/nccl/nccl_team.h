@@ -1,0 +1,94 @@
+// How a parallel device gets teams whose data NCCL moves.
+
+#ifndef PARDEV_COLLECTIVES_NCCL_NCCL_TEAM_H_
+#define PARDEV_COLLECTIVES_NCCL_NCCL_TEAM_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "collectives/team.h"
+#include "pardev/collectives/nccl_communicator.h"
+
+namespace pardev::internal {
+namespace mpi {
+class Job;
+}  // namespace mpi
+
+// Which reductions are left to NCCL. For the rest it moves the bytes, and our
+// kernel combines them in rank order.
+enum class NcclArithmetic : uint8_t {
+  kWithinRules,  // Those that meet the rules in reduction.h.
+  kRankOrder,    // Only those whose result no order can change.
+  kNative,       // All that NCCL has.
+};
+
+// Loads NCCL on first use. OK, or one line that says why it cannot be used.
+absl::Status CheckNcclLoads();
+
+// Makes one team after another for the same GPUs. One thread at a time.
+//
+// It asks nothing of the replicas' threads: each NCCL communicator has a thread
+// of its own, which connects it at the first call that moves data, watches its
+// work, aborts it and destroys it. A call enqueues on the calling thread's
+// stream. If that work fails later, the stream gets a sticky error and the
+// team's group is aborted.
+//
+// Any thread may destroy the maker and its teams, in any order. The last to go
+// blocks until enqueued work has ended and NCCL has shut down, under deadlines.
+class NcclTeamMaker {
+ public:
+  virtual ~NcclTeamMaker() = default;
+
+  // One name per GPU. The previous team must be out of use. Its communicators
+  // are kept unless NCCL itself had to be aborted.
+  virtual Team MakeTeam(std::vector<std::string> names,
+                        absl::Duration timeout) = 0;
+
+  // The rest is for GPUs that are part of a job.
+
+  // MakeTeam, with the communicators of the last Connect. If those have failed,
+  // so has the team.
+  virtual Team MakeTeamIn(const std::shared_ptr<mpi::Job>& job,
+                          absl::Duration timeout) = 0;
+
+  // What tells each GPU from the others on its host.
+  virtual absl::StatusOr<std::vector<std::string>> BusIds() const = 0;
+
+  // The id of the communicators, if they can still be used.
+  virtual std::optional<NcclId> UsableId() const = 0;
+
+  // The first call that has not ended here, or had not when NCCL was aborted,
+  // as a number that all processes share. The largest if there is none.
+  virtual uint64_t FirstUnfinished() = 0;
+
+  // Says that the calls so far have ended in all processes.
+  virtual void Confirm() = 0;
+
+  // Aborts the communicators. Another process's abort may have fed garbage to
+  // the calls from `first_unfinished` on, so those fail even if they have
+  // ended.
+  virtual void Abort(uint64_t first_unfinished) = 0;
+
+  // Starts to make new communicators for later teams, after an Abort. Does not
+  // block, and a failure shows in those teams.
+  virtual void Connect(const NcclId& id, const mpi::Job& job,
+                       absl::Duration timeout) = 0;
+
+  // Blocks until the work enqueued so far has ended, or `group` is aborted.
+  virtual absl::Status AwaitWork(const Group& group) = 0;
+};
+
+// Rank i is on the CUDA device gpus[i]. Fails as CheckNcclLoads does, and with
+// INVALID_ARGUMENT for a repeated GPU.
+absl::StatusOr<std::unique_ptr<NcclTeamMaker>> CreateNcclTeamMaker(
+    std::vector<int> gpus, NcclArithmetic arithmetic);
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_COLLECTIVES_NCCL_NCCL_TEAM_H_

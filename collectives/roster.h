@@ -1,0 +1,69 @@
+#ifndef PARDEV_COLLECTIVES_ROSTER_H_
+#define PARDEV_COLLECTIVES_ROSTER_H_
+
+#include <atomic>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "collectives/call.h"
+#include "device_thread/notifier.h"
+
+namespace pardev::internal {
+
+// "rank 1 (CPU:1)", or "rank 1" if `name` is empty.
+std::string RankLabel(int rank, const std::string& name);
+
+// Who is in a group, and where each rank was last seen. Thread-safe, except
+// that only a rank itself calls Enter.
+class Roster {
+ public:
+  // Errors add `first_rank` to each rank.
+  explicit Roster(std::vector<std::string> names, int first_rank = 0);
+
+  int size() const { return static_cast<int>(names_.size()); }
+  int first_rank() const { return first_rank_; }
+  const std::string& name(int rank) const { return names_[rank]; }
+  std::string Label(int rank) const {
+    return RankLabel(first_rank_ + rank, names_[rank]);
+  }
+
+  // The labels of the ranks that `selected` accepts.
+  std::string Labels(absl::FunctionRef<bool(int rank)> selected) const;
+
+  void Enter(int rank, CallKind kind) {
+    std::atomic<uint64_t>& last_call = members_[rank].last_call;
+    const uint64_t calls = (last_call.load(std::memory_order_relaxed) >> 8) + 1;
+    last_call.store(calls << 8 | static_cast<uint8_t>(kind),
+                    std::memory_order_relaxed);
+  }
+
+  // How many calls all ranks together have entered.
+  uint64_t CallsEntered() const;
+
+  // "rank 0 last entered barrier (its call 3), rank 1 has entered no call".
+  std::string LastCalls() const;
+
+  // A group serves one round of work after another, such as one execution after
+  // another. A rank that leaves a round makes no more calls in it.
+  void Leave(int rank, uint64_t round) { members_[rank].left.store(round); }
+  bool HasLeft(int rank, uint64_t round) const {
+    return members_[rank].left.load() >= round;
+  }
+
+ private:
+  struct Member {
+    // How many calls it has entered << 8 | the last one's kind.
+    alignas(kCacheAlignment) std::atomic<uint64_t> last_call = 0;
+    alignas(kCacheAlignment) std::atomic<uint64_t> left = 0;
+  };
+
+  std::vector<std::string> names_;
+  std::vector<Member> members_;
+  int first_rank_;
+};
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_COLLECTIVES_ROSTER_H_

@@ -1,0 +1,234 @@
+#include "collectives/shared_memory/shared_memory_backend.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+
+#include "absl/container/fixed_array.h"
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+#include "collectives/backend.h"
+#include "collectives/byte_range.h"
+#include "collectives/call.h"
+#include "collectives/rendezvous.h"
+#include "collectives/shared_memory/reduce_kernel.h"
+#include "device_thread/notifier.h"
+#include "device_thread/prefetch.h"
+#include "pardev/collectives/dtype.h"
+#include "pardev/collectives/tensor_spec.h"
+
+namespace pardev::internal {
+namespace {
+
+// With data in the notes, every rank reads every input. Past this many bytes in
+// all, that costs more than a second wait.
+constexpr size_t kMaxBytesInAllNotes = 16 << 10;
+
+// Outputs this large in all would only push each other out of the cache.
+constexpr size_t kBypassCacheBytes = 32 << 20;
+
+constexpr size_t kSwapBlockBytes = 8 << 10;
+
+// The note of a large call.
+struct Buffers {
+  const std::byte* input;
+  std::byte* output;
+};
+
+Buffers BuffersOf(const Meeting& meeting, int rank) {
+  Buffers buffers{};
+  std::memcpy(&buffers, meeting.NoteOf(rank), sizeof(buffers));
+  return buffers;
+}
+
+void Copy(std::byte* to, const std::byte* from, size_t bytes) {
+  if (bytes != 0 && to != from) std::memcpy(to, from, bytes);
+}
+
+// Splits on cache lines, so that no two ranks write to one.
+ByteRange ShareOf(size_t bytes, int index, int parts) {
+  return SplitOnLines(bytes, kCacheAlignment, index, parts);
+}
+
+class alignas(kCacheAlignment) SharedMemoryBackend final : public Backend {
+ public:
+  explicit SharedMemoryBackend(int size)
+      : max_note_bytes_(
+            std::min(Rendezvous::kNoteBytes, kMaxBytesInAllNotes / size)),
+        inputs_(size),
+        outputs_(size) {}
+
+  absl::string_view name() const override { return "shared_memory"; }
+
+  absl::Status Prepare(const Call& call, std::byte* note) override {
+    if (!FitsNote(call)) {
+      const Buffers buffers = {call.input, call.output};
+      std::memcpy(note, &buffers, sizeof(buffers));
+    } else if (call.input != nullptr) {
+      std::memcpy(note, call.input, call.bytes);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Move(const Call& call, Meeting& meeting) override {
+    if (FitsNote(call)) {
+      set_algorithm("one_shot");
+      Pull(call, meeting, /*from_notes=*/true);
+      return absl::OkStatus();
+    }
+    if (call.kind == CallKind::kAllReduce || call.kind == CallKind::kReduce) {
+      set_algorithm("slices");
+      ReduceShare(call, meeting);
+    } else if (call.kind == CallKind::kBroadcast) {
+      set_algorithm("slices");
+      BroadcastShare(call, meeting);
+    } else if (call.kind == CallKind::kAllToAll) {
+      set_algorithm("swap");
+      SwapBlocks(call, meeting);
+    } else {
+      set_algorithm("pull");
+      Pull(call, meeting, /*from_notes=*/false);
+    }
+    meeting.Adjourn();
+    return absl::OkStatus();
+  }
+
+  absl::Status Receive(const Call& send, const Call& receive) override {
+    set_algorithm("pull");
+    Copy(receive.output, send.input, receive.bytes);
+    return absl::OkStatus();
+  }
+
+ private:
+  // The same on all ranks that agree on the call.
+  bool FitsNote(const Call& call) const {
+    switch (call.kind) {
+      case CallKind::kBarrier:
+      case CallKind::kAllGatherRows:
+        return true;
+      case CallKind::kAllGather:
+        return call.total_rows * call.row_bytes <= max_note_bytes_;
+      default:
+        return call.bytes <= max_note_bytes_;
+    }
+  }
+
+  // Computes this rank's own output from everyone's input.
+  void Pull(const Call& call, const Meeting& meeting, bool from_notes) {
+    if (call.output == nullptr) return;
+    const int size = meeting.size();
+    for (int rank = 0; rank < size; ++rank) {
+      if (rank == meeting.rank()) {
+        inputs_[rank] = call.input;
+      } else if (from_notes) {
+        inputs_[rank] = meeting.NoteOf(rank);
+        if (Reduces(call.kind)) PrefetchForRead(inputs_[rank], call.bytes);
+      } else {
+        inputs_[rank] = BuffersOf(meeting, rank).input;
+      }
+    }
+    if (Reduces(call.kind)) {
+      ByteRange range = {0, call.bytes};
+      if (call.kind == CallKind::kReduceScatter) {
+        const Shard rows = ShardOf(call.rows(), meeting.rank(), size);
+        range = {rows.begin * call.row_bytes, rows.size * call.row_bytes};
+      }
+      Reduce(call, range, {&call.output, 1});
+    } else if (call.kind == CallKind::kBroadcast) {
+      Copy(call.output, inputs_[call.peer], call.bytes);
+    } else if (call.kind == CallKind::kAllGather) {
+      for (int rank = 0; rank < size; ++rank) {
+        const Signature part = meeting.SignatureOf(rank);
+        Copy(call.output + (part.first_row * call.row_bytes), inputs_[rank],
+             part.rows() * call.row_bytes);
+      }
+    } else {
+      const size_t block = call.bytes / size;
+      for (int rank = 0; rank < size; ++rank) {
+        Copy(call.output + (rank * block),
+             inputs_[rank] + (meeting.rank() * block), block);
+      }
+    }
+  }
+
+  // Reduces `range` of inputs_ into `outputs`.
+  void Reduce(const Call& call, ByteRange range,
+              absl::Span<std::byte* const> outputs) {
+    for (const std::byte*& input : inputs_) input += range.begin;
+    ReduceElements(
+        {.dtype = call.dtype,
+         .reduction = call.reduction,
+         .inputs = inputs_,
+         .outputs = outputs,
+         .count = range.size / ElementSize(call.dtype),
+         .bypass_cache = call.input != call.output &&
+                         call.bytes * outputs.size() >= kBypassCacheBytes});
+  }
+
+  // Reduces this rank's share of the elements, for every rank with an output.
+  void ReduceShare(const Call& call, const Meeting& meeting) {
+    const ByteRange share = ShareOf(call.bytes, meeting.rank(), meeting.size());
+    if (share.size == 0) return;
+    size_t outputs = 0;
+    for (int rank = 0; rank < meeting.size(); ++rank) {
+      const Buffers buffers = rank == meeting.rank()
+                                  ? Buffers{call.input, call.output}
+                                  : BuffersOf(meeting, rank);
+      inputs_[rank] = buffers.input;
+      if (buffers.output != nullptr) {
+        outputs_[outputs++] = buffers.output + share.begin;
+      }
+    }
+    Reduce(call, share, {outputs_.data(), outputs});
+  }
+
+  static void BroadcastShare(const Call& call, const Meeting& meeting) {
+    const ByteRange share = ShareOf(call.bytes, meeting.rank(), meeting.size());
+    const std::byte* source = BuffersOf(meeting, call.peer).input + share.begin;
+    for (int rank = 0; rank < meeting.size(); ++rank) {
+      Copy(BuffersOf(meeting, rank).output + share.begin, source, share.size);
+    }
+  }
+
+  // Each of two ranks exchanges half of the two blocks between them, in both
+  // directions, which is safe whether or not either works in place.
+  static void SwapBlocks(const Call& call, const Meeting& meeting) {
+    const int rank = meeting.rank();
+    const size_t block = call.bytes / meeting.size();
+    Copy(call.output + (rank * block), call.input + (rank * block), block);
+    std::byte held[kSwapBlockBytes];
+    for (int peer = 0; peer < meeting.size(); ++peer) {
+      if (peer == rank) continue;
+      const Buffers theirs = BuffersOf(meeting, peer);
+      const ByteRange half = ShareOf(block, rank < peer ? 0 : 1, 2);
+      for (size_t done = 0; done < half.size; done += kSwapBlockBytes) {
+        const size_t bytes = std::min(kSwapBlockBytes, half.size - done);
+        const size_t here = (peer * block) + half.begin + done;
+        const size_t there = (rank * block) + half.begin + done;
+        const std::byte* outgoing = call.input + here;
+        if (call.input == call.output) {
+          std::memcpy(held, outgoing, bytes);
+          outgoing = held;
+        }
+        Copy(call.output + here, theirs.input + there, bytes);
+        Copy(theirs.output + there, outgoing, bytes);
+      }
+    }
+  }
+
+  size_t max_note_bytes_;
+  // Scratch, so that nothing is allocated once peers depend on this rank.
+  absl::FixedArray<const std::byte*, 8> inputs_;
+  absl::FixedArray<std::byte*, 8> outputs_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> CreateSharedMemoryBackend(int size) {
+  return std::make_unique<SharedMemoryBackend>(size);
+}
+
+}  // namespace pardev::internal

@@ -1,0 +1,95 @@
+#include "collectives/team.h"
+
+#include <cstdint>
+#include <iterator>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "collectives/backend.h"
+#include "collectives/cuda/cuda_team.h"
+#include "collectives/endpoint.h"
+#include "collectives/group.h"
+#include "collectives/shared_memory/shared_memory_backend.h"
+#include "pardev/collectives/communicator.h"
+#include "pardev/device_thread/status_macros.h"
+
+namespace pardev {
+namespace internal {
+
+Team AssembleTeam(
+    std::shared_ptr<Group> group, absl::Duration timeout,
+    absl::FunctionRef<std::unique_ptr<Backend>(int rank)> make_backend) {
+  Team team = {.group = std::move(group)};
+  for (int rank = 0; rank < team.group->size(); ++rank) {
+    auto endpoint = std::make_unique<Endpoint>(team.group, rank,
+                                               make_backend(rank), timeout);
+    team.endpoints.push_back(endpoint.get());
+    team.communicators.push_back(
+        std::make_unique<Communicator>(std::move(endpoint)));
+  }
+  return team;
+}
+
+Team CreateSharedMemoryTeam(std::vector<std::string> names,
+                            absl::Duration timeout) {
+  const auto size = static_cast<int>(names.size());
+  return AssembleTeam(std::make_shared<Group>(std::move(names)), timeout,
+                      [size](int) { return CreateSharedMemoryBackend(size); });
+}
+
+absl::Status CheckGroupSize(int64_t size) {
+  if (size >= 1 && size <= kMaxDevices) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "asked for ", size, " devices; the limit is 1 to ", kMaxDevices));
+}
+
+absl::Status CheckTimeout(absl::Duration timeout) {
+  if (timeout > absl::ZeroDuration()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("the timeout is ", absl::FormatDuration(timeout),
+                   "; it must be positive, or infinite for none"));
+}
+
+absl::StatusOr<std::vector<std::string>> NamesOf(
+    int64_t size, const CommunicatorOptions& options) {
+  PARDEV_RETURN_IF_ERROR(CheckGroupSize(size));
+  PARDEV_RETURN_IF_ERROR(CheckTimeout(options.timeout));
+  std::vector<std::string> names = options.names;
+  if (!names.empty() && std::cmp_not_equal(names.size(), size)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("got ", names.size(), " names for ", size, " ranks"));
+  }
+  names.resize(size);
+  return names;
+}
+
+}  // namespace internal
+
+absl::StatusOr<std::vector<std::unique_ptr<Communicator>>>
+CreateSharedMemoryCommunicators(int size, const CommunicatorOptions& options) {
+  PARDEV_ASSIGN_OR_RETURN(std::vector<std::string> names,
+                          internal::NamesOf(size, options));
+  return internal::CreateSharedMemoryTeam(std::move(names), options.timeout)
+      .communicators;
+}
+
+absl::StatusOr<std::vector<std::unique_ptr<Communicator>>>
+CreateCudaCommunicators(absl::Span<const int> gpus,
+                        const CommunicatorOptions& options) {
+  PARDEV_ASSIGN_OR_RETURN(const std::vector<std::string> names,
+                          internal::NamesOf(std::ssize(gpus), options));
+  PARDEV_RETURN_IF_ERROR(internal::ConnectGpus(gpus));
+  return internal::CreateCudaTeam(gpus, names, options.timeout,
+                                  internal::Completion::kFinished)
+      .communicators;
+}
+
+}  // namespace pardev

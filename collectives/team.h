@@ -1,0 +1,48 @@
+#ifndef PARDEV_COLLECTIVES_TEAM_H_
+#define PARDEV_COLLECTIVES_TEAM_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "collectives/backend.h"
+#include "collectives/endpoint.h"
+#include "collectives/group.h"
+#include "pardev/collectives/communicator.h"
+
+namespace pardev::internal {
+
+// A group with the communicator of each of its ranks.
+struct Team {
+  std::shared_ptr<Group> group;
+  std::vector<std::unique_ptr<Communicator>> communicators;
+  std::vector<Endpoint*> endpoints;  // Owned by the communicators.
+};
+
+// Gives each rank of `group` the back end that `make_backend` returns.
+Team AssembleTeam(
+    std::shared_ptr<Group> group, absl::Duration timeout,
+    absl::FunctionRef<std::unique_ptr<Backend>(int rank)> make_backend);
+
+// One rank per name.
+Team CreateSharedMemoryTeam(std::vector<std::string> names,
+                            absl::Duration timeout);
+
+// INVALID_ARGUMENT unless `size` is from 1 to kMaxDevices.
+absl::Status CheckGroupSize(int64_t size);
+
+// INVALID_ARGUMENT unless `timeout` is positive.
+absl::Status CheckTimeout(absl::Duration timeout);
+
+// Checks `size` and the options, and returns one name per rank.
+absl::StatusOr<std::vector<std::string>> NamesOf(
+    int64_t size, const CommunicatorOptions& options);
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_COLLECTIVES_TEAM_H_

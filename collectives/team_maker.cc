@@ -1,0 +1,192 @@
+#include "collectives/team_maker.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "collectives/cuda/cuda_team.h"
+#include "collectives/group.h"
+#include "collectives/mpi/census.h"
+#include "collectives/mpi/join.h"
+#include "collectives/mpi/mpi_backend.h"
+#include "collectives/mpi/nccl_id.h"
+#include "collectives/nccl/nccl_team.h"
+#include "collectives/roster.h"
+#include "collectives/team.h"
+#include "device_thread/errors.h"
+#include "pardev/collectives/backend_kind.h"
+#include "pardev/device_thread/status_macros.h"
+
+namespace pardev::internal {
+namespace {
+
+absl::Status CheckAllHaveGpus(const TeamRequest& request) {
+  const auto other = std::ranges::find_if(
+      request.gpus, [](std::optional<int> gpu) { return !gpu.has_value(); });
+  if (other == request.gpus.end()) return absl::OkStatus();
+  const auto rank = static_cast<int>(other - request.gpus.begin());
+  return absl::InvalidArgumentError(
+      absl::StrCat(RankLabel(rank, request.names[rank]),
+                   " is not a GPU; leave the back end unset"));
+}
+
+absl::Status CannotUse(BackendKind backend, const absl::Status& reason) {
+  return WithContext(reason, absl::StrCat("cannot use the back end \"",
+                                          BackendName(backend), "\""));
+}
+
+NcclArithmetic ArithmeticOf(const TeamRequest& request) {
+  if (request.deterministic) return NcclArithmetic::kRankOrder;
+  return request.native_reductions ? NcclArithmetic::kNative
+                                   : NcclArithmetic::kWithinRules;
+}
+
+}  // namespace
+
+TeamMaker::TeamMaker(TeamRequest request) : request_(std::move(request)) {
+  for (const std::optional<int> gpu : request_.gpus) {
+    if (gpu) gpus_.push_back(*gpu);
+  }
+}
+
+absl::StatusOr<std::unique_ptr<TeamMaker>> TeamMaker::Create(
+    TeamRequest request) {
+  if (request.deterministic && request.native_reductions) {
+    return mpi::RefuseToJoin(
+        request.processes,
+        absl::InvalidArgumentError(
+            "native_reductions does not combine values in rank order, as "
+            "deterministic asks; set only one of them"),
+        request.timeout);
+  }
+  const std::optional<BackendKind> forced = request.backend;
+  std::unique_ptr<TeamMaker> maker(new TeamMaker(std::move(request)));
+  if (maker->request_.processes.size() > 1) {
+    PARDEV_RETURN_IF_ERROR(maker->JoinProcesses());
+  } else if (!forced) {
+    maker->AdoptTheBest();
+  } else if (const absl::Status status = maker->Adopt(*forced); !status.ok()) {
+    return CannotUse(*forced, status);
+  }
+  return maker;
+}
+
+absl::Status TeamMaker::Adopt(BackendKind backend) {
+  if (backend == BackendKind::kCuda) {
+    PARDEV_RETURN_IF_ERROR(CheckAllHaveGpus(request_));
+    PARDEV_RETURN_IF_ERROR(ConnectGpus(gpus_));
+  } else if (backend == BackendKind::kNccl) {
+    PARDEV_RETURN_IF_ERROR(CheckAllHaveGpus(request_));
+    PARDEV_ASSIGN_OR_RETURN(nccl_,
+                            CreateNcclTeamMaker(gpus_, ArithmeticOf(request_)));
+  } else if (backend == BackendKind::kMpi) {
+    return absl::InvalidArgumentError(
+        "it is for a device that spans processes; leave the back end unset");
+  } else if (backend != BackendKind::kSharedMemory) {
+    return absl::InvalidArgumentError("it is not a value of BackendKind");
+  }
+  backend_ = backend;
+  return absl::OkStatus();
+}
+
+// Shared memory, which serves any ranks, stays if neither of the others can.
+// NCCL refuses a repeated GPU, and one rank is not worth loading it for.
+void TeamMaker::AdoptTheBest() {
+  if (gpus_.size() < request_.gpus.size()) return;
+  BackendKind first = BackendKind::kNccl;
+  BackendKind second = BackendKind::kCuda;
+  const bool repeats =
+      std::set(gpus_.begin(), gpus_.end()).size() < gpus_.size();
+  if (request_.deterministic || repeats || gpus_.size() == 1) {
+    std::swap(first, second);
+  }
+  if (!Adopt(first).ok()) Adopt(second).IgnoreError();
+}
+
+absl::Status TeamMaker::JoinProcesses() {
+  mpi::Application application = {
+      .names = request_.names,
+      .backend = request_.backend,
+      .deterministic = request_.deterministic,
+      .native_reductions = request_.native_reductions};
+  const BackendKind wanted = request_.backend.value_or(BackendKind::kNccl);
+  absl::StatusOr<std::vector<std::string>> gpus = std::vector<std::string>();
+  if (wanted == BackendKind::kNccl) {
+    gpus = OfferGpus();
+  } else if (wanted != BackendKind::kMpi) {
+    gpus = absl::InvalidArgumentError(
+        "it cannot span processes; leave the back end unset");
+  }
+  if (gpus.ok()) {
+    application.gpus = *std::move(gpus);
+  } else if (request_.backend) {
+    application.refusal = CannotUse(wanted, gpus.status());
+  }
+  PARDEV_ASSIGN_OR_RETURN(
+      job_, mpi::Join(request_.processes, application, request_.timeout));
+  const absl::Status& nccl = job_->census().nccl_status();
+  if (!nccl.ok() && request_.backend == BackendKind::kNccl) {
+    return CannotUse(wanted, nccl);
+  }
+  backend_ = nccl.ok() ? BackendKind::kNccl : BackendKind::kMpi;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<std::string>> TeamMaker::OfferGpus() {
+  PARDEV_RETURN_IF_ERROR(Adopt(BackendKind::kNccl));
+  return nccl_->BusIds();
+}
+
+// A round that succeeded has left the communicators whole in every process.
+absl::StatusOr<bool> TeamMaker::BeginRound(absl::Duration timeout) {
+  if (backend_ != BackendKind::kNccl) return false;
+  if (!job_->follows_a_failure()) {
+    nccl_->Confirm();
+    return false;
+  }
+  PARDEV_RETURN_IF_ERROR(job_->Meet("the check of NCCL"));
+  const bool in_step = job_->calls_given_up() == calls_given_up_;
+  PARDEV_ASSIGN_OR_RETURN(
+      const bool is_usable,
+      mpi::AllHaveId(*job_, in_step ? nccl_->UsableId() : std::nullopt));
+  if (is_usable) return false;
+  PARDEV_ASSIGN_OR_RETURN(
+      const uint64_t first_unfinished,
+      mpi::FirstUnfinishedOfAll(*job_, nccl_->FirstUnfinished()));
+  nccl_->Abort(first_unfinished);
+  PARDEV_ASSIGN_OR_RETURN(const NcclId id, mpi::ShareNewId(*job_));
+  calls_given_up_ = job_->calls_given_up();
+  nccl_->Connect(id, *job_, timeout);
+  return true;
+}
+
+absl::Status TeamMaker::EndRound(const Team& team) {
+  if (backend_ != BackendKind::kNccl) return absl::OkStatus();
+  return nccl_->AwaitWork(*team.group);
+}
+
+Team TeamMaker::MakeTeam(absl::Duration timeout) {
+  switch (backend_) {
+    case BackendKind::kCuda:
+      return CreateCudaTeam(gpus_, request_.names, timeout,
+                            Completion::kEnqueued);
+    case BackendKind::kNccl:
+      return job_ != nullptr ? nccl_->MakeTeamIn(job_, timeout)
+                             : nccl_->MakeTeam(request_.names, timeout);
+    case BackendKind::kMpi:
+      return mpi::CreateMpiTeam(job_, request_.deterministic, timeout);
+    default:
+      return CreateSharedMemoryTeam(request_.names, timeout);
+  }
+}
+
+}  // namespace pardev::internal

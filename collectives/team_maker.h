@@ -1,0 +1,74 @@
+#ifndef PARDEV_COLLECTIVES_TEAM_MAKER_H_
+#define PARDEV_COLLECTIVES_TEAM_MAKER_H_
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "collectives/nccl/nccl_team.h"
+#include "collectives/team.h"
+#include "pardev/collectives/backend_kind.h"
+#include "pardev/collectives/process_group.h"
+
+namespace pardev::internal {
+
+struct TeamRequest {
+  // For each rank: its name, and its CUDA device if it has one.
+  std::vector<std::string> names;
+  std::vector<std::optional<int>> gpus;
+  // As in ParallelDeviceOptions.
+  std::optional<BackendKind> backend;
+  bool deterministic = false;
+  bool native_reductions = false;
+  ProcessGroup processes;
+  absl::Duration timeout;
+};
+
+// Chooses a back end once, and makes one team after another on it.
+class TeamMaker {
+ public:
+  // Fails if the request forces a back end that cannot serve its ranks. If it
+  // has several processes, blocks until all have joined.
+  static absl::StatusOr<std::unique_ptr<TeamMaker>> Create(TeamRequest request);
+
+  BackendKind backend() const { return backend_; }
+
+  // Null unless the teams span processes.
+  mpi::Job* job() const { return job_.get(); }
+
+  // For a job, once a round has begun: has NCCL, if it is the back end, connect
+  // in all processes or in none. True if the team must then be replaced.
+  // Blocks.
+  absl::StatusOr<bool> BeginRound(absl::Duration timeout);
+
+  // Before the round concludes. NCCL's work may turn to garbage if another
+  // process aborts, so this blocks until it has ended, or `team` has failed.
+  absl::Status EndRound(const Team& team);
+
+  // The previous team must be out of use. One thread at a time.
+  Team MakeTeam(absl::Duration timeout);
+
+ private:
+  explicit TeamMaker(TeamRequest request);
+
+  // Makes `backend` ready and chooses it, or says why it cannot serve.
+  absl::Status Adopt(BackendKind backend);
+  void AdoptTheBest();
+  absl::Status JoinProcesses();
+  absl::StatusOr<std::vector<std::string>> OfferGpus();
+
+  const TeamRequest request_;
+  std::vector<int> gpus_;  // Of the ranks that have one.
+  BackendKind backend_ = BackendKind::kSharedMemory;
+  std::shared_ptr<mpi::Job> job_;
+  std::unique_ptr<NcclTeamMaker> nccl_;
+  int calls_given_up_ = 0;  // The job's count when NCCL last connected.
+};
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_COLLECTIVES_TEAM_MAKER_H_

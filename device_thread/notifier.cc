@@ -1,0 +1,173 @@
+#include "device_thread/notifier.h"
+
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <chrono>
+#include <climits>
+#include <cstdint>
+#include <ctime>
+
+#include "absl/time/time.h"
+#include "pardev/device_thread/cpus.h"
+
+namespace pardev::internal {
+namespace {
+
+static_assert(std::endian::native == std::endian::little,
+              "the futex word must be the low half of Notifier's state");
+
+// Several times what a sleep and a wake-up cost, so that replicas which drift
+// apart within a training step do not pay for one.
+constexpr auto kSpinTime = std::chrono::microseconds(250);
+// The scheduler may have put the awaited thread on this very CPU.
+constexpr auto kYieldInterval = std::chrono::microseconds(25);
+constexpr auto kCrowdedTime = std::chrono::milliseconds(100);
+constexpr int kSpinsPerCheck = 64;
+
+// The two counts in the high half of Notifier's state.
+constexpr uint64_t kOneWorker = uint64_t{1} << 32;
+constexpr uint64_t kOneCaller = uint64_t{1} << 48;
+
+// A woken thread counts as awake from the moment that it is notified, since it
+// needs a CPU from then on.
+struct alignas(kCacheAlignment) Census {
+  std::atomic<int> awake_workers = 0;
+  std::atomic<int> sleeping_callers = 0;
+};
+Census census;
+
+thread_local bool is_worker = false;
+
+uint64_t ThisSleeper() { return is_worker ? kOneWorker : kOneCaller; }
+
+// Moves the `sleepers` of a Notifier's state into the census (+1) or out (-1).
+void CountAwake(uint64_t sleepers, int sign) {
+  const int workers = static_cast<int>(sleepers % kOneCaller / kOneWorker);
+  const int callers = static_cast<int>(sleepers / kOneCaller);
+  if (workers != 0) census.awake_workers += sign * workers;
+  if (callers != 0) census.sleeping_callers -= sign * callers;
+}
+
+bool RunnableThreadsFitCpus() {
+  const bool caller_awake = !is_worker || census.sleeping_callers.load(
+                                              std::memory_order_relaxed) <= 0;
+  const int runnable = census.awake_workers.load(std::memory_order_relaxed) +
+                       (caller_awake ? 1 : 0);
+  const int cpus = UsableCpuCount();
+  return cpus > 1 && runnable <= cpus;
+}
+
+void PauseCpu() {
+#if defined(__x86_64__) || defined(__i386__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// A yield to another program costs a whole time slice, whereas a sleeper runs
+// as soon as it is woken. So after such a yield, this returns false for a
+// while.
+bool YieldUnlessCrowded() {
+  thread_local Clock::time_point crowded_until;
+  const Clock::time_point start = Clock::now();
+  if (start < crowded_until) return false;
+  sched_yield();
+  const Clock::time_point end = Clock::now();
+  if (end - start > kSpinTime) crowded_until = end + kCrowdedTime;
+  return true;
+}
+
+}  // namespace
+
+void WorkerScope::Prepare() {
+  UsableCpuCount();
+  [[maybe_unused]] static const int registered =
+      pthread_atfork(nullptr, nullptr, [] {
+        census.awake_workers = is_worker ? 1 : 0;
+        census.sleeping_callers = 0;
+      });
+}
+
+WorkerScope::WorkerScope() {
+  is_worker = true;
+  ++census.awake_workers;
+}
+
+WorkerScope::~WorkerScope() {
+  --census.awake_workers;
+  is_worker = false;
+}
+
+bool Backoff::Spin() {
+  if (spins_ % kSpinsPerCheck == 0) {
+    if (!may_spin_ || !RunnableThreadsFitCpus()) return false;
+    if (spins_ > 0) {
+      const Clock::duration elapsed = Elapsed();
+      if (elapsed > kSpinTime || absl::FromChrono(elapsed) > timeout_) {
+        return false;
+      }
+      if (elapsed > kYieldInterval * (yields_ + 1)) {
+        ++yields_;
+        return YieldUnlessCrowded();
+      }
+    }
+  }
+  ++spins_;
+  PauseCpu();
+  return true;
+}
+
+absl::Duration Backoff::Remaining() {
+  if (timeout_ == absl::InfiniteDuration()) return timeout_;
+  return timeout_ - absl::FromChrono(Elapsed());
+}
+
+Clock::duration Backoff::Elapsed() {
+  const Clock::time_point now = Clock::now();
+  if (start_ == Clock::time_point()) start_ = now;
+  return now - start_;
+}
+
+uint32_t Notifier::Enlist() {
+  CountAwake(ThisSleeper(), -1);
+  return static_cast<uint32_t>(state_.fetch_add(ThisSleeper()));
+}
+
+void Notifier::Sleep(uint32_t epoch, absl::Duration timeout) {
+  // The caller sleeps again after an early return, as it does after a signal.
+  const timespec limit = absl::ToTimespec(std::min(timeout, absl::Hours(24)));
+  syscall(SYS_futex, &state_, FUTEX_WAIT_PRIVATE, epoch,
+          timeout == absl::InfiniteDuration() ? nullptr : &limit);
+}
+
+void Notifier::Delist(uint32_t epoch) {
+  uint64_t state = state_.load();
+  while (static_cast<uint32_t>(state) == epoch) {
+    if (state_.compare_exchange_weak(state, state - ThisSleeper())) {
+      CountAwake(ThisSleeper(), +1);
+      return;
+    }
+  }
+}
+
+void Notifier::WakeSleepers() {
+  uint64_t state = state_.load();
+  while (state >= kOneWorker) {
+    const uint32_t next_epoch = static_cast<uint32_t>(state) + 1;
+    if (state_.compare_exchange_weak(state, next_epoch)) {
+      CountAwake(state, +1);
+      syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, INT_MAX);
+      return;
+    }
+  }
+}
+
+}  // namespace pardev::internal

@@ -1,0 +1,172 @@
+#include "io/atomic_file.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/types.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <cstdio>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <system_error>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "io/file.h"
+#include "pardev/device_thread/status_macros.h"
+
+namespace pardev::internal {
+namespace {
+
+constexpr mode_t kNewFileMode = 0666;
+constexpr mode_t kPermissionBits = 0777;
+constexpr int kMaxLinks = 40;
+// Leaves room in a file's name for the marks of a partial one.
+constexpr size_t kMaxStem = 240;
+
+absl::Status SystemError() {
+  return absl::ErrnoToStatus(errno, "cannot write");
+}
+
+absl::Status Contended() {
+  return absl::AbortedError("cannot write: something else is writing it");
+}
+
+// Unlike weakly_canonical, also follows a link whose target does not exist yet.
+absl::StatusOr<std::filesystem::path> FollowLinks(std::filesystem::path path) {
+  for (int links = 0; links < kMaxLinks; ++links) {
+    std::error_code not_a_link;
+    const std::filesystem::path target =
+        std::filesystem::read_symlink(path, not_a_link);
+    if (not_a_link) return path;
+    path = path.parent_path() / target;
+  }
+  return absl::ErrnoToStatus(ELOOP, "cannot write");
+}
+
+// The permissions of the file to be replaced, if there is one.
+absl::StatusOr<std::optional<mode_t>> OldMode(
+    const std::filesystem::path& path) {
+  struct stat info = {};
+  if (stat(path.c_str(), &info) != 0) {
+    if (errno == ENOENT && path.has_filename()) return std::nullopt;
+    return SystemError();
+  }
+  if (!S_ISREG(info.st_mode)) {
+    return absl::FailedPreconditionError(
+        S_ISDIR(info.st_mode) ? "cannot write: it is a directory"
+                              : "cannot write: it is not a regular file");
+  }
+  if (faccessat(AT_FDCWD, path.c_str(), W_OK, AT_EACCESS) != 0) {
+    return SystemError();
+  }
+  return info.st_mode & kPermissionBits;
+}
+
+// The only name of an unnamed file.
+std::string ProcPath(const File& file) {
+  return absl::StrCat("/proc/self/fd/", file.descriptor());
+}
+
+}  // namespace
+
+AtomicFile::~AtomicFile() {
+  if (named_) unlinkat(folder_.descriptor(), partial_name_.c_str(), 0);
+}
+
+absl::Status AtomicFile::Open(const std::filesystem::path& path,
+                              Staging staging) {
+  PARDEV_ASSIGN_OR_RETURN(const std::filesystem::path target,
+                          FollowLinks(path));
+  PARDEV_ASSIGN_OR_RETURN(const std::optional<mode_t> mode, OldMode(target));
+  name_ = target.filename().string();
+  partial_name_ = absl::StrCat(".", name_.substr(0, kMaxStem), ".partial");
+  const std::filesystem::path folder = target.parent_path() / ".";
+  folder_ = File(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!folder_.is_open()) return SystemError();
+  PARDEV_RETURN_IF_ERROR(RemoveAbandoned());
+
+  if (staging == Staging::kUnnamedIfPossible) {
+    file_ = File(openat(folder_.descriptor(), ".",
+                        O_TMPFILE | O_WRONLY | O_CLOEXEC, kNewFileMode));
+  }
+  if (!file_.is_open() || access(ProcPath(file_).c_str(), F_OK) != 0) {
+    PARDEV_RETURN_IF_ERROR(CreateNamed());
+  }
+  // Some file systems have no permissions to keep.
+  if (mode.has_value()) fchmod(file_.descriptor(), *mode);
+  return absl::OkStatus();
+}
+
+absl::Status AtomicFile::Commit() {
+  if (fsync(file_.descriptor()) != 0) return SystemError();
+  if (!named_) PARDEV_RETURN_IF_ERROR(Name());
+  if (renameat(folder_.descriptor(), partial_name_.c_str(),
+               folder_.descriptor(), name_.c_str()) != 0) {
+    return SystemError();
+  }
+  named_ = false;
+  // EINVAL means that this file system does not flush folders.
+  if (fsync(folder_.descriptor()) != 0 && errno != EINVAL) {
+    return absl::ErrnoToStatus(errno, "written, but its folder is not flushed");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AtomicFile::RemoveAbandoned() const {
+  const File old(openat(folder_.descriptor(), partial_name_.c_str(),
+                        O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
+  if (!old.is_open() && errno == ENOENT) return absl::OkStatus();
+  if (old.is_open()) {
+    PARDEV_RETURN_IF_ERROR(LockPartial(old));
+    if (unlinkat(folder_.descriptor(), partial_name_.c_str(), 0) == 0) {
+      return absl::OkStatus();
+    }
+  }
+  const int error = errno;
+  return absl::ErrnoToStatus(error,
+                             absl::StrCat("cannot remove ", partial_name_));
+}
+
+absl::Status AtomicFile::CreateNamed() {
+  file_ = File(openat(folder_.descriptor(), partial_name_.c_str(),
+                      O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, kNewFileMode));
+  if (!file_.is_open()) return errno == EEXIST ? Contended() : SystemError();
+  PARDEV_RETURN_IF_ERROR(LockPartial(file_));
+  named_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status AtomicFile::Name() {
+  flock(file_.descriptor(), LOCK_EX | LOCK_NB);  // No one else can hold it yet.
+  if (linkat(AT_FDCWD, ProcPath(file_).c_str(), folder_.descriptor(),
+             partial_name_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+    return errno == EEXIST ? Contended() : SystemError();
+  }
+  named_ = true;
+  return absl::OkStatus();
+}
+
+// Takes the right to rename or remove partial_name_, which `file` was opened
+// as. A file system without locks gives that right to anyone.
+absl::Status AtomicFile::LockPartial(const File& file) const {
+  if (flock(file.descriptor(), LOCK_EX | LOCK_NB) != 0 &&
+      errno == EWOULDBLOCK) {
+    return Contended();
+  }
+  struct stat opened = {};
+  struct stat present = {};
+  if (fstat(file.descriptor(), &opened) != 0 ||
+      fstatat(folder_.descriptor(), partial_name_.c_str(), &present, 0) != 0 ||
+      opened.st_ino != present.st_ino) {
+    return Contended();
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace pardev::internal

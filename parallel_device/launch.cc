@@ -1,0 +1,302 @@
+#include "parallel_device/launch.h"
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <stop_token>
+#include <string>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "collectives/cuda/replica_stream.h"
+#include "collectives/mpi/job.h"
+#include "collectives/team.h"
+#include "device_thread/errors.h"
+#include "device_thread/notifier.h"
+#include "parallel_device/launcher.h"
+#include "parallel_device/task.h"
+#include "parallel_device/tracer.h"
+#include "pardev/collectives/communicator.h"
+#include "pardev/device_thread/status_macros.h"
+#include "pardev/parallel_device/replica.h"
+
+namespace pardev::internal {
+namespace {
+
+thread_local const Launch* current_launch = nullptr;
+
+}  // namespace
+
+Launch::Launch(Launcher& launcher, Task& task, absl::Duration timeout,
+               const Launch* parent)
+    : unfinished_(launcher.size()),
+      stages_(launcher.size()),
+      launcher_(launcher),
+      task_(task),
+      timeout_(timeout),
+      parent_(parent) {
+  if (launcher.tracer() != nullptr) created_ = Clock::now();
+}
+
+const Launch* Launch::Current() { return current_launch; }
+
+std::stop_token Launch::CurrentStopToken() {
+  return current_launch != nullptr ? current_launch->stop_token_
+                                   : std::stop_token();
+}
+
+bool Launch::EnclosesCaller() const {
+  const Launch* launch = current_launch;
+  while (launch != nullptr && launch != this) launch = launch->parent_;
+  return launch != nullptr;
+}
+
+absl::Status Launch::CheckCallerIsOutside(const Launcher* launcher) {
+  const Launch* launch = current_launch;
+  while (launch != nullptr && &launch->launcher_ != launcher) {
+    launch = launch->parent_;
+  }
+  if (launch == nullptr) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "a parallel device cannot launch or wait from inside its own work, which "
+      "would deadlock; use the Replica's Execute and collectives");
+}
+
+void Launch::RunReplica(int rank) {
+  Stage queued = Stage::kQueued;
+  if (!stages_[rank].compare_exchange_strong(queued, Stage::kRunning)) return;
+  Tracer* const tracer = launcher_.tracer();
+  const Clock::time_point start = tracer != nullptr ? Clock::now() : created_;
+
+  const Launch* const outer = std::exchange(current_launch, this);
+  Replica replica(*this, launcher_.first_rank() + rank, rank);
+  const absl::Status status = CatchExceptions([&] {
+    if (ReplicaStream* const stream = launcher_.stream(rank)) {
+      // A round's start may abort work that an earlier one left on the stream.
+      if (spans_processes() && !attached()) launcher_.AwaitTurn(*this);
+      stream->BeginWork(std::max(timeout_, launcher_.timeout()), stop_token_);
+    }
+    return task_.RunReplica(replica);
+  });
+  current_launch = outer;
+  if (fork_guard_.forked()) return;  // The work forked; this is the child.
+
+  if (tracer != nullptr) {
+    tracer->OnOp(rank, task_.name(), created_, start, status);
+  }
+  FailReplica(rank, status);
+
+  stages_[rank].store(Stage::kReturned);
+  if (Team* const team = team_.load()) team->group->Leave(rank, number_);
+  if (spans_processes()) Conclude();
+  Release(1);
+}
+
+void Launch::JoinRound(mpi::Job& job) {
+  job_.store(&job);
+  // Either FailWith has seen the job, or its failure is seen here.
+  if (failed()) job.Fail(number_, status());
+}
+
+// For a replica that has returned. The last waits for the other processes,
+// whose verdict stands even against a cancellation here.
+void Launch::Conclude() {
+  const absl::Status verdict = CatchExceptions([&] {
+    // Only an attached launch shows them who has returned.
+    if (!attached() && !failed()) launcher_.AwaitTurn(*this);
+    if (++returned_ < launcher_.size() || failed()) return absl::OkStatus();
+    // Before the vote, so that results which do not fit fail every process.
+    PARDEV_RETURN_IF_ERROR(task_.PackResults());
+    PARDEV_RETURN_IF_ERROR(launcher_.EndRound());
+    const std::scoped_lock lock(mutex_);
+    concluded_ = true;
+    error_ = absl::OkStatus();
+    return absl::OkStatus();
+  });
+  if (!verdict.ok()) FailFromJob(verdict);
+}
+
+void Launch::HeedOtherProcesses(bool poll) {
+  // The count keeps MPI from being called once the caller has gone on.
+  if (!spans_processes() || !Hold()) return;
+  const absl::Status status = CatchExceptions([&] {
+    if (poll) job_.load()->Poll();
+    return job_.load()->StatusOf(number_);
+  });
+  if (!status.ok()) FailFromJob(status);
+  Release(1);
+}
+
+// Takes a count, unless finished.
+bool Launch::Hold() {
+  int unfinished = unfinished_.load();
+  do {
+    if (unfinished == 0) return false;
+  } while (!unfinished_.compare_exchange_weak(unfinished, unfinished + 1));
+  return true;
+}
+
+template <typename MakeError>
+void Launch::FailWith(MakeError make_error) {
+  // Holding a count keeps the next launch off the communicators aborted here.
+  if (fork_guard_.forked() || !Hold()) return;
+
+  const absl::Status error = CatchExceptions(make_error);
+  {
+    const std::scoped_lock lock(mutex_);
+    if (!concluded_ && Outranks(error, error_)) error_ = error;
+  }
+  failed_.store(true);
+  if (mpi::Job* const job = job_.load()) {
+    // If the others cannot be told, they time out.
+    CatchExceptions([&] {
+      job->Fail(number_, error);
+      return absl::OkStatus();
+    }).IgnoreError();
+  }
+  AbortCollectives();
+  int skipped = 0;
+  for (std::atomic<Stage>& stage : stages_) {
+    Stage queued = Stage::kQueued;
+    if (stage.compare_exchange_strong(queued, Stage::kSkipped)) ++skipped;
+  }
+  // Stop callbacks count as this launch's work, since it waits for them.
+  const Launch* const outer = std::exchange(current_launch, this);
+  stop_source_.request_stop();
+  current_launch = outer;
+  Release(skipped + 1);
+}
+
+void Launch::Fail(const absl::Status& error) {
+  FailWith([&] { return error; });
+}
+
+void Launch::FailFromJob(const absl::Status& error) {
+  FailWith([&] { return WithName(error); });
+}
+
+// Another process may have added the name already.
+absl::Status Launch::WithName(const absl::Status& error) const {
+  const bool is_named =
+      spans_processes() && absl::StartsWith(error.message(), task_.name());
+  return is_named ? error : WithContext(error, task_.name());
+}
+
+void Launch::Cancel() {
+  FailWith([&] {
+    return absl::CancelledError(
+        absl::StrCat(task_.name(), " was cancelled", launcher_.Location()));
+  });
+}
+
+void Launch::Expire() {
+  FailWith([&] {
+    return absl::DeadlineExceededError(absl::StrCat(
+        task_.name(), " timed out: no replica has returned or entered a ",
+        "collective for ", absl::FormatDuration(timeout_), "; ", Whereabouts(),
+        "; find what holds them up, or raise the timeout"));
+  });
+}
+
+void Launch::FailReplica(int rank, const absl::Status& error) {
+  // A failed collective is the cause even if the replica ignored it, and its
+  // message names the ranks at fault, which this one need not be.
+  if (const Team* const team = TeamInUse(); team && team->group->aborted()) {
+    FailWith([&] { return WithName(team->group->status()); });
+  }
+  if (error.ok()) return;
+  FailWith([&] {
+    const bool names_the_op =
+        absl::StartsWith(error.message(), absl::StrCat(task_.name(), ": "));
+    const std::string label = launcher_.Label(rank);
+    return WithContext(error, names_the_op
+                                  ? label
+                                  : absl::StrCat(task_.name(), " on ", label));
+  });
+}
+
+std::string Launch::Whereabouts() const {
+  std::string text = "waiting for ";
+  const char* separator = "";
+  for (int rank = 0; rank < launcher_.size(); ++rank) {
+    const Stage stage = stages_[rank].load();
+    if (stage != Stage::kQueued && stage != Stage::kRunning) continue;
+    absl::StrAppend(&text, std::exchange(separator, ", "),
+                    launcher_.Label(rank),
+                    stage == Stage::kQueued ? " to finish earlier work" : "");
+  }
+  if (*separator == '\0' && spans_processes()) text += "the other processes";
+  return text + launcher_.LastCalls();
+}
+
+const Team* Launch::TeamInUse() const {
+  return uses_collectives_.load() ? team_.load() : nullptr;
+}
+
+void Launch::AbortCollectives() {
+  if (const Team* const team = TeamInUse()) {
+    const absl::Status cause = status();
+    if (!cause.ok()) team->group->Abort(cause).IgnoreError();
+  }
+}
+
+void Launch::Release(int counts) {
+  if (unfinished_.fetch_sub(counts) == counts) on_finished_.NotifyAll();
+}
+
+bool Launch::Wait(absl::Duration timeout) {
+  return on_finished_.Wait([&] { return finished(); }, timeout);
+}
+
+bool Launch::Wait(absl::Duration timeout, const std::stop_token& stop) {
+  std::atomic<bool> stopped = false;
+  const std::stop_callback on_stop(stop, [&] {
+    stopped.store(true);
+    on_finished_.NotifyAll();
+  });
+  on_finished_.Wait([&] { return finished() || stopped.load(); }, timeout);
+  return finished();
+}
+
+absl::Status Launch::status() const {
+  if (!failed()) return absl::OkStatus();
+  const std::scoped_lock lock(mutex_);
+  return error_;
+}
+
+void Launch::Attach(Team* team) {
+  team_.store(team);
+  for (int rank = 0; rank < launcher_.size(); ++rank) {
+    if (stages_[rank].load() == Stage::kReturned) {
+      team->group->Leave(rank, number_);
+    }
+  }
+}
+
+absl::StatusOr<Communicator*> Launch::CommunicatorOf(int rank) {
+  PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
+  if (!attached()) {
+    if (task_.is_local()) {
+      return absl::FailedPreconditionError(
+          "an op that only this process runs cannot hold a collective");
+    }
+    stages_[rank].store(Stage::kAwaitingTurn);
+    launcher_.AwaitTurn(*this);
+    stages_[rank].store(Stage::kRunning);
+  }
+  if (!uses_collectives_.load()) uses_collectives_.store(true);
+  // Either Fail has seen both the team and that flag, or it is seen here.
+  if (failed()) {
+    AbortCollectives();
+    return status();
+  }
+  Team& team = *team_.load();
+  team.endpoints[rank]->BeginRound(number_, timeout_, launcher_.tracer());
+  return team.communicators[rank].get();
+}
+
+}  // namespace pardev::internal

@@ -1,0 +1,159 @@
+#ifndef PARDEV_PARALLEL_DEVICE_LAUNCH_H_
+#define PARDEV_PARALLEL_DEVICE_LAUNCH_H_
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <stop_token>
+#include <string>
+
+#include "absl/container/fixed_array.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "collectives/team.h"
+#include "device_thread/fork_guard.h"
+#include "device_thread/notifier.h"
+#include "pardev/collectives/communicator.h"
+
+namespace pardev::internal {
+namespace mpi {
+class Job;
+}  // namespace mpi
+
+class Launcher;
+class Task;
+
+// The shared state of one execution: who has run, the first error, the stop
+// source. Thread-safe.
+//
+// Queues and cancellers may hold a launch long after it has finished, when its
+// task and its launcher may be gone. They touch those two only while they hold
+// one of the counts that keep it unfinished.
+class Launch {
+ public:
+  // `parent` is the launch whose replica blocks on this one, or null.
+  Launch(Launcher& launcher, Task& task, absl::Duration timeout,
+         const Launch* parent);
+
+  // The launch whose replica the calling thread is running, or null.
+  static const Launch* Current();
+  static std::stop_token CurrentStopToken();
+
+  // Whether the calling thread works for this launch, directly or through other
+  // devices.
+  bool EnclosesCaller() const;
+
+  // FAILED_PRECONDITION if it does so for any launch of `launcher`.
+  static absl::Status CheckCallerIsOutside(const Launcher* launcher);
+  absl::Status CheckCallerIsOutside() const {
+    return CheckCallerIsOutside(&launcher_);
+  }
+
+  Launcher& launcher() const { return launcher_; }
+  Task& task() const { return task_; }
+  absl::Duration timeout() const { return timeout_; }
+  const std::stop_token& stop_token() const { return stop_token_; }
+  const ForkGuard& fork_guard() const { return fork_guard_; }
+
+  // Its place in the launcher's order, from 1. Set before any replica runs.
+  uint64_t number() const { return number_; }
+  void set_number(uint64_t number) { number_ = number; }
+
+  // Makes it the round of `job` that has its number, before any replica runs.
+  // It then fails if the round does, and ends only when all processes have.
+  void JoinRound(mpi::Job& job);
+  bool spans_processes() const { return job_.load() != nullptr; }
+
+  // Unless finished: fails if its round has, after a look at the job's messages
+  // if `poll`.
+  void HeedOtherProcesses(bool poll);
+
+  // Fail, with an error that may have come from another process.
+  void FailFromJob(const absl::Status& error);
+
+  // Does one replica's part on the calling thread, unless it was skipped.
+  void RunReplica(int rank);
+
+  // Unless finished: records `error`, aborts the collectives, asks the running
+  // replicas to stop and skips the others. Runs the user's stop callbacks, so
+  // the caller must hold no lock.
+  void Fail(const absl::Status& error);
+  void Cancel();
+
+  // Fails with DEADLINE_EXCEEDED, which names the replicas that are missing.
+  void Expire();
+
+  // Fail, for a running replica: with the cause if a collective has failed, and
+  // then with its own `error`, if any, under its name.
+  void FailReplica(int rank, const absl::Status& error);
+
+  bool finished() const { return unfinished_.load() == 0; }
+  bool failed() const { return failed_.load(); }
+  int unfinished() const { return unfinished_.load(); }
+
+  // Block until finished, or else until `timeout` or a stop request.
+  bool Wait(absl::Duration timeout = absl::InfiniteDuration());
+  bool Wait(absl::Duration timeout, const std::stop_token& stop);
+
+  // The first error so far.
+  absl::Status status() const;
+
+  // "waiting for rank 1 (CPU:1)", and each rank's last collective. The launcher
+  // must be alive, and not locked.
+  std::string Whereabouts() const;
+
+  // Gives this launch the launcher's communicators. Every earlier launch must
+  // have finished.
+  void Attach(Team* team);
+  bool attached() const { return team_.load() != nullptr; }
+
+  // Blocks until attached.
+  absl::StatusOr<Communicator*> CommunicatorOf(int rank);
+
+ private:
+  enum class Stage : uint8_t {
+    kQueued,
+    kRunning,
+    kAwaitingTurn,
+    kReturned,
+    kSkipped
+  };
+
+  template <typename MakeError>
+  void FailWith(MakeError make_error);
+  bool Hold();
+  void Conclude();
+  absl::Status WithName(const absl::Status& error) const;
+  const Team* TeamInUse() const;
+  void AbortCollectives();
+  void Release(int counts);
+
+  // Each replica writes these two, and the joiner polls the first.
+  std::atomic<int> unfinished_;
+  absl::FixedArray<std::atomic<Stage>, 8> stages_;
+  Notifier on_finished_;
+
+  Launcher& launcher_;
+  Task& task_;
+  std::atomic<Team*> team_ = nullptr;
+  std::atomic<mpi::Job*> job_ = nullptr;
+  uint64_t number_ = 0;
+  const absl::Duration timeout_;
+  const ForkGuard fork_guard_;
+  // A failure spares communicators that this launch has not touched.
+  std::atomic<bool> uses_collectives_ = false;
+  std::atomic<bool> failed_ = false;
+  const Launch* const parent_;
+  Clock::time_point created_;  // Only while tracing.
+  std::stop_source stop_source_;
+  const std::stop_token stop_token_ = stop_source_.get_token();
+  mutable std::mutex mutex_;
+  absl::Status error_;      // Guarded by mutex_, as is the next.
+  bool concluded_ = false;  // All processes have agreed that it succeeded.
+  std::atomic<int> returned_ = 0;  // Only in a job.
+};
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_PARALLEL_DEVICE_LAUNCH_H_

@@ -1,0 +1,165 @@
+#ifndef PARDEV_PARALLEL_DEVICE_LAUNCHER_H_
+#define PARDEV_PARALLEL_DEVICE_LAUNCHER_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "collectives/cuda/replica_stream.h"
+#include "collectives/roster.h"
+#include "collectives/team.h"
+#include "collectives/team_maker.h"
+#include "device_thread/fork_guard.h"
+#include "device_thread/notifier.h"
+#include "device_thread/worker.h"
+#include "parallel_device/launch.h"
+#include "parallel_device/task.h"
+#include "parallel_device/tracer.h"
+#include "parallel_device/watchdog.h"
+#include "pardev/collectives/backend_kind.h"
+#include "pardev/parallel_device/parallel_device.h"
+
+namespace pardev::internal {
+
+// The one launch path of a parallel device: its threads, the order of its
+// executions, and its communicators. Thread-safe.
+//
+// Only the oldest unfinished launch may use the communicators. A later one
+// could not complete a collective sooner anyway, and this way its calls never
+// pair with those of another launch, nor does another's failure touch it.
+class Launcher {
+ public:
+  static absl::StatusOr<std::unique_ptr<Launcher>> Create(
+      absl::Span<const std::shared_ptr<Device>> devices,
+      const ParallelDeviceOptions& options);
+
+  int size() const { return static_cast<int>(names_.size()); }
+  int first_rank() const { return first_rank_; }
+  int global_size() const { return global_size_; }
+  absl::Span<const std::string> warnings() const { return warnings_; }
+  // Ranks here are local, but for the one that this prints.
+  std::string Label(int rank) const {
+    return RankLabel(first_rank_ + rank, names_[rank]);
+  }
+  // " in process 1 on node7 (rank 1)", or "" if there is no other process.
+  std::string Location() const;
+  BackendKind backend() const { return team_maker_->backend(); }
+  absl::Duration timeout() const { return timeout_; }
+  const ForkGuard& fork_guard() const { return fork_guard_; }
+
+  // Null unless the replica is on a GPU. For that replica's thread only.
+  ReplicaStream* stream(int rank) const { return streams_[rank].get(); }
+
+  // Null unless tracing.
+  Tracer* tracer() const { return tracer_.get(); }
+
+  // Queues `task`, which must outlive the launch's end, on every replica.
+  absl::StatusOr<std::shared_ptr<Launch>> Start(Task& task,
+                                                const CallOptions& options);
+
+  // Start, and a wait in which the caller stands in for the first replica's
+  // thread if it can. Returns the launch's status.
+  absl::Status Run(Task& task, const CallOptions& options);
+
+  // Run, for a task without collectives that other processes know nothing of.
+  absl::Status RunLocally(Task& task);
+
+  // For an execution that cannot start here: fails it in the other processes,
+  // which would otherwise pair it with the next. Returns `error`.
+  absl::Status Refuse(const absl::Status& error);
+
+  // Blocks until `launch` is attached or has been asked to stop.
+  void AwaitTurn(Launch& launch);
+
+  // For the attached launch of a job, whose replicas have returned. Blocks
+  // until those of every process have.
+  absl::Status EndRound();
+
+  // "; " and each rank's last collective, or "" if none has ever been used.
+  std::string LastCalls();
+
+  void CancelAll();
+
+  // Blocks until the launches so far have finished.
+  absl::Status Drain();
+
+ private:
+  struct Pending {
+    std::shared_ptr<Launch> launch;
+    // When the watchdog first saw it, or last saw the device make progress.
+    Clock::time_point quiet_since = {};
+    // When it first saw the timeout passed since then.
+    std::optional<Clock::time_point> overdue_since = {};
+  };
+
+  struct Progress {
+    bool operator==(const Progress&) const = default;
+
+    uint64_t oldest_launch = 0;
+    int unfinished_replicas = 0;
+    uint64_t calls_entered = 0;
+    uint64_t waits_ended = 0;  // For other processes.
+  };
+
+  explicit Launcher(const ParallelDeviceOptions& options);
+
+  void TakePlace(std::vector<std::string> names);
+  absl::Status StartThreads(absl::Span<const std::shared_ptr<Device>> devices,
+                            const ParallelDeviceOptions& options);
+
+  // Sets `borrowed`, if it is not null, when rank 0 is left to the caller.
+  absl::StatusOr<std::shared_ptr<Launch>> Enqueue(Task& task,
+                                                  const CallOptions& options,
+                                                  bool* borrowed,
+                                                  bool is_local);
+  absl::Status RunAndWait(Task& task, const CallOptions& options,
+                          bool is_local);
+  void BeginRound(Launch& launch);
+  // Leaves `lock` unlocked if it fails.
+  absl::Status AwaitRoom(std::unique_lock<std::mutex>& lock,
+                         const Launch& launch);
+  absl::Status CheckCaller() const;
+  void DropFinished();
+  bool TeamIsHealthy() const;
+  Progress CurrentProgress() const;
+  std::vector<std::shared_ptr<Launch>> PendingLaunches();
+  absl::Duration Patrol();
+  absl::Duration ExpireStalled();
+
+  const ForkGuard fork_guard_;
+  const absl::Duration timeout_;
+  const absl::Duration patrol_interval_;
+  const size_t max_pending_;
+  std::vector<std::string> names_;
+  int first_rank_ = 0;
+  int global_size_ = 0;
+  mpi::Job* job_ = nullptr;  // The team maker's.
+  std::vector<std::string> warnings_;
+  std::mutex round_mutex_;  // Serializes BeginRound. Taken before mutex_.
+  std::vector<std::unique_ptr<ReplicaStream>> streams_;
+  bool caller_may_help_ = false;
+  std::unique_ptr<Tracer> tracer_;
+
+  // Guards all below, and serializes the use of the workers.
+  alignas(kCacheAlignment) std::mutex mutex_;
+  uint64_t launches_ = 0;
+  std::deque<Pending> pending_;  // Oldest first; some may have finished.
+  std::unique_ptr<TeamMaker> team_maker_;
+  Team team_;  // Made on first use, and after an abort.
+  Progress last_progress_;
+  std::vector<std::unique_ptr<Worker>> workers_;
+  std::unique_ptr<Watchdog> watchdog_;
+};
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_PARALLEL_DEVICE_LAUNCHER_H_

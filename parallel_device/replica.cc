@@ -1,0 +1,77 @@
+#include "pardev/parallel_device/replica.h"
+
+#include <cstddef>
+#include <stop_token>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "device_thread/notifier.h"
+#include "parallel_device/host_bytes.h"
+#include "parallel_device/launch.h"
+#include "parallel_device/launcher.h"
+#include "parallel_device/mirror.h"
+#include "parallel_device/tracer.h"
+#include "pardev/collectives/communicator.h"
+#include "pardev/device_thread/status_macros.h"
+#include "pardev/parallel_device/device.h"
+#include "pardev/parallel_device/op.h"
+#include "pardev/parallel_device/parallel_device.h"
+#include "pardev/parallel_device/parallel_tensor.h"
+#include "pardev/parallel_device/tensor.h"
+
+namespace pardev {
+
+int Replica::size() const { return launch_.launcher().global_size(); }
+
+Device& Replica::device() const {
+  return *launch_.task().device().replica_devices()[local_rank_];
+}
+
+const std::stop_token& Replica::stop_token() const {
+  return launch_.stop_token();
+}
+
+void Replica::Fail(const absl::Status& error) {
+  launch_.FailReplica(local_rank_, error);
+}
+
+absl::StatusOr<Communicator*> Replica::communicator() {
+  return launch_.CommunicatorOf(local_rank_);
+}
+
+absl::StatusOr<Tensor> Replica::Local(const Tensor& tensor) const {
+  PARDEV_RETURN_IF_ERROR(internal::CheckNotNull(tensor));
+  const ParallelDevice& parallel = launch_.task().device();
+  if (tensor->device().get() == &parallel) {
+    return internal::ComponentOf(tensor, local_rank_);
+  }
+  if (tensor->device().get() == &device()) return tensor;
+  if (parallel.options().strict) {
+    return internal::NotPackedError(parallel, tensor);
+  }
+  return device().CopyIn(tensor);
+}
+
+absl::StatusOr<Tensors> Replica::Execute(const Op& op,
+                                         absl::Span<const Tensor> inputs) {
+  const Device* const parallel = &launch_.task().device();
+  absl::InlinedVector<Tensor, 4> components;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    PARDEV_RETURN_IF_ERROR(internal::CheckNotNull(inputs[i]));
+    if (inputs[i]->device().get() != parallel) continue;
+    if (components.empty()) components.assign(inputs.begin(), inputs.end());
+    components[i] = internal::ComponentOf(inputs[i], local_rank_);
+  }
+  if (!components.empty()) inputs = components;
+
+  internal::Tracer* const tracer = launch_.launcher().tracer();
+  if (tracer == nullptr) return device().Dispatch(op, inputs, this);
+  const internal::Clock::time_point start = internal::Clock::now();
+  absl::StatusOr<Tensors> outputs = device().Dispatch(op, inputs, this);
+  tracer->OnOp(local_rank_, op.name, start, start, outputs.status());
+  return outputs;
+}
+
+}  // namespace pardev

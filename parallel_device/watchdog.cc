@@ -1,0 +1,77 @@
+#include "parallel_device/watchdog.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+
+namespace pardev::internal {
+namespace {
+
+// Keeps the clock's arithmetic far from overflow.
+constexpr std::chrono::nanoseconds kLongestSleep = std::chrono::hours(24);
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Watchdog>> Watchdog::Create(Patrol patrol) {
+  std::unique_ptr<Watchdog> watchdog(new Watchdog(std::move(patrol)));
+  try {
+    watchdog->thread_ = std::thread(&Watchdog::Serve, watchdog.get());
+  } catch (const std::system_error& error) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "cannot start a thread (", error.what(), "); check `ulimit -u`"));
+  }
+  return watchdog;
+}
+
+Watchdog::~Watchdog() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  if (thread_.joinable()) thread_.join();
+}
+
+void Watchdog::PatrolWithin(absl::Duration interval) {
+  const int64_t nanoseconds = absl::ToInt64Nanoseconds(interval);
+  if (promised_.load() <= nanoseconds) return;
+  {
+    const std::scoped_lock lock(mutex_);
+    promised_ = std::min(promised_.load(), nanoseconds);
+  }
+  wake_.notify_one();
+}
+
+void Watchdog::Serve() {
+  pthread_setname_np(pthread_self(), "pardev:watchdog");
+  std::unique_lock lock(mutex_);
+  while (!stopping_) {
+    const int64_t promised = promised_.load();
+    wake_.wait_for(lock,
+                   std::min(std::chrono::nanoseconds(promised), kLongestSleep),
+                   [&] { return stopping_ || promised_.load() != promised; });
+    // Work that this patrol misses then finds no promise, and asks again.
+    const int64_t asked = promised_.exchange(kNever);
+    lock.unlock();
+    const int64_t next = absl::ToInt64Nanoseconds(patrol_());
+    lock.lock();
+    // Stays on for one interval after a request, so that a stream of short
+    // executions wakes this thread once per interval, not once each.
+    promised_ =
+        std::min({promised_.load(), next, asked != promised ? asked : kNever});
+  }
+}
+
+}  // namespace pardev::internal

@@ -1,7 +1,0 @@
-pardev_library(device_thread
-  SOURCES cgroup.cc cpus.cc device_thread.cc errors.cc fork_guard.cc notifier.cc
-          topology.cc worker.cc
-  HEADERS cpus.h device_thread.h status_macros.h
-  PUBLIC absl::any_invocable absl::function_ref absl::status absl::statusor
-         absl::strings absl::time Threads::Threads
-  PRIVATE absl::cleanup absl::cord PkgConfig::pardev_hwloc)

@@ -1,0 +1,191 @@
+// Trains a classifier, data-parallel, in one process or under mpirun.
+
+#include <chrono>
+#include <cmath>
+#include <csignal>
+#include <cstdint>
+#include <cstdlib>
+#include <exception>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/time.h"
+#include "pardev/collectives/process_group.h"
+#include "pardev/device_thread/status_macros.h"
+#include "pardev/hosts/eager/context.h"
+#include "pardev/parallel_device/device.h"
+#include "pardev/parallel_device/parallel_device.h"
+#include "pardev/training/fused_optimizer.h"
+#include "pardev/training/processes.h"
+#include "tools/train/dataset.h"
+#include "tools/train/flags.h"
+#include "tools/train/report.h"
+#include "tools/train/settings.h"
+#include "tools/train/signals.h"
+#include "tools/train/storage.h"
+#include "tools/train/trainer.h"
+
+namespace train {
+namespace {
+
+// As a shell reports a death by signal.
+constexpr int kSignalExitBase = 128;
+
+struct Job {
+  // Whether this is the process that prints.
+  bool speaks() const { return device.first_rank() == 0; }
+
+  const Flags& flags;
+  const Dataset& data;
+  const Trainer& trainer;
+  const Storage& storage;
+  pardev::ParallelDevice& device;
+};
+
+// Trains, and fills in what `report` says of that.
+absl::StatusOr<EpochOutcome> TrainEpoch(const Job& job, const Cursor& start,
+                                        EpochReport& report) {
+  const int64_t count = job.data.train.count;
+  ProgressBar bar(report.epoch, job.flags.epochs);
+  const auto began = std::chrono::steady_clock::now();
+  PARDEV_ASSIGN_OR_RETURN(
+      const EpochOutcome outcome,
+      job.trainer.FinishEpoch(
+          start, [&](int64_t done) { bar.Update(done, count); }));
+  const absl::StatusOr<pardev::OptimizerReport> steps =
+      job.trainer.optimizer().Report(job.device);
+  absl::Status status = job.device.Synchronize();
+  status.Update(steps.status());
+  PARDEV_RETURN_IF_ERROR(pardev::ShareStatus(job.device, status));
+  const std::chrono::duration<double> seconds =
+      std::chrono::steady_clock::now() - began;
+  report.loss = outcome.mean_loss;
+  report.samples_per_second =
+      static_cast<double>(count - start.position.offset) / seconds.count();
+  report.skipped_steps = steps->skipped_steps;
+  return outcome;
+}
+
+// Keeps the last good checkpoint if training has diverged.
+absl::Status SaveIfFinite(const Job& job, const EpochOutcome& outcome,
+                          int epoch) {
+  // The epoch's loss was taken before its last step, which may be the bad one.
+  PARDEV_ASSIGN_OR_RETURN(const double latest, job.trainer.SampleLoss());
+  if (std::isfinite(outcome.mean_loss) && std::isfinite(latest)) {
+    return job.storage.Save(outcome.end);
+  }
+  return absl::OutOfRangeError(absl::StrCat(
+      "the loss ", std::isfinite(outcome.mean_loss) ? "after" : "of", " epoch ",
+      epoch, " is not finite; lower --lr"));
+}
+
+// Returns the exit status.
+absl::StatusOr<int> TrainEpochs(const Job& job, Cursor cursor) {
+  while (cursor.position.epoch < job.flags.epochs) {
+    EpochReport report = {.epoch = static_cast<int>(cursor.position.epoch) + 1};
+    PARDEV_ASSIGN_OR_RETURN(const EpochOutcome outcome,
+                            TrainEpoch(job, cursor, report));
+    cursor = outcome.end;
+    if (outcome.signal != 0) {
+      PARDEV_RETURN_IF_ERROR(SaveIfFinite(job, outcome, report.epoch));
+      if (job.speaks()) {
+        PrintMessage(absl::StrCat("stopped in epoch ", report.epoch,
+                                  ", after step ", cursor.step, ", and saved ",
+                                  job.flags.checkpoint,
+                                  "; --resume continues from there"));
+      }
+      // Once one process has left, mpirun ends the others.
+      PARDEV_RETURN_IF_ERROR(job.device.Barrier());
+      return kSignalExitBase + outcome.signal;
+    }
+    // Whoever sees an epoch's line can count on its checkpoint.
+    absl::Status status = SaveIfFinite(job, outcome, report.epoch);
+    PARDEV_ASSIGN_OR_RETURN(report.accuracy, job.trainer.Evaluate());
+    if (job.speaks()) status.Update(PrintEpoch(report, job.flags.json));
+    PARDEV_RETURN_IF_ERROR(pardev::ShareStatus(job.device, status));
+  }
+  return EXIT_SUCCESS;
+}
+
+absl::StatusOr<int> ReportFinished(const Job& job, const Cursor& cursor) {
+  PARDEV_ASSIGN_OR_RETURN(const double accuracy, job.trainer.Evaluate());
+  if (job.speaks()) {
+    PrintMessage(absl::StrFormat(
+        "%s has finished epoch %d already, and its test accuracy is %.4f; "
+        "raise --epochs to train on",
+        job.flags.checkpoint, cursor.position.epoch, accuracy));
+  }
+  return EXIT_SUCCESS;
+}
+
+absl::StatusOr<int> Train(const Flags& flags, pardev::Device& host,
+                          pardev::ParallelDevice& device) {
+  const bool fingerprints =
+      !flags.checkpoint.empty() || device.global_size() > device.size();
+  const absl::StatusOr<Dataset> data =
+      LoadDataset(flags.data, fingerprints, host, device);
+  PARDEV_RETURN_IF_ERROR(pardev::ShareStatus(device, data.status()));
+  PARDEV_RETURN_IF_ERROR(CheckProcessesAgree(flags, *data, device));
+  if (device.first_rank() == 0 && !data->warning.empty()) {
+    PrintMessage(absl::StrCat("warning: ", data->warning));
+  }
+  PARDEV_ASSIGN_OR_RETURN(const Trainer trainer,
+                          Trainer::Create(flags, *data, device));
+  PARDEV_ASSIGN_OR_RETURN(const Storage storage,
+                          Storage::Create(flags, *data, trainer, device));
+  if (!flags.checkpoint.empty()) CatchSignals();
+  PARDEV_ASSIGN_OR_RETURN(const Cursor start, storage.Start());
+  // So that the first epoch's time does not include the uploads.
+  PARDEV_RETURN_IF_ERROR(pardev::ShareStatus(device, device.Synchronize()));
+
+  const Job job = {flags, *data, trainer, storage, device};
+  return start.position.epoch < flags.epochs ? TrainEpochs(job, start)
+                                             : ReportFinished(job, start);
+}
+
+absl::StatusOr<int> Main(int argc, const char* const* argv) try {
+  PARDEV_ASSIGN_OR_RETURN(const std::optional<Flags> flags,
+                          ParseFlags(argc, argv));
+  if (!flags.has_value()) return EXIT_SUCCESS;
+  pardev::ParallelDeviceOptions options = {
+      .deterministic = flags->deterministic,
+      .timeout = absl::Seconds(flags->timeout)};
+  PARDEV_ASSIGN_OR_RETURN(options.processes, pardev::ProcessGroup::World());
+  PARDEV_ASSIGN_OR_RETURN(const std::unique_ptr<pardev::Context> context,
+                          pardev::Context::Create());
+  const std::vector<std::string> devices =
+      flags->devices.empty()
+          ? DefaultDevices(flags->batch, options.processes.size())
+          : flags->devices;
+  PARDEV_ASSIGN_OR_RETURN(
+      const std::shared_ptr<pardev::ParallelDevice> device,
+      context->CreateParallelDevice("parallel:0", devices, options));
+  if (device->first_rank() == 0) {
+    for (const std::string& warning : device->warnings()) {
+      PrintMessage(absl::StrCat("warning: ", warning));
+    }
+  }
+  PARDEV_ASSIGN_OR_RETURN(const std::shared_ptr<pardev::Device> host,
+                          context->FindDevice("cpu:0"));
+  return Train(*flags, *host, *device);
+} catch (const std::exception& error) {
+  return absl::UnknownError(error.what());
+}
+
+}  // namespace
+}  // namespace train
+
+int main(int argc, char** argv) {
+  // Past `ulimit -f`, a write then fails with a message.
+  std::signal(SIGXFSZ, SIG_IGN);
+  const absl::StatusOr<int> exit_status = train::Main(argc, argv);
+  if (exit_status.ok()) return *exit_status;
+  train::PrintMessage(exit_status.status().message());
+  return EXIT_FAILURE;
+}
