@@ -50,7 +50,7 @@ Footprint FootprintOf(const Call& call, int rank, int size) {
 }
 
 absl::Status CheckShape(Call& call, int size) {
-  if (!IsData(call.dtype)) return TensorSpec{call.dtype}.ByteSize().status();
+  if (!HasBytes(call.dtype)) return TensorSpec{call.dtype}.ByteSize().status();
   PARDEV_ASSIGN_OR_RETURN(const int64_t count, ElementCount(call.shape));
   int64_t row_count = 1;
   for (size_t i = 1; i < call.shape.size(); ++i) row_count *= call.shape[i];
@@ -141,7 +141,7 @@ absl::Status CheckCall(Call& call, int rank, int size) {
     PARDEV_RETURN_IF_ERROR(CheckReduction(call.reduction, call.dtype));
   }
   const Footprint footprint = FootprintOf(call, rank, size);
-  const size_t alignment = ElementSize(call.dtype);
+  const size_t alignment = ElementSize(RealType(call.dtype));
   PARDEV_RETURN_IF_ERROR(
       CheckPointer("input", call.input, footprint.input_bytes, alignment));
   PARDEV_RETURN_IF_ERROR(

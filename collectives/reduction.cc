@@ -19,13 +19,16 @@ absl::string_view ReductionName(Reduction reduction) {
 
 absl::Status CheckReduction(Reduction reduction, DType dtype) {
   const bool defined =
-      IsData(dtype) && reduction <= Reduction::kXor &&
-      !(reduction >= Reduction::kAnd && IsFloat(dtype)) &&
-      !(reduction == Reduction::kMean && dtype == DType::kBool);
+      IsComplex(dtype)
+          ? reduction <= Reduction::kProd || reduction == Reduction::kMean
+          : IsData(dtype) && reduction <= Reduction::kXor &&
+                !(reduction >= Reduction::kAnd && IsFloat(dtype)) &&
+                !(reduction == Reduction::kMean && dtype == DType::kBool);
   if (defined) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       "the reduction \"", ReductionName(reduction), "\" is not defined on ",
-      DTypeName(dtype), "; cast the values, or choose another reduction"));
+      DTypeName(dtype), "; cast the values",
+      IsFloat8(dtype) ? " to a wider float" : ", or choose another reduction"));
 }
 
 }  // namespace pardev

@@ -45,7 +45,7 @@ absl::StatusOr<int64_t> ElementCount(absl::Span<const int64_t> shape) {
 }
 
 absl::StatusOr<size_t> TensorSpec::ByteSize() const {
-  if (!IsData(dtype)) {
+  if (!HasBytes(dtype)) {
     return absl::InvalidArgumentError(absl::StrCat(
         "a tensor of dtype ", DTypeName(dtype), " has no bytes",
         dtype == DType::kResource ? "; read the variable first" : ""));

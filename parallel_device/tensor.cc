@@ -1,8 +1,11 @@
 #include "pardev/parallel_device/tensor.h"
 
+#include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -20,7 +23,52 @@ namespace {
 
 constexpr int kSummaryValues = 10;
 
+double Float8Value(DType dtype, uint8_t bits) {
+  constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+  if (dtype == DType::kFloat8E8M0Fnu) {
+    return bits == 0xFF ? kNaN : std::ldexp(1, bits - 127);
+  }
+  // As in IEEE 754; or no infinity, and NaN is the last value; or it is -0.
+  enum Specials : uint8_t { kIeee, kFn, kFnuz };
+  struct Format {
+    int mantissa_bits;
+    int bias;
+    Specials specials;
+  };
+  // In the order of DType.
+  static constexpr Format kFormats[] = {
+      {4, 3, kIeee}, {3, 7, kIeee},  {3, 11, kFnuz}, {3, 7, kFn},
+      {3, 8, kFnuz}, {2, 15, kIeee}, {2, 16, kFnuz}};
+  const auto [mantissa_bits, bias, specials] =
+      kFormats[static_cast<int>(dtype) - static_cast<int>(DType::kFloat8E3M4)];
+  const int one = 1 << mantissa_bits;
+  const int magnitude = bits & 0x7F;
+  const int exponent = magnitude / one;
+  const int mantissa = magnitude % one;
+  const double sign = bits < 0x80 ? 1 : -1;
+  if (specials == kIeee && exponent == 0x7F / one) {
+    return mantissa == 0 ? sign * std::numeric_limits<double>::infinity()
+                         : kNaN;
+  }
+  if ((specials == kFn && magnitude == 0x7F) ||
+      (specials == kFnuz && bits == 0x80)) {
+    return kNaN;
+  }
+  return sign * std::ldexp(exponent == 0 ? mantissa : one + mantissa,
+                           std::max(exponent, 1) - bias - mantissa_bits);
+}
+
 std::string ElementString(DType dtype, const std::byte* element) {
+  if (IsFloat8(dtype)) {
+    return absl::StrCat(Float8Value(dtype, std::to_integer<uint8_t>(*element)));
+  }
+  if (IsComplex(dtype)) {
+    const DType part = RealType(dtype);
+    const std::string imaginary =
+        ElementString(part, element + ElementSize(part));
+    return absl::StrCat(ElementString(part, element),
+                        imaginary[0] == '-' ? "" : "+", imaginary, "j");
+  }
   return VisitDType(dtype, [element]<typename T>(T value) -> std::string {
     if constexpr (std::is_same_v<T, bool>) {
       return *element == std::byte{0} ? "false" : "true";
@@ -72,7 +120,7 @@ absl::StatusOr<TensorSpec> TensorHandle::spec() const {
 }
 
 std::string TensorHandle::Summary() const {
-  if (!IsData(dtype())) return absl::StrCat("<", DTypeName(dtype()), ">");
+  if (!HasBytes(dtype())) return absl::StrCat("<", DTypeName(dtype()), ">");
   const absl::StatusOr<internal::HostBytes> copy =
       internal::HostBytes::CopyOf(*this);
   if (!copy.ok()) return absl::StrCat("<", copy.status().message(), ">");

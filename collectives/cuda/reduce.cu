@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "collectives/complex_product.h"
 #include "collectives/cuda/arithmetic.h"
 #include "collectives/cuda/pack.h"
 #include "collectives/cuda/reduce.h"
@@ -118,6 +119,37 @@ class ReduceKernel {
   Pointers pointers_;
 };
 
+template <typename T>
+struct ComplexProductKernel {
+  PARDEV_HOST_DEVICE void operator()(size_t index) const {
+    const T* const first = At(0, index);
+    ComplexProduct<T> product = {first[0], first[1]};
+    for (int input = 1; input < input_count; ++input) {
+      product.Multiply(At(input, index));
+    }
+    for (int output = input_count; output < pointer_count; ++output) {
+      product.Store(At(output, index));
+    }
+  }
+
+  PARDEV_HOST_DEVICE T* At(int pointer, size_t index) const {
+    return reinterpret_cast<T*>(pointers[pointer]) + (2 * index);
+  }
+
+  Pointers pointers;
+  int input_count;
+  int pointer_count;
+};
+
+template <typename T>
+absl::Status MultiplyComplex(Stream& stream, const ReduceArguments& arguments,
+                             const Pointers& pointers) {
+  const auto inputs = static_cast<int>(arguments.inputs.size());
+  const auto outputs = static_cast<int>(arguments.outputs.size());
+  return ForEach(stream, arguments.count,
+                 ComplexProductKernel<T>{pointers, inputs, inputs + outputs});
+}
+
 struct ExchangeKernel {
   using Bytes = Pack<uint8_t>;
 
@@ -139,10 +171,10 @@ absl::Status EnqueueReduce(Stream& stream, const ReduceArguments& arguments) {
   if (arguments.count == 0 || arguments.outputs.empty()) {
     return absl::OkStatus();
   }
-  ReduceArguments plain = arguments;
+  ReduceArguments plain = arguments.ByParts();
   if (arguments.inputs.size() == 1) {
     // A copy keeps the payloads of NaNs.
-    plain.count *= ElementSize(arguments.dtype);
+    plain.count *= ElementSize(plain.dtype);
     plain.dtype = DType::kUint8;
   } else if (arguments.dtype == DType::kBool &&
              arguments.reduction == Reduction::kSum) {
@@ -162,6 +194,11 @@ absl::Status EnqueueReduce(Stream& stream, const ReduceArguments& arguments) {
                                   static_cast<const void*>(list.data()),
                                   table.size()));
     pointers.many = static_cast<std::byte* const*>(table.get());
+  }
+  if (IsComplex(plain.dtype)) {
+    return plain.dtype == DType::kComplex64
+               ? MultiplyComplex<float>(stream, plain, pointers)
+               : MultiplyComplex<double>(stream, plain, pointers);
   }
   return VisitDType(plain.dtype, [&](auto element) {
     using T = decltype(element);

@@ -72,7 +72,8 @@ absl::string_view Reducer::Plan(const Call& call) {
   const bool rounds = IsFloat(call.dtype) &&
                       call.reduction != Reduction::kMin &&
                       call.reduction != Reduction::kMax;
-  const bool any_order = !(deterministic_ && rounds);
+  // Partial has no form for complex numbers, so they go in rank order.
+  const bool any_order = !(deterministic_ && rounds) && !IsComplex(call.dtype);
   const bool combines = any_order && census_.most_local_ranks() > 1;
   const bool is_native = census_.processes() >= kFewestForNative && any_order &&
                          (combines || !partial.is_wider()) &&

@@ -13,6 +13,7 @@
 
 #include "absl/types/span.h"
 #include "collectives/combine_integers.h"
+#include "collectives/complex_product.h"
 #include "device_thread/prefetch.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/float16.h"
@@ -307,7 +308,22 @@ BlockKernel IntegerKernel(Reduction reduction) {
   }
 }
 
+template <typename T>
+void MultiplyComplex(Inputs inputs, size_t begin, size_t count,
+                     std::byte* block) {
+  for (size_t i = 0; i < count; ++i) {
+    const T* first = At<T>(inputs[0], 2 * (begin + i));
+    ComplexProduct<T> product = {first[0], first[1]};
+    for (const std::byte* input : inputs.subspan(1)) {
+      product.Multiply(At<T>(input, 2 * (begin + i)));
+    }
+    product.Store(reinterpret_cast<T*>(block) + (2 * i));
+  }
+}
+
 BlockKernel SelectKernel(DType dtype, Reduction reduction) {
+  if (dtype == DType::kComplex64) return MultiplyComplex<float>;
+  if (dtype == DType::kComplex128) return MultiplyComplex<double>;
   return VisitDType(dtype, [reduction]<typename T>(T) -> BlockKernel {
     if constexpr (std::is_same_v<T, bool>) {
       // On 0 and 1 only the sum differs from an integer's.
@@ -518,7 +534,11 @@ HWY_EXPORT(ReduceOnTarget);
 
 void ReduceElements(const ReduceArguments& arguments) {
   if (arguments.count == 0 || arguments.outputs.empty()) return;
-  HWY_DYNAMIC_DISPATCH(ReduceOnTarget)(arguments);
+  if (IsComplex(arguments.dtype)) {
+    HWY_DYNAMIC_DISPATCH(ReduceOnTarget)(arguments.ByParts());
+  } else {
+    HWY_DYNAMIC_DISPATCH(ReduceOnTarget)(arguments);
+  }
 }
 
 }  // namespace pardev::internal

@@ -10,6 +10,14 @@
 namespace pardev::internal {
 
 struct ReduceArguments {
+  // A complex sum or mean as one of twice as many reals. Any other is
+  // unchanged.
+  ReduceArguments ByParts() const {
+    if (!IsComplex(dtype) || reduction == Reduction::kProd) return *this;
+    return {RealType(dtype), reduction, inputs,
+            outputs,         2 * count, bypass_cache};
+  }
+
   DType dtype;
   Reduction reduction;                        // Has passed CheckReduction.
   absl::Span<const std::byte* const> inputs;  // At least one.

@@ -34,7 +34,7 @@ EagerDevice& DenseTensor::eager_device() const {
 
 absl::StatusOr<Tensor> DenseTensor::Create(EagerDevice& device,
                                            TensorSpec&& spec) {
-  if (!IsData(spec.dtype)) return spec.ByteSize().status();
+  if (!HasBytes(spec.dtype)) return spec.ByteSize().status();
   PARDEV_ASSIGN_OR_RETURN(const int64_t size, ElementCount(spec.shape));
   auto tensor = std::make_shared<DenseTensor>(device.shared_from_this(),
                                               std::move(spec), size);

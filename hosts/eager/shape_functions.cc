@@ -52,8 +52,17 @@ absl::Status CheckSameDType(Inputs inputs) {
   return Mismatch(inputs, "differ in dtype; use Cast");
 }
 
+// For an op that converts or compares elements of any type.
+absl::Status CheckComputable(DType dtype) {
+  if (!IsComplex(dtype) && !IsFloat8(dtype)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(DTypeName(dtype),
+                   " can be stored, gathered and passed to collectives, but "
+                   "this op cannot compute on it"));
+}
+
 absl::Status CheckInteger(const TensorSpec& spec, absl::string_view what) {
-  if (spec.dtype != DType::kBool && !IsFloat(spec.dtype)) {
+  if (spec.dtype >= DType::kInt8 && spec.dtype <= DType::kUint64) {
     return absl::OkStatus();
   }
   return absl::InvalidArgumentError(
@@ -85,10 +94,12 @@ Result Arithmetic(const Attributes& /*attributes*/, Inputs inputs) {
 }
 
 Result Equal(const Attributes& /*attributes*/, Inputs inputs) {
+  PARDEV_RETURN_IF_ERROR(CheckComputable(inputs[0].dtype));
   return Broadcast(inputs, DType::kBool);
 }
 
 Result Like(const Attributes& /*attributes*/, Inputs inputs) {
+  PARDEV_RETURN_IF_ERROR(CheckComputable(inputs[0].dtype));
   return One(inputs[0].dtype, inputs[0].shape);
 }
 
@@ -109,6 +120,10 @@ Result ReluGrad(const Attributes& attributes, Inputs inputs) {
 
 Result Cast(const Attributes& attributes, Inputs inputs) {
   PARDEV_ASSIGN_OR_RETURN(const DType dtype, attributes.Get<DType>("dtype"));
+  if (dtype != inputs[0].dtype) {
+    PARDEV_RETURN_IF_ERROR(CheckComputable(inputs[0].dtype));
+    PARDEV_RETURN_IF_ERROR(CheckComputable(dtype));
+  }
   return One(dtype, inputs[0].shape);
 }
 
@@ -180,6 +195,7 @@ Result ArgMax(const Attributes& attributes, Inputs inputs) {
 
 Result Fill(const Attributes& attributes, Inputs /*inputs*/) {
   PARDEV_ASSIGN_OR_RETURN(const TensorSpec spec, ParseSpec(attributes));
+  PARDEV_RETURN_IF_ERROR(CheckComputable(spec.dtype));
   PARDEV_RETURN_IF_ERROR(ParseFillValue(attributes, spec.dtype).status());
   return One(spec.dtype, spec.shape);
 }

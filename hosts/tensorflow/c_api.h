@@ -40,15 +40,22 @@ enum class Type : int {
   kInt16 = 5,
   kInt8 = 6,
   kString = 7,
+  kComplex64 = 8,
   kInt64 = 9,
   kBool = 10,
   kBFloat16 = 14,
   kUint16 = 17,
+  kComplex128 = 18,
   kFloat16 = 19,
   kResource = 20,
   kVariant = 21,
   kUint32 = 22,
   kUint64 = 23,
+  kFloat8E5M2 = 24,
+  kFloat8E4M3Fn = 25,
+  kFloat8E4M3Fnuz = 26,
+  kFloat8E4M3B11Fnuz = 27,
+  kFloat8E5M2Fnuz = 28,
 };
 
 // TF_Buffer.

@@ -55,9 +55,10 @@ absl::StatusOr<Collective> Collective::Parse(const ProtoMessage& message,
 
 absl::StatusOr<Tensor> Collective::RunOne(Replica& replica,
                                           const Tensor& input) const {
-  if (!IsData(input->dtype())) {
+  if (!HasBytes(input->dtype())) {
     return absl::InvalidArgumentError(
-        "a collective takes bool, integers and floats; complex, quantized, "
+        "a collective takes bool, integers, floats and complex numbers; "
+        "quantized, "
         "string, variant and resource tensors must be converted or unpacked");
   }
   switch (kind_) {

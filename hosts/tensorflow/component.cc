@@ -34,16 +34,42 @@ constexpr size_t kCacheLimit = size_t{512} << 20;
 constexpr size_t kSummaryStrings = 3;
 constexpr size_t kSummaryStringLength = 32;
 
-// In the order of DType.
-constexpr Type kTypes[] = {Type::kBool,    Type::kInt8,     Type::kUint8,
-                           Type::kInt16,   Type::kUint16,   Type::kInt32,
-                           Type::kUint32,  Type::kInt64,    Type::kUint64,
-                           Type::kFloat16, Type::kBFloat16, Type::kFloat32,
-                           Type::kFloat64, Type::kResource};
-static_assert(std::size(kTypes) == static_cast<size_t>(DType::kOpaque));
+constexpr std::pair<DType, Type> kTypes[] = {
+    {DType::kBool, Type::kBool},
+    {DType::kInt8, Type::kInt8},
+    {DType::kUint8, Type::kUint8},
+    {DType::kInt16, Type::kInt16},
+    {DType::kUint16, Type::kUint16},
+    {DType::kInt32, Type::kInt32},
+    {DType::kUint32, Type::kUint32},
+    {DType::kInt64, Type::kInt64},
+    {DType::kUint64, Type::kUint64},
+    {DType::kFloat16, Type::kFloat16},
+    {DType::kBFloat16, Type::kBFloat16},
+    {DType::kFloat32, Type::kFloat32},
+    {DType::kFloat64, Type::kFloat64},
+    {DType::kResource, Type::kResource},
+    {DType::kComplex64, Type::kComplex64},
+    {DType::kComplex128, Type::kComplex128},
+    {DType::kFloat8E5M2, Type::kFloat8E5M2},
+    {DType::kFloat8E4M3Fn, Type::kFloat8E4M3Fn},
+    {DType::kFloat8E4M3Fnuz, Type::kFloat8E4M3Fnuz},
+    {DType::kFloat8E4M3B11Fnuz, Type::kFloat8E4M3B11Fnuz},
+    {DType::kFloat8E5M2Fnuz, Type::kFloat8E5M2Fnuz}};
 
 DType ToDType(Type type) {
-  return static_cast<DType>(std::ranges::find(kTypes, type) - kTypes);
+  for (const auto& [dtype, theirs] : kTypes) {
+    if (theirs == type) return dtype;
+  }
+  return DType::kOpaque;
+}
+
+absl::StatusOr<Type> FromDType(DType dtype) {
+  for (const auto& [ours, type] : kTypes) {
+    if (ours == dtype) return type;
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat("TensorFlow has no ", DTypeName(dtype)));
 }
 
 // Holds the results of collectives. TensorFlow's own allocator maps a large
@@ -63,6 +89,7 @@ struct HostTensor {
 absl::StatusOr<HostTensor> AllocateOn(TFE_Context* context, const char* cpu,
                                       const TensorSpec& spec) {
   PARDEV_ASSIGN_OR_RETURN(const size_t bytes, spec.ByteSize());
+  PARDEV_ASSIGN_OR_RETURN(const Type type, FromDType(spec.dtype));
   PARDEV_ASSIGN_OR_RETURN(void* const data,
                           Allocator().Allocate(std::max<size_t>(bytes, 1)));
   const auto release = [](void* block, size_t size, void* /*unused*/) {
@@ -70,7 +97,7 @@ absl::StatusOr<HostTensor> AllocateOn(TFE_Context* context, const char* cpu,
   };
   const CallStatus call;
   Handle handle(api.TFE_NewTensorHandleFromDeviceMemory(
-      context, cpu, kTypes[static_cast<size_t>(spec.dtype)], spec.shape.data(),
+      context, cpu, type, spec.shape.data(),
       static_cast<int>(spec.shape.size()), data, bytes, release, nullptr,
       call.get()));
   PARDEV_RETURN_IF_ERROR(call.status());
@@ -241,7 +268,7 @@ absl::Status ComponentTensor::CopyToHost(
     absl::Span<std::byte> destination) const {
   PARDEV_ASSIGN_OR_RETURN(const Owned<TF_Tensor> tensor, Resolve());
   const absl::string_view bytes = BytesOf(tensor.get());
-  if (!IsData(dtype()) || bytes.size() != destination.size()) {
+  if (!HasBytes(dtype()) || bytes.size() != destination.size()) {
     return absl::InvalidArgumentError(
         absl::StrCat("a tensor of ", DTypeName(dtype()), " with ", bytes.size(),
                      " bytes cannot be copied into ", destination.size()));

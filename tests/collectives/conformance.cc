@@ -21,8 +21,8 @@ absl::Status Rank::Check(
   const int rank = communicator_.rank();
   const bool in_place = call.placement == Placement::kInPlace ||
                         (call.placement == Placement::kMixed && rank % 2 == 1);
-  const size_t guard =
-      128 + ((++calls_ * (rank + 1) % 17) * ElementSize(call.spec.dtype));
+  const size_t guard = 128 + ((++calls_ * (rank + 1) % 17) *
+                              ElementSize(RealType(call.spec.dtype)));
   const size_t input = guard + (in_place ? call.input_offset : 0);
   const size_t output =
       guard + (in_place ? call.output_offset : call.input.size() + guard);

@@ -75,15 +75,16 @@ enum class Reductions { kAll, kNone };
 absl::Status Sweep(int ranks, Reductions reductions,
                    absl::FunctionRef<absl::Status(const Case&)> check) {
   int index = 0;
-  for (DType dtype : kDataTypes) {
+  for (DType dtype : kTypesWithBytes) {
     const size_t element = ElementSize(dtype);
     const bool all_sizes = dtype == DType::kUint8 || dtype == DType::kFloat32;
     const std::vector<Bytes> pool = RandomInputs(
         dtype, ranks,
         ((all_sizes ? kLargestBytes : kLargeBytes) / element) + kShifts);
-    for (Reduction reduction : ReductionsOn(dtype)) {
+    for (Reduction reduction : reductions == Reductions::kAll
+                                   ? ReductionsOn(dtype)
+                                   : std::vector{Reduction::kSum}) {
       const bool is_sum = reduction == Reduction::kSum;
-      if (reductions == Reductions::kNone && !is_sum) continue;
       const Bytes reduced = ReferenceReduce(dtype, reduction, pool);
       for (const Shape& shape : Shapes(dtype, ranks, all_sizes && is_sum)) {
         const size_t size = Elements(shape) * element;

@@ -171,7 +171,7 @@ void CheckKernel(DType dtype, Reduction reduction, int ranks) {
 
 TEST(CudaReduceTest, AnyNumberOfRanks) {
   PARDEV_REQUIRE_GPUS(1);
-  for (const DType dtype : kDataTypes) {
+  for (const DType dtype : kTypesWithBytes) {
     for (const Reduction reduction : ReductionsOn(dtype)) {
       for (const int ranks : {1, 2, 32, 33, kMaxDevices}) {
         CheckKernel(dtype, reduction, ranks);

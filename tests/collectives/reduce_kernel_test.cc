@@ -74,7 +74,7 @@ class ReduceKernelTest : public testing::TestWithParam<int64_t> {
 };
 
 TEST_P(ReduceKernelTest, MatchesTheReferenceForEveryTypeAndReduction) {
-  for (DType dtype : kDataTypes) {
+  for (DType dtype : kTypesWithBytes) {
     for (int ranks : {1, 2, 3, 7}) {
       const std::vector<Bytes> inputs = RandomInputs(dtype, ranks, 4099);
       for (Reduction reduction : ReductionsOn(dtype)) {

@@ -1,6 +1,7 @@
 #include "tests/collectives/reference.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -139,9 +140,30 @@ T ReduceIntegers(Reduction reduction, absl::Span<const T> values) {
   return static_cast<T>(result);
 }
 
+template <typename T>
+Bytes MultiplyComplex(absl::Span<const Bytes> inputs) {
+  Bytes result = inputs[0];
+  for (size_t offset = 0; offset < result.size(); offset += 2 * sizeof(T)) {
+    std::array<T, 2> z;
+    std::memcpy(z.data(), &result[offset], sizeof(z));
+    for (const Bytes& input : inputs.subspan(1)) {
+      std::array<T, 2> w;
+      std::memcpy(w.data(), &input[offset], sizeof(w));
+      z = {(z[0] * w[0]) - (z[1] * w[1]), (z[0] * w[1]) + (z[1] * w[0])};
+    }
+    for (T& part : z) {
+      if (std::isnan(part)) part = std::numeric_limits<T>::quiet_NaN();
+    }
+    std::memcpy(&result[offset], z.data(), sizeof(z));
+  }
+  return result;
+}
+
 }  // namespace
 
 std::vector<Bytes> RandomInputs(DType dtype, int ranks, size_t count) {
+  if (IsComplex(dtype)) return RandomInputs(RealType(dtype), ranks, 2 * count);
+  if (IsFloat8(dtype)) return RandomInputs(DType::kUint8, ranks, count);
   std::vector<Bytes> inputs(ranks, Bytes(count * ElementSize(dtype), '\0'));
   std::mt19937_64 random(count);
   VisitDType(dtype, [&]<typename T>(T) {
@@ -159,8 +181,12 @@ std::vector<Bytes> RandomInputs(DType dtype, int ranks, size_t count) {
 Bytes ReferenceReduce(DType dtype, Reduction reduction,
                       absl::Span<const Bytes> inputs) {
   Bytes result = inputs[0];
-  if (inputs.size() == 1) return result;
-  VisitDType(dtype, [&]<typename T>(T) {
+  if (inputs.size() == 1 || IsFloat8(dtype)) return result;
+  if (IsComplex(dtype) && reduction == Reduction::kProd) {
+    return dtype == DType::kComplex64 ? MultiplyComplex<float>(inputs)
+                                      : MultiplyComplex<double>(inputs);
+  }
+  VisitDType(RealType(dtype), [&]<typename T>(T) {
     absl::FixedArray<T> values(inputs.size());
     for (size_t offset = 0; offset < result.size(); offset += sizeof(T)) {
       for (size_t rank = 0; rank < inputs.size(); ++rank) {
@@ -179,6 +205,9 @@ Bytes ReferenceReduce(DType dtype, Reduction reduction,
 }
 
 std::vector<Reduction> ReductionsOn(DType dtype) {
+  if (IsFloat8(dtype)) return {};
+  if (IsComplex(dtype))
+    return {Reduction::kSum, Reduction::kProd, Reduction::kMean};
   std::vector<Reduction> reductions;
   for (Reduction reduction : kReductions) {
     const bool bitwise = reduction >= Reduction::kAnd;

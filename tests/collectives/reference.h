@@ -31,7 +31,8 @@ Bytes ToBytes(const std::vector<T>& values) {
 std::vector<Bytes> RandomInputs(DType dtype, int ranks, size_t count);
 
 // Combines the inputs in order. A NaN result is the positive quiet NaN with no
-// payload, except that a single input is returned as it is.
+// payload, except that a single input is returned as it is, and so is the first
+// of 8-bit floats.
 Bytes ReferenceReduce(DType dtype, Reduction reduction,
                       absl::Span<const Bytes> inputs);
 

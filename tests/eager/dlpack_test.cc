@@ -125,7 +125,7 @@ TEST_F(DLPackTest, AVariableNeitherWritesNorFollowsBorrowedMemory) {
 }
 
 TEST_F(DLPackTest, ExportsEveryTypeWithoutACopy) {
-  for (const DType dtype : kDataTypes) {
+  for (const DType dtype : kTypesWithBytes) {
     const Tensor x = Must(ops::Fill(*cpu0_, {dtype, {2, 3}}, 1));
     for (const Tensor& back :
          {Must(FromDLPack(Must(ToDLPack(x)), *cpu1_)),

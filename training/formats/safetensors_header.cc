@@ -325,6 +325,11 @@ absl::StatusOr<EncodedSafetensorsHeader> EncodeSafetensorsHeader(
   for (const std::string& name : header.order) {
     const TensorSpec& spec = specs.at(name);
     PARDEV_ASSIGN_OR_RETURN(const size_t size, spec.ByteSize());
+    if (SafetensorsTypeName(spec.dtype).empty()) {
+      return absl::UnimplementedError(
+          absl::StrCat(Excerpt(name), " is ", DTypeName(spec.dtype),
+                       ", which pardev does not save"));
+    }
     Json& entry = root[name];
     entry[kType] = std::string(SafetensorsTypeName(spec.dtype));
     entry[kShape] = std::vector<int64_t>(spec.shape.begin(), spec.shape.end());

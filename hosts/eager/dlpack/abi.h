@@ -33,7 +33,9 @@ enum class Kind : uint8_t {
   kUint = 1,
   kFloat = 2,
   kBFloat = 4,
+  kComplex = 5,
   kBool = 6,
+  kFirstFloat8 = 7,  // The others follow in the order of DType.
 };
 
 struct Element {
@@ -80,9 +82,16 @@ void Release(Managed* managed) {
   }
 }
 
-// `dtype` must be a data type.
+// `dtype` must have bytes.
 constexpr Element ElementOf(DType dtype) {
   const auto bits = static_cast<uint8_t>(8 * ElementSize(dtype));
+  if (IsComplex(dtype)) return {Kind::kComplex, bits};
+  if (IsFloat8(dtype)) {
+    const int index =
+        static_cast<int>(dtype) - static_cast<int>(DType::kFloat8E3M4);
+    return {static_cast<Kind>(static_cast<int>(Kind::kFirstFloat8) + index),
+            bits};
+  }
   switch (dtype) {
     case DType::kBool:
       return {Kind::kBool, bits};

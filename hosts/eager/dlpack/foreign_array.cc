@@ -28,14 +28,14 @@ namespace pardev::internal::dlpack {
 namespace {
 
 absl::StatusOr<DType> DTypeOfElement(Element element) {
-  for (const DType dtype : kDataTypes) {
+  for (const DType dtype : kTypesWithBytes) {
     if (ElementOf(dtype) == element) return dtype;
   }
   return absl::InvalidArgumentError(absl::StrCat(
       "the array's element type (DLPack code ", static_cast<int>(element.kind),
       ", bits ", +element.bits, ", lanes ", element.lanes,
       ") is not supported; convert it to bool, an integer of 8 to 64 bits, "
-      "float16, bfloat16, float32 or float64"));
+      "a float of 8 to 64 bits, complex64 or complex128"));
 }
 
 absl::Status NullError() {

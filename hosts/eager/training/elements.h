@@ -27,11 +27,23 @@ PARDEV_HOST_DEVICE inline uint64_t FingerprintTerm(uint64_t bits,
   return x ^ (x >> 31);
 }
 
+struct Bits128 {
+  uint64_t low;
+  uint64_t high;
+};
+
+PARDEV_HOST_DEVICE inline uint64_t FingerprintTerm(Bits128 bits,
+                                                   uint64_t position) {
+  return FingerprintTerm(bits.low ^ FingerprintTerm(bits.high, position),
+                         position);
+}
+
 // Calls `visitor` with the unsigned type of `bytes` bytes.
 template <typename Visitor>
 decltype(auto) VisitBits(size_t bytes, Visitor visitor) {
   if (bytes == 1) return visitor(uint8_t{});
   if (bytes == 2) return visitor(uint16_t{});
+  if (bytes == 16) return visitor(Bits128{});
   return bytes == 4 ? visitor(uint32_t{}) : visitor(uint64_t{});
 }
 

@@ -35,9 +35,9 @@ inline constexpr int kMaxDevices = 1024;
 // failure, a bad argument too, aborts the group for good: all pending and later
 // calls, on every rank, return the cause.
 //
-// `spec` describes this rank's input. Buffers are aligned to their element
-// size, and overlap only as each call's "in place" says. One thread at a time
-// may call a communicator, except that any may call Abort or status.
+// `spec` describes this rank's input. Buffers are aligned as their
+// elements are, and overlap only as each call's "in place" says. One thread at
+// a time may call a communicator, except that any may call Abort or status.
 class Communicator {
  public:
   explicit Communicator(std::unique_ptr<internal::Endpoint> endpoint);

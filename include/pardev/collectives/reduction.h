@@ -16,6 +16,10 @@ namespace pardev {
 // mean is exact and truncates toward zero. Min and max propagate NaN, and put
 // -0 below +0. A NaN that comes of combining values is the positive quiet one.
 // On bool, sum and max mean "or", and product and min mean "and".
+//
+// Complex numbers have a sum, a mean and a product, which is (ac - bd) + (ad +
+// bc)i with each term rounded. The 8-bit floats have no reduction. No result
+// depends on a thread's rounding mode, or on its flushing of subnormals.
 enum class Reduction : uint8_t {
   kSum,
   kProd,
