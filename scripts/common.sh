@@ -25,7 +25,7 @@ install_packages() {
 
 install_build_packages() {
   install_packages build-essential cmake ninja-build pkg-config \
-    libabsl-dev libhwy-dev libdnnl-dev libhwloc-dev librandom123-dev \
+    libabsl-dev libhwy-dev libhwloc-dev librandom123-dev \
     libcli11-dev nlohmann-json3-dev zlib1g-dev libgtest-dev libgmock-dev \
     dataset-fashion-mnist spin libopenmpi-dev openmpi-bin iproute2
 }

@@ -1,6 +1,6 @@
-set(kernel_sources cpu/conversion.cc cpu/elementwise.cc cpu/indexing.cc
-    cpu/loops.cc cpu/matmul.cc cpu/random.cc cpu/reduction.cc cpu/training.cc
-    cpu/training_loops.cc)
+set(kernel_sources cpu/conversion.cc cpu/elementwise.cc cpu/gemm.cc
+    cpu/indexing.cc cpu/loops.cc cpu/matmul.cc cpu/random.cc cpu/reduction.cc
+    cpu/training.cc cpu/training_loops.cc)
 
 if(PARDEV_HAS_CUDA)
   set(gpu_sources cuda/cublas.cc cuda/gpu_device.cc cuda/gpu_support.cc
@@ -17,7 +17,7 @@ pardev_library(eager
           ${kernel_sources} ${gpu_sources}
   PUBLIC pardev::parallel_device
   PRIVATE absl::algorithm_container absl::cleanup absl::int128 hwy::hwy
-          pardev::cuda pardev_dnnl)
+          pardev::cuda)
 
 include(dlpack/DLPack.cmake)
 
