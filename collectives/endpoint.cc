@@ -19,6 +19,7 @@
 #include "collectives/other_processes.h"
 #include "collectives/rendezvous.h"
 #include "device_thread/errors.h"
+#include "device_thread/float_mode.h"
 #include "device_thread/notifier.h"
 #include "pardev/device_thread/status_macros.h"
 
@@ -98,6 +99,7 @@ absl::Status Endpoint::RunCollective(Call& call) {
       });
   MarkMet();
   if (!agreed.ok()) return agreed;
+  const FloatModeScope default_mode;
   const absl::Status status = backend_->Move(call, current);
   return status.ok() ? status : Refuse(call, status);
 }
@@ -277,7 +279,7 @@ absl::Status Endpoint::TimeoutError(const Call& call,
                                     const std::string& missing) const {
   return absl::DeadlineExceededError(absl::StrCat(
       call.ToString(), " timed out after ", absl::FormatDuration(timeout_),
-      " waiting for ", missing, "; ", group_->roster().LastCalls(),
+      " waiting for ", missing, "; ", group_->roster().LastCalls(round_),
       "; find what holds that rank up, or raise the timeout"));
 }
 

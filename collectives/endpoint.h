@@ -51,6 +51,7 @@ class alignas(kCacheAlignment) Endpoint {
   // may be null, and is not owned.
   void BeginRound(uint64_t round, absl::Duration timeout,
                   CallObserver* observer) {
+    if (round != round_) group_->roster().BeginRound(rank_, round);
     round_ = round;
     timeout_ = timeout;
     backend_->set_timeout(timeout);

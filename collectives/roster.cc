@@ -1,5 +1,6 @@
 #include "collectives/roster.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <string>
@@ -9,6 +10,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "collectives/call.h"
+#include "device_thread/errors.h"
 
 namespace pardev::internal {
 
@@ -23,13 +25,11 @@ Roster::Roster(std::vector<std::string> names, int first_rank)
       first_rank_(first_rank) {}
 
 std::string Roster::Labels(absl::FunctionRef<bool(int rank)> selected) const {
-  std::string text;
+  std::vector<std::string> labels;
   for (int rank = 0; rank < size(); ++rank) {
-    if (selected(rank)) {
-      absl::StrAppend(&text, text.empty() ? "" : ", ", Label(rank));
-    }
+    if (selected(rank)) labels.push_back(Label(rank));
   }
-  return text;
+  return ListFirstFew(labels);
 }
 
 uint64_t Roster::CallsEntered() const {
@@ -40,13 +40,22 @@ uint64_t Roster::CallsEntered() const {
   return calls;
 }
 
-std::string Roster::LastCalls() const {
-  std::string text;
+std::string Roster::LastCalls(uint64_t round) const {
+  constexpr int kMostInRankOrder = 8;
+  std::vector<std::pair<uint64_t, int>> ranks;  // A last_call within the round.
   for (int rank = 0; rank < size(); ++rank) {
-    const uint64_t last =
-        members_[rank].last_call.load(std::memory_order_relaxed);
-    absl::StrAppend(&text, rank == 0 ? "" : ", ", "rank ", first_rank_ + rank);
-    if (last == 0) {
+    const Member& member = members_[rank];
+    const bool has_begun = member.round.load() == round;
+    const uint64_t before = member.calls_before.load();
+    ranks.emplace_back(has_begun ? member.last_call.load() - (before << 8) : 0,
+                       rank);
+  }
+  if (size() > kMostInRankOrder) std::ranges::sort(ranks);
+  std::vector<std::string> items;
+  for (const auto& [last, rank] : ranks) {
+    std::string& text =
+        items.emplace_back(absl::StrCat("rank ", first_rank_ + rank));
+    if (last >> 8 == 0) {
       absl::StrAppend(&text, " has entered no call");
     } else {
       absl::StrAppend(&text, " last entered ",
@@ -54,7 +63,7 @@ std::string Roster::LastCalls() const {
                       " (its call ", last >> 8, ")");
     }
   }
-  return text;
+  return ListFirstFew(items);
 }
 
 }  // namespace pardev::internal

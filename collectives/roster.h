@@ -16,7 +16,7 @@ namespace pardev::internal {
 std::string RankLabel(int rank, const std::string& name);
 
 // Who is in a group, and where each rank was last seen. Thread-safe, except
-// that only a rank itself calls Enter.
+// that only a rank itself calls Enter and BeginRound.
 class Roster {
  public:
   // Errors add `first_rank` to each rank.
@@ -29,7 +29,7 @@ class Roster {
     return RankLabel(first_rank_ + rank, names_[rank]);
   }
 
-  // The labels of the ranks that `selected` accepts.
+  // The labels of the first few ranks that `selected` accepts.
   std::string Labels(absl::FunctionRef<bool(int rank)> selected) const;
 
   void Enter(int rank, CallKind kind) {
@@ -42,11 +42,19 @@ class Roster {
   // How many calls all ranks together have entered.
   uint64_t CallsEntered() const;
 
-  // "rank 0 last entered barrier (its call 3), rank 1 has entered no call".
-  std::string LastCalls() const;
+  // "rank 0 last entered barrier (its call 3), rank 1 has entered no call", of
+  // `round` alone. Of many ranks it has those with the fewest calls.
+  std::string LastCalls(uint64_t round) const;
 
   // A group serves one round of work after another, such as one execution after
   // another. A rank that leaves a round makes no more calls in it.
+  void BeginRound(int rank, uint64_t round) {
+    Member& member = members_[rank];
+    member.calls_before.store(
+        member.last_call.load(std::memory_order_relaxed) >> 8,
+        std::memory_order_relaxed);
+    member.round.store(round, std::memory_order_release);
+  }
   void Leave(int rank, uint64_t round) { members_[rank].left.store(round); }
   bool HasLeft(int rank, uint64_t round) const {
     return members_[rank].left.load() >= round;
@@ -56,6 +64,8 @@ class Roster {
   struct Member {
     // How many calls it has entered << 8 | the last one's kind.
     alignas(kCacheAlignment) std::atomic<uint64_t> last_call = 0;
+    std::atomic<uint64_t> round = 1;
+    std::atomic<uint64_t> calls_before = 0;  // That round.
     alignas(kCacheAlignment) std::atomic<uint64_t> left = 0;
   };
 

@@ -1,6 +1,6 @@
 pardev_library(device_thread
   SOURCES cgroup.cc cpus.cc device_thread.cc errors.cc fork_guard.cc notifier.cc
-          topology.cc worker.cc
+          poller.cc stopwatch.cc topology.cc worker.cc
   PUBLIC absl::any_invocable absl::function_ref absl::status absl::statusor
-         absl::strings absl::time Threads::Threads
+         absl::span absl::strings absl::time Threads::Threads
   PRIVATE absl::cleanup absl::cord PkgConfig::pardev_hwloc)

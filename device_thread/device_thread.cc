@@ -12,7 +12,7 @@
 #include "absl/time/time.h"
 #include "device_thread/errors.h"
 #include "device_thread/fork_guard.h"
-#include "device_thread/notifier.h"
+#include "device_thread/stopwatch.h"
 #include "device_thread/worker.h"
 #include "pardev/device_thread/status_macros.h"
 
@@ -80,12 +80,13 @@ absl::Status DeviceThread::StartExecute(Work work, absl::Duration timeout) {
   PARDEV_RETURN_IF_ERROR(state_->CheckCaller());
   if (work == nullptr) return absl::InvalidArgumentError("the work is empty");
   internal::Worker& worker = *state_->worker;
-  internal::Backoff backoff(timeout, /*may_spin=*/false);
+  internal::Stopwatch stopwatch(timeout);
   std::unique_lock lock(state_->mutex);
   while (!worker.HasRoom()) {
     const uint64_t oldest = worker.started() + 1 - kMaxPending;
     lock.unlock();
-    if (!worker.WaitFor(oldest, backoff.Remaining())) {
+    const absl::Duration sleep = stopwatch.NextSleep();
+    if (!worker.WaitFor(oldest, sleep) && sleep <= absl::ZeroDuration()) {
       return absl::DeadlineExceededError(absl::StrCat(
           "the device thread still has ", kMaxPending,
           " unfinished closures after ", absl::FormatDuration(timeout)));

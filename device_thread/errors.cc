@@ -2,13 +2,17 @@
 
 #include <cxxabi.h>
 
+#include <cstddef>
 #include <exception>
 #include <new>
+#include <string>
 
 #include "absl/status/status.h"
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/string_view.h"
+#include "absl/types/span.h"
 
 namespace pardev::internal {
 
@@ -39,6 +43,14 @@ absl::Status CurrentExceptionAsStatus() {
   } catch (const std::bad_alloc&) {
     return absl::ResourceExhaustedError("");  // Needs no memory.
   }
+}
+
+std::string ListFirstFew(absl::Span<const std::string> items) {
+  constexpr size_t kMost = 16;
+  std::string text = absl::StrJoin(items.subspan(0, kMost), ", ");
+  if (items.size() > kMost)
+    absl::StrAppend(&text, " and ", items.size() - kMost, " more");
+  return text;
 }
 
 absl::Status WithContext(const absl::Status& error, absl::string_view context) {

@@ -3,10 +3,12 @@
 #ifndef PARDEV_DEVICE_THREAD_ERRORS_H_
 #define PARDEV_DEVICE_THREAD_ERRORS_H_
 
+#include <string>
 #include <utility>
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
+#include "absl/types/span.h"
 
 namespace pardev::internal {
 
@@ -26,6 +28,10 @@ auto CatchExceptions(Function&& function) -> decltype(function()) {
 
 // Returns the error with "`context`: " before its message. Keeps payloads.
 absl::Status WithContext(const absl::Status& error, absl::string_view context);
+
+// Joins the first few items with commas, and counts the rest, so that a message
+// stays short however many ranks there are.
+std::string ListFirstFew(absl::Span<const std::string> items);
 
 // Whether `error` should replace `recorded` as the reported cause: the first
 // error stays, except that CANCELLED gives way to any other.

@@ -25,7 +25,7 @@ static_assert(std::endian::native == std::endian::little,
 
 // Several times what a sleep and a wake-up cost, so that replicas which drift
 // apart within a training step do not pay for one.
-constexpr auto kSpinTime = std::chrono::microseconds(250);
+constexpr absl::Duration kSpinTime = absl::Microseconds(250);
 // The scheduler may have put the awaited thread on this very CPU.
 constexpr auto kYieldInterval = std::chrono::microseconds(25);
 constexpr auto kCrowdedTime = std::chrono::milliseconds(100);
@@ -81,7 +81,8 @@ bool YieldUnlessCrowded() {
   if (start < crowded_until) return false;
   sched_yield();
   const Clock::time_point end = Clock::now();
-  if (end - start > kSpinTime) crowded_until = end + kCrowdedTime;
+  if (absl::FromChrono(end - start) > kSpinTime)
+    crowded_until = end + kCrowdedTime;
   return true;
 }
 
@@ -110,11 +111,11 @@ bool Backoff::Spin() {
   if (spins_ % kSpinsPerCheck == 0) {
     if (!may_spin_ || !RunnableThreadsFitCpus()) return false;
     if (spins_ > 0) {
-      const Clock::duration elapsed = Elapsed();
-      if (elapsed > kSpinTime || absl::FromChrono(elapsed) > timeout_) {
+      const absl::Duration elapsed = stopwatch_.Elapsed();
+      if (elapsed > kSpinTime || elapsed > timeout_) {
         return false;
       }
-      if (elapsed > kYieldInterval * (yields_ + 1)) {
+      if (elapsed > absl::FromChrono(kYieldInterval * (yields_ + 1))) {
         ++yields_;
         return YieldUnlessCrowded();
       }
@@ -123,17 +124,6 @@ bool Backoff::Spin() {
   ++spins_;
   PauseCpu();
   return true;
-}
-
-absl::Duration Backoff::Remaining() {
-  if (timeout_ == absl::InfiniteDuration()) return timeout_;
-  return timeout_ - absl::FromChrono(Elapsed());
-}
-
-Clock::duration Backoff::Elapsed() {
-  const Clock::time_point now = Clock::now();
-  if (start_ == Clock::time_point()) start_ = now;
-  return now - start_;
 }
 
 uint32_t Notifier::Enlist() {

@@ -4,19 +4,17 @@
 #define PARDEV_DEVICE_THREAD_NOTIFIER_H_
 
 #include <atomic>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 
 #include "absl/time/time.h"
+#include "device_thread/stopwatch.h"
 
 namespace pardev::internal {
 
 // Data that different threads write is kept this far apart: two cache lines,
 // since processors fetch them in pairs.
 inline constexpr size_t kCacheAlignment = 128;
-
-using Clock = std::chrono::steady_clock;
 
 // Counts the calling thread, while this lives, among those that compete for
 // the CPUs. All other threads together count as one.
@@ -36,21 +34,19 @@ class WorkerScope {
 class Backoff {
  public:
   Backoff(absl::Duration timeout, bool may_spin)
-      : timeout_(timeout), may_spin_(may_spin) {}
+      : timeout_(timeout), may_spin_(may_spin), stopwatch_(timeout) {}
 
   // Pauses for a few cycles, or returns false if it is time to sleep.
   bool Spin();
 
-  absl::Duration Remaining();
+  absl::Duration NextSleep() { return stopwatch_.NextSleep(); }
 
  private:
-  Clock::duration Elapsed();
-
   absl::Duration timeout_;
   bool may_spin_;
   int spins_ = 0;
   int yields_ = 0;
-  Clock::time_point start_;
+  Stopwatch stopwatch_;
 };
 
 // Lets threads wait for a condition on atomics. Whoever makes the condition
@@ -58,7 +54,8 @@ class Backoff {
 // write and the condition's reads must be sequentially consistent.
 class Notifier {
  public:
-  // Returns true as soon as `ready()` does, or false after `timeout`.
+  // Returns true as soon as `ready()` does, or false after `timeout`, as a
+  // Stopwatch counts it.
   template <typename Ready>
   bool Wait(Ready ready, absl::Duration timeout = absl::InfiniteDuration(),
             bool may_spin = true) {
@@ -68,11 +65,11 @@ class Notifier {
       if (ready()) return true;
     }
     while (true) {
-      const absl::Duration remaining = backoff.Remaining();
-      if (remaining <= absl::ZeroDuration()) return ready();
+      const absl::Duration sleep = backoff.NextSleep();
+      if (sleep <= absl::ZeroDuration()) return ready();
       const uint32_t epoch = Enlist();
       const bool was_ready = ready();
-      if (!was_ready) Sleep(epoch, remaining);
+      if (!was_ready) Sleep(epoch, sleep);
       Delist(epoch);
       if (was_ready || ready()) return true;
     }

@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <future>
 #include <memory>
 #include <string>
@@ -19,6 +20,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
+#include "device_thread/errors.h"
 #include "device_thread/fork_guard.h"
 #include "device_thread/notifier.h"
 #include "device_thread/topology.h"
@@ -120,7 +122,11 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(
       pthread_setname_np(pthread_self(),
                          options.name.substr(0, kMaxThreadNameLength).c_str());
     }
-    promise.set_value(PlaceThisThread(options.cpus, options.numa_node));
+    // In a library from dlopen, the first exception of a thread allocates, and
+    // aborts if it cannot. So let that not be a std::bad_alloc.
+    [[maybe_unused]] const volatile int in_flight = std::uncaught_exceptions();
+    promise.set_value(CatchExceptions(
+        [&] { return PlaceThisThread(options.cpus, options.numa_node); }));
     queue->Serve(index);
   };
   PARDEV_ASSIGN_OR_RETURN(const pthread_t thread,

@@ -18,6 +18,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "device_thread/errors.h"
+#include "device_thread/poller.h"
 #include "gpu/device.h"
 #include "gpu/kernel_list.h"
 #include "gpu/per_thread.h"
@@ -262,11 +263,11 @@ absl::Status Stream::Await(const Event& event, absl::Duration timeout) {
 
 absl::Status Stream::Drain(absl::Duration timeout) {
   PARDEV_ASSIGN_OR_RETURN(const Mark end, MarkEnd());
-  Poller poller(timeout);
+  Poller poller;
   do {
     PARDEV_ASSIGN_OR_RETURN(const bool done, end->IsDone());
     if (done) return absl::OkStatus();
-  } while (poller.Pause());
+  } while (poller.Pause(timeout));
   return TimedOut(ordinal_, timeout);
 }
 
@@ -275,8 +276,9 @@ void Stream::AwaitSettled() const {
     if (watcher.inherited) continue;
     const std::shared_ptr<StreamMonitor> monitor = watcher.monitor.lock();
     if (monitor == nullptr || monitor->IsSettled()) continue;
-    Poller poller(ThreadTimeout());
-    while (!ThreadShouldStop() && poller.Pause() && !monitor->IsSettled()) {
+    Poller poller;
+    while (!ThreadShouldStop() && poller.Pause(ThreadTimeout()) &&
+           !monitor->IsSettled()) {
     }
   }
 }
@@ -284,7 +286,8 @@ void Stream::AwaitSettled() const {
 absl::Status Stream::Wait(const Event& event, absl::Duration timeout,
                           absl::FunctionRef<absl::Status()> interrupt) {
   PARDEV_RETURN_IF_ERROR(CheckNotForked());
-  Poller poller(timeout);
+  Poller poller;
+  StopGrace grace;
   do {
     const absl::StatusOr<bool> done = event.IsDone();
     if (!done.ok()) {
@@ -293,12 +296,12 @@ absl::Status Stream::Wait(const Event& event, absl::Duration timeout,
     PARDEV_RETURN_IF_ERROR(PollMonitors());
     if (*done) return absl::OkStatus();
     PARDEV_RETURN_IF_ERROR(interrupt());
-    if (poller.IsCancelled()) {
+    if (grace.HasPassed()) {
       return absl::CancelledError(absl::StrCat(
           "the execution was asked to stop while it waited for gpu:",
           ordinal_));
     }
-  } while (poller.Pause());
+  } while (poller.Pause(timeout));
 
   absl::Status error = TimedOut(ordinal_, timeout);
   for (const Watcher& watcher : Watchers()) {
@@ -487,14 +490,14 @@ Stream* SpareStream(int ordinal) {
 bool WhileAllStreamsAreIdle(absl::Duration timeout,
                             absl::FunctionRef<void()> action) {
   AllStreams& all = AllStreams::Get();
-  Poller poller(timeout);
+  Poller poller;
   do {
     const std::unique_lock lock(all.launching, std::try_to_lock);
     if (lock.owns_lock() && all.AreIdle()) {
       action();
       return true;
     }
-  } while (poller.Pause());
+  } while (poller.Pause(timeout));
   return false;
 }
 

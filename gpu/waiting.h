@@ -1,17 +1,15 @@
-// How long a thread waits for a GPU, and how it polls meanwhile.
+// How long a thread waits for a GPU.
 
 #ifndef PARDEV_GPU_WAITING_H_
 #define PARDEV_GPU_WAITING_H_
 
-#include <optional>
 #include <stop_token>
 
 #include "absl/time/time.h"
-#include "device_thread/notifier.h"
+#include "device_thread/stopwatch.h"
+#include "pardev/device_thread/device_thread.h"
 
 namespace pardev::internal::cuda {
-
-inline constexpr absl::Duration kDefaultTimeout = absl::Minutes(10);
 
 // How long a wait may go on once asked to stop. A healthy GPU usually ends it
 // sooner, so that a read succeeds in a failed execution, as it does on a CPU.
@@ -32,21 +30,15 @@ absl::Duration ThreadTimeout(absl::Duration otherwise = kDefaultTimeout);
 // Whether the calling thread has been asked to stop.
 bool ThreadShouldStop();
 
-// Paces a polling loop, so that it ends at most a sixteenth late.
-class Poller {
+// Tells a polling loop when the thread has been asked to stop for kGrace.
+class StopGrace {
  public:
-  explicit Poller(absl::Duration timeout) : backoff_(timeout, true) {}
-
-  // Returns false once the time is up.
-  bool Pause();
-
-  // Whether this has found the thread asked to stop for kGrace.
-  bool IsCancelled();
+  bool HasPassed() {
+    return ThreadShouldStop() && since_asked_.Elapsed() > kGrace;
+  }
 
  private:
-  Backoff backoff_;
-  Clock::time_point start_ = Clock::now();
-  std::optional<Clock::time_point> asked_to_stop_;
+  Stopwatch since_asked_;
 };
 
 }  // namespace pardev::internal::cuda

@@ -1,2 +1,2 @@
-pardev_library(io SOURCES atomic_file.cc file.cc PUBLIC pardev::device_thread
-  PRIVATE absl::span)
+pardev_library(io SOURCES atomic_file.cc file.cc gzip_reader.cc
+  PUBLIC pardev::device_thread PRIVATE ZLIB::ZLIB)

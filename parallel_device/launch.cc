@@ -6,6 +6,7 @@
 #include <stop_token>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -75,6 +76,7 @@ void Launch::RunReplica(int rank) {
   const Launch* const outer = std::exchange(current_launch, this);
   Replica replica(*this, launcher_.first_rank() + rank, rank);
   const absl::Status status = CatchExceptions([&] {
+    const FloatModeScope callers_mode(float_mode_);
     if (ReplicaStream* const stream = launcher_.stream(rank)) {
       // A round's start may abort work that an earlier one left on the stream.
       if (spans_processes() && !attached()) launcher_.AwaitTurn(*this);
@@ -220,17 +222,19 @@ void Launch::FailReplica(int rank, const absl::Status& error) {
 }
 
 std::string Launch::Whereabouts() const {
-  std::string text = "waiting for ";
-  const char* separator = "";
+  std::vector<std::string> late;
   for (int rank = 0; rank < launcher_.size(); ++rank) {
     const Stage stage = stages_[rank].load();
     if (stage != Stage::kQueued && stage != Stage::kRunning) continue;
-    absl::StrAppend(&text, std::exchange(separator, ", "),
-                    launcher_.Label(rank),
-                    stage == Stage::kQueued ? " to finish earlier work" : "");
+    late.push_back(
+        absl::StrCat(launcher_.Label(rank),
+                     stage == Stage::kQueued ? " to finish earlier work" : ""));
   }
-  if (*separator == '\0' && spans_processes()) text += "the other processes";
-  return text + launcher_.LastCalls();
+  if (late.empty() && spans_processes())
+    late.emplace_back("the other processes");
+  return absl::StrCat(
+      "waiting for ", ListFirstFew(late),
+      TeamInUse() != nullptr ? launcher_.LastCalls(number_) : "");
 }
 
 const Team* Launch::TeamInUse() const {

@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "collectives/team.h"
+#include "device_thread/float_mode.h"
 #include "device_thread/fork_guard.h"
 #include "device_thread/notifier.h"
 #include "pardev/collectives/communicator.h"
@@ -141,6 +142,8 @@ class Launch {
   uint64_t number_ = 0;
   const absl::Duration timeout_;
   const ForkGuard fork_guard_;
+  // The caller's, in which every replica starts.
+  const FloatMode float_mode_ = FloatMode::Current();
   // A failure spares communicators that this launch has not touched.
   std::atomic<bool> uses_collectives_ = false;
   std::atomic<bool> failed_ = false;

@@ -368,10 +368,9 @@ Launcher::Progress Launcher::CurrentProgress() const {
           job_ == nullptr ? 0 : job_->waits()};
 }
 
-std::string Launcher::LastCalls() {
+std::string Launcher::LastCalls(uint64_t number) {
   const std::scoped_lock lock(mutex_);
-  if (team_.group == nullptr) return "";
-  return absl::StrCat("; ", team_.group->roster().LastCalls());
+  return absl::StrCat("; ", team_.group->roster().LastCalls(number));
 }
 
 absl::Duration Launcher::Patrol() {
@@ -395,25 +394,24 @@ absl::Duration Launcher::ExpireStalled() {
     DropFinished();
     const Progress progress = CurrentProgress();
     const bool progressed = std::exchange(last_progress_, progress) != progress;
-    const Clock::time_point now = Clock::now();
-    for (auto& [launch, quiet_since, overdue_since] : pending_) {
+    for (auto& [launch, quiet, overdue_at] : pending_) {
       if (launch->failed() || launch->finished()) continue;
       // A wait for other processes has its own deadline, and a better error.
       // A launch behind it that is no less patient waits for that verdict.
       const bool waits =
           job_ != nullptr && job_->is_waiting() &&
           launch->timeout() >= pending_.front().launch->timeout();
-      if (progressed || waits || quiet_since == Clock::time_point()) {
-        quiet_since = now;
-        overdue_since.reset();
+      if (progressed || waits || !quiet) {
+        quiet.emplace(launch->timeout());
+        overdue_at.reset();
       }
       const absl::Duration interval = PatrolInterval(launch->timeout());
       next_patrol = std::min(next_patrol, interval);
-      if (absl::FromChrono(now - quiet_since) <= launch->timeout()) continue;
-      // An extra interval lets a collective's own deadline speak first, even if
-      // the process was paused across both.
-      if (!overdue_since) overdue_since = now;
-      if (absl::FromChrono(now - *overdue_since) >= interval &&
+      const absl::Duration elapsed = quiet->Elapsed();
+      if (elapsed <= launch->timeout()) continue;
+      // An extra interval lets a collective's own deadline speak first.
+      if (!overdue_at) overdue_at = elapsed;
+      if (elapsed - *overdue_at >= interval &&
           (stalled.empty() || stalled[0] != pending_.front().launch)) {
         stalled.push_back(launch);
       }

@@ -84,8 +84,8 @@ class Launcher {
   // until those of every process have.
   absl::Status EndRound();
 
-  // "; " and each rank's last collective, or "" if none has ever been used.
-  std::string LastCalls();
+  // "; " and each rank's last collective in launch `number`.
+  std::string LastCalls(uint64_t number);
 
   void CancelAll();
 
@@ -95,10 +95,10 @@ class Launcher {
  private:
   struct Pending {
     std::shared_ptr<Launch> launch;
-    // When the watchdog first saw it, or last saw the device make progress.
-    Clock::time_point quiet_since = {};
-    // When it first saw the timeout passed since then.
-    std::optional<Clock::time_point> overdue_since = {};
+    // Since the watchdog first saw it, or last saw the device make progress.
+    std::optional<Stopwatch> quiet = {};
+    // What that read when the timeout had first passed.
+    std::optional<absl::Duration> overdue_at = {};
   };
 
   struct Progress {

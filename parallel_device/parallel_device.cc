@@ -15,7 +15,6 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "collectives/mpi/join.h"
@@ -85,11 +84,9 @@ absl::Status CheckOptions(const ParallelDeviceOptions& options,
 std::string NameOf(const Devices& components,
                    const ParallelDeviceOptions& options) {
   if (!options.name.empty()) return options.name;
-  const auto append_name = [](std::string* text, const auto& device) {
-    text->append(device->name());
-  };
-  return absl::StrCat("parallel(", absl::StrJoin(components, ", ", append_name),
-                      ")");
+  std::vector<std::string> names;
+  for (const auto& component : components) names.push_back(component->name());
+  return absl::StrCat("parallel(", internal::ListFirstFew(names), ")");
 }
 
 // `inputs` are tensors of the running parallel device.

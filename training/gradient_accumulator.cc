@@ -1,6 +1,8 @@
 #include "pardev/training/gradient_accumulator.h"
 
+#include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -76,6 +78,14 @@ absl::Status GradientAccumulator::Step(double rate_scale) {
   PARDEV_ASSIGN_OR_RETURN(
       const internal::ReducedGradients reduced,
       std::move(*buckets).Finish(std::exchange(examples_, 0)));
+  const internal::Census& all = reduced.census;
+  if (all.examples > 0 && !all.present.empty() &&
+      std::ranges::none_of(all.present, std::identity())) {
+    return absl::InvalidArgumentError(
+        "the loss depends on none of the optimizer's variables, on any "
+        "replica; run every op from the variables to the loss on the tape, "
+        "after Watch");
+  }
   return optimizer_.updater_->ApplyBuckets(replica_, reduced, rate_scale);
 }
 

@@ -6,6 +6,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "device_thread/float_mode.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/parallel_device/executor.h"
@@ -28,6 +29,7 @@ absl::StatusOr<Tensor> ScaledUniform(Executor& executor, const TensorSpec& spec,
   const int64_t outputs = spec.shape.back();
   const int64_t fan =
       size == 0 ? 1 : (size / outputs) + (counts_outputs ? outputs : 0);
+  const internal::FloatModeScope default_mode;
   const double limit = std::sqrt(6 / static_cast<double>(fan));
   const Op draw = {internal::op_names::kRandomUniform,
                    {{"dtype", spec.dtype},

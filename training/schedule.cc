@@ -8,10 +8,12 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "device_thread/float_mode.h"
 
 namespace pardev {
 
 absl::StatusOr<double> Schedule::At(int64_t step) const {
+  const internal::FloatModeScope default_mode;
   if (step < 0 || warmup_steps < 0) {
     return absl::InvalidArgumentError(
         absl::StrCat("the step and warmup_steps must not be negative, but are ",

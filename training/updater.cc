@@ -15,6 +15,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "device_thread/errors.h"
+#include "device_thread/float_mode.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
@@ -110,6 +111,7 @@ ParallelDevice* DeviceOf(absl::Span<const Tensor> variables) {
 }
 
 Attributes RuleOf(const OptimizerOptions& options, double rate_scale) {
+  const FloatModeScope default_mode;
   const double rate = options.learning_rate * rate_scale;
   const bool is_sgd = options.kind == OptimizerKind::kSgd;
   const bool shrinks = options.kind == OptimizerKind::kAdamW;
@@ -303,6 +305,7 @@ absl::Status Updater::ApplyBuckets(Replica& replica,
         sharded() ? Slice(replica, bucket, piece.offset_in_shard, {piece.size})
                   : Slice(replica, bucket, place.offset, place.spec.shape));
   }
+  const FloatModeScope default_mode;
   const double scale = 1 / static_cast<double>(std::max<int64_t>(examples, 1));
   return Step(replica, {gradients, squares, scale, reduced.blends}, rate_scale);
 }

@@ -21,10 +21,10 @@
 #include "collectives/call.h"
 #include "collectives/group.h"
 #include "collectives/mpi/message.h"
-#include "collectives/mpi/pacer.h"
 #include "collectives/rendezvous.h"
 #include "device_thread/errors.h"
 #include "device_thread/fork_guard.h"
+#include "device_thread/poller.h"
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal::mpi {
@@ -35,6 +35,9 @@ constexpr absl::Duration kGrace = absl::Milliseconds(500);
 
 // How long a transfer waits before it looks for a cycle.
 constexpr absl::Duration kProbeDelay = absl::Milliseconds(20);
+
+// So many polls of a wait need no pause, nor a look at the clock.
+constexpr int kFirstPolls = 48;
 
 absl::Duration TimeToAnswer(absl::Duration timeout) {
   return std::clamp(timeout / 4, kGrace, absl::Seconds(5));
@@ -239,7 +242,7 @@ void Job::Answer(const Message::Header& question) {
                                       Rendezvous::Presence::kArrived);
     });
     if (!late.empty() && group != nullptr) {
-      absl::StrAppend(&late, " [", group->roster().LastCalls(), "]");
+      absl::StrAppend(&late, " [", group->roster().LastCalls(round_), "]");
     }
     answer->SetText(late);
   }
@@ -282,13 +285,14 @@ absl::Status Job::Await(Lock& lock, absl::FunctionRef<bool()> done,
     add(waiters_, -1);
     add(waits_, 1);
   };
-  Pacer pacer(census_.may_spin());
-  while (!done()) {
-    if (HandleMessage() || pacer.HasJustBegun()) continue;
+  Poller poller(census_.may_spin() ? Poller::Spin::kOnOwnCpu
+                                   : Poller::Spin::kNever);
+  for (int64_t polls = 0; !done();) {
+    if (HandleMessage() || ++polls <= kFirstPolls) continue;
     if (!wire_->status().ok()) return GiveUp(wire_->status());
-    PARDEV_RETURN_IF_ERROR(check(pacer.elapsed()));
+    PARDEV_RETURN_IF_ERROR(check(poller.elapsed()));
     lock.unlock();
-    pacer.Pause();
+    poller.Pause();
     lock.lock();
     if (session_.ended()) return Record(round_, Session::EndedError());
   }

@@ -13,10 +13,10 @@
 #include "collectives/mpi/census.h"
 #include "collectives/mpi/job.h"
 #include "collectives/mpi/library.h"
-#include "collectives/mpi/pacer.h"
 #include "collectives/mpi/session.h"
 #include "collectives/mpi/wire.h"
 #include "device_thread/fork_guard.h"
+#include "device_thread/poller.h"
 #include "pardev/collectives/process_group.h"
 #include "pardev/device_thread/status_macros.h"
 
@@ -91,14 +91,14 @@ class Gathering {
   absl::Status Await(Session::Lock& lock, int result) {
     PARDEV_RETURN_IF_ERROR(mpi_.Check(result, "joining the other processes"));
     in_use_ = true;
-    for (Pacer pacer(/*may_spin=*/false); pacer.elapsed() <= timeout_;) {
+    for (Poller poller(Poller::Spin::kNever); poller.elapsed() <= timeout_;) {
       PARDEV_ASSIGN_OR_RETURN(const bool completed, mpi_.Test(request_));
       if (completed) {
         in_use_ = false;
         return absl::OkStatus();
       }
       lock.unlock();
-      pacer.Pause();
+      poller.Pause();
       lock.lock();
       if (session_.ended()) return Session::EndedError();
     }

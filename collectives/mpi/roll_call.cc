@@ -6,25 +6,12 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "collectives/mpi/census.h"
 #include "collectives/mpi/message.h"
 #include "collectives/mpi/wire.h"
+#include "device_thread/errors.h"
 
 namespace pardev::internal::mpi {
-namespace {
-
-std::string List(std::vector<std::string> items) {
-  constexpr size_t kMost = 8;
-  if (items.size() > kMost + 1) {
-    items[kMost] =
-        absl::StrCat("and ", items.size() - kMost, " more processes");
-    items.resize(kMost + 1);
-  }
-  return absl::StrJoin(items, ", ");
-}
-
-}  // namespace
 
 RollCall::RollCall(const Census& census, Wire& wire, uint64_t round,
                    uint64_t number)
@@ -67,15 +54,15 @@ std::string RollCall::Result() const {
   }
   if (!silent.empty()) {
     return absl::StrCat(
-        List(silent), ", from which there is no answer",
-        late.empty() ? "" : ", and for ", List(late),
+        ListFirstFew(silent), ", from which there is no answer",
+        late.empty() ? "" : ", and for ", ListFirstFew(late),
         "; such a process is stopped, cut off, or busy outside pardev");
   }
   if (late.empty()) {
     return "the network, since every process has arrived and answers; check "
            "the links between the hosts, or raise the timeout";
   }
-  return absl::StrCat(List(late),
+  return absl::StrCat(ListFirstFew(late),
                       "; find what holds that rank up, or raise the timeout");
 }
 

@@ -11,9 +11,9 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "collectives/mpi/library.h"
-#include "collectives/mpi/pacer.h"
 #include "collectives/mpi/wire.h"
 #include "device_thread/fork_guard.h"
+#include "device_thread/poller.h"
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal::mpi {
@@ -27,9 +27,9 @@ void Retire(std::shared_ptr<Wire>& wire) {
   wire = nullptr;
 }
 
-void PauseUnlocked(Pacer& pacer, Session::Lock& lock) {
+void PauseUnlocked(Poller& poller, Session::Lock& lock) {
   lock.unlock();
-  pacer.Pause();
+  poller.Pause();
   lock.lock();
 }
 
@@ -128,21 +128,21 @@ bool Session::MeetAtExit(Lock& lock, absl::Duration patience) {
   Handle request = 0;
   if (library_.ibarrier(*exit_communicator_, &request) != 0) return false;
   absl::Duration deadline = absl::InfiniteDuration();
-  for (Pacer pacer(/*may_spin=*/false);; PauseUnlocked(pacer, lock)) {
+  for (Poller poller(Poller::Spin::kNever);; PauseUnlocked(poller, lock)) {
     const absl::StatusOr<bool> met = library_.Test(request);
     if (met.value_or(true)) return met.ok();
     ReleaseClosedWires();
-    deadline = InDoubt() ? std::min(deadline, pacer.elapsed() + patience)
+    deadline = InDoubt() ? std::min(deadline, poller.elapsed() + patience)
                          : absl::InfiniteDuration();
-    if (pacer.elapsed() > deadline) return false;
+    if (poller.elapsed() > deadline) return false;
   }
 }
 
 void Session::AwaitGoodbyes(Lock& lock) {
-  Pacer pacer(/*may_spin=*/false);
-  for (ReleaseClosedWires(); !wires_.empty() && pacer.elapsed() < kFarewell;
+  Poller poller(Poller::Spin::kNever);
+  for (ReleaseClosedWires(); !wires_.empty() && poller.elapsed() < kFarewell;
        ReleaseClosedWires()) {
-    PauseUnlocked(pacer, lock);
+    PauseUnlocked(poller, lock);
   }
 }
 

@@ -34,23 +34,18 @@ bool Deadline::IsAskedToStop() const {
 
 void Deadline::NoteProgress(uint64_t signs_of_life) {
   if (std::exchange(signs_of_life_, signs_of_life) != signs_of_life) {
-    asked_to_stop_.reset();
+    since_asked_to_stop_ = Stopwatch();
   }
 }
 
 absl::Status Deadline::Check(absl::string_view label) {
-  const Clock::time_point now = Clock::now();
-  if (!started_) started_ = now;
-  if (group_ != nullptr && group_->aborted()) {
-    if (!grace_) return group_->status();
-    if (IsAskedToStop()) {
-      if (!asked_to_stop_) asked_to_stop_ = now;
-      if (absl::FromChrono(now - *asked_to_stop_) > *grace_) {
-        return group_->status();
-      }
-    }
+  const absl::Duration waited = waited_.Elapsed();
+  if (group_ != nullptr && group_->aborted() &&
+      (!grace_ ||
+       (IsAskedToStop() && since_asked_to_stop_.Elapsed() > *grace_))) {
+    return group_->status();
   }
-  if (absl::FromChrono(now - *started_) <= timeout_) return absl::OkStatus();
+  if (waited <= timeout_) return absl::OkStatus();
   return absl::DeadlineExceededError(absl::StrCat(
       activity_, " on ", label, " timed out in NCCL after ",
       absl::FormatDuration(timeout_),

@@ -1,7 +1,6 @@
 #ifndef PARDEV_COLLECTIVES_NCCL_DEADLINE_H_
 #define PARDEV_COLLECTIVES_NCCL_DEADLINE_H_
 
-#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -9,11 +8,10 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
-#include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "collectives/call.h"
 #include "collectives/group.h"
-#include "device_thread/notifier.h"
+#include "device_thread/stopwatch.h"
 
 namespace pardev::internal::nccl {
 
@@ -55,23 +53,9 @@ class Deadline {
   absl::string_view activity_;
   std::optional<absl::Duration> grace_;
   uint64_t signs_of_life_ = 0;
-  std::optional<Clock::time_point> started_;
-  std::optional<Clock::time_point> asked_to_stop_;
+  Stopwatch waited_;
+  Stopwatch since_asked_to_stop_;
 };
-
-inline constexpr absl::Duration kPollInterval = absl::Milliseconds(1);
-
-// Blocks until `done()`: spins briefly, then takes ever longer naps.
-template <typename Done>
-void PollUntil(Done done) {
-  Backoff backoff(absl::InfiniteDuration(), /*may_spin=*/true);
-  absl::Duration nap = absl::Microseconds(10);
-  while (!done()) {
-    if (backoff.Spin()) continue;
-    absl::SleepFor(nap);
-    nap = std::min(2 * nap, kPollInterval);
-  }
-}
 
 }  // namespace pardev::internal::nccl
 

@@ -28,6 +28,7 @@
 #include "device_thread/errors.h"
 #include "device_thread/fork_guard.h"
 #include "device_thread/notifier.h"
+#include "device_thread/poller.h"
 #include "gpu/buffer.h"
 #include "gpu/device.h"
 #include "gpu/stream.h"

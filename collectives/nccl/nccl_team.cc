@@ -39,6 +39,7 @@
 #include "collectives/nccl/turn.h"
 #include "collectives/team.h"
 #include "device_thread/errors.h"
+#include "device_thread/poller.h"
 #include "gpu/buffer.h"
 #include "gpu/device.h"
 #include "gpu/runtime.h"

@@ -9,6 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "collectives/nccl/deadline.h"
+#include "device_thread/poller.h"
 #include "gpu/stream.h"
 
 namespace pardev::internal::nccl {

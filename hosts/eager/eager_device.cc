@@ -14,6 +14,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/types/span.h"
 #include "device_thread/errors.h"
+#include "device_thread/float_mode.h"
 #include "hosts/eager/builtin_ops.h"
 #include "hosts/eager/dense_tensor.h"
 #include "hosts/eager/op_registry.h"
@@ -165,6 +166,7 @@ absl::StatusOr<Tensors> EagerDevice::RunBuiltin(const OpDefinition& definition,
                                                 absl::Span<const Tensor> inputs,
                                                 Replica* replica) {
   PARDEV_RETURN_IF_ERROR(CheckSignature(definition, op, inputs.size()));
+  const FloatModeScope default_mode;
   const OpCall call = {*this, op.attributes, inputs, replica,
                        definition.kernels[static_cast<size_t>(type_)]};
   if (definition.handler != nullptr) return definition.handler(call);

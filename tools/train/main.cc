@@ -85,6 +85,17 @@ absl::Status SaveIfFinite(const Job& job, const EpochOutcome& outcome,
       epoch, " is not finite; lower --lr"));
 }
 
+// A signal that came after the last step still decides the exit status.
+absl::StatusOr<int> FinalStatus(const Job& job) {
+  int signal = 0;
+  PARDEV_RETURN_IF_ERROR(job.device.Run([&](pardev::Replica& replica) {
+    PARDEV_ASSIGN_OR_RETURN(const int agreed, SignalPoll().Next(replica));
+    if (replica.local_rank() == 0) signal = agreed;
+    return absl::OkStatus();
+  }));
+  return signal == 0 ? EXIT_SUCCESS : kSignalExitBase + signal;
+}
+
 // Returns the exit status.
 absl::StatusOr<int> TrainEpochs(const Job& job, Cursor cursor) {
   while (cursor.position.epoch < job.flags.epochs) {
@@ -110,7 +121,7 @@ absl::StatusOr<int> TrainEpochs(const Job& job, Cursor cursor) {
     if (job.speaks()) status.Update(PrintEpoch(report, job.flags.json));
     PARDEV_RETURN_IF_ERROR(pardev::ShareStatus(job.device, status));
   }
-  return EXIT_SUCCESS;
+  return FinalStatus(job);
 }
 
 absl::StatusOr<int> ReportFinished(const Job& job, const Cursor& cursor) {

@@ -91,9 +91,10 @@ absl::StatusOr<Trainer> Trainer::Create(const Flags& flags, const Dataset& data,
   return trainer;
 }
 
-// Follows the data rather than the count of steps, so that a run which resumes
-// with another batch size still ends its decay with its last epoch.
-absl::StatusOr<double> Trainer::RateScale(pardev::DataPosition position) const {
+// The warmup counts steps. The decay follows the data, so that a run which
+// resumes with another batch size still ends it with its last epoch.
+absl::StatusOr<double> Trainer::RateScale(int64_t step,
+                                          pardev::DataPosition position) const {
   using Decay = pardev::Schedule::Decay;
   const int64_t step_size = int64_t{flags_.batch} * flags_.accumulate;
   const int64_t epoch_steps = ((data_.train.count - 1) / step_size) + 1;
@@ -104,8 +105,10 @@ absl::StatusOr<double> Trainer::RateScale(pardev::DataPosition position) const {
     schedule.decay_steps =
         std::max<int64_t>((epoch_steps * flags_.epochs) - flags_.warmup, 1);
   }
-  return schedule.At((position.epoch * epoch_steps) +
-                     (position.offset / step_size));
+  const int64_t by_data =
+      (position.epoch * epoch_steps) + (position.offset / step_size);
+  return schedule.At(
+      step < flags_.warmup ? step : std::max<int64_t>(by_data, flags_.warmup));
 }
 
 // Takes up to --accumulate batches, and never some of two epochs.
@@ -113,7 +116,7 @@ absl::Status Trainer::Step(Replica& replica, int64_t step, Batches& batches,
                            pardev::GradientAccumulator& gradients,
                            pardev::MeanMetric& loss) const {
   const pardev::DataPosition start = batches.position();
-  PARDEV_ASSIGN_OR_RETURN(const double rate_scale, RateScale(start));
+  PARDEV_ASSIGN_OR_RETURN(const double rate_scale, RateScale(step, start));
   for (int taken = 1;; ++taken) {
     const pardev::BatchShard shard =
         batches.ShardFor(replica.rank(), replica.size());

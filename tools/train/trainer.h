@@ -58,7 +58,8 @@ class Trainer {
           pardev::ParallelDevice& device)
       : flags_(flags), data_(data), device_(device) {}
 
-  absl::StatusOr<double> RateScale(pardev::DataPosition position) const;
+  absl::StatusOr<double> RateScale(int64_t step,
+                                   pardev::DataPosition position) const;
   absl::Status Step(pardev::Replica& replica, int64_t step,
                     pardev::Batches& batches,
                     pardev::GradientAccumulator& gradients,

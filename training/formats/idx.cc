@@ -1,7 +1,5 @@
 #include "pardev/training/idx.h"
 
-#include <zlib.h>
-
 #include <algorithm>
 #include <bit>
 #include <cerrno>
@@ -22,6 +20,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "io/file.h"
+#include "io/gzip_reader.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
@@ -32,55 +31,22 @@
 namespace pardev {
 namespace {
 
+using internal::GzipReader;
 using Bytes = std::vector<std::byte>;
 using Piece = absl::Span<const std::byte>;
 
 constexpr size_t kWordSize = 4;
 constexpr size_t kPieceSize = size_t{128} << 10;
 
-absl::Status StreamStatus(gzFile stream) {
-  const int system_error = errno;
-  int code = Z_OK;
-  gzerror(stream, &code);
-  switch (code) {
-    case Z_OK:
-      return absl::OkStatus();
-    case Z_ERRNO:
-      return absl::ErrnoToStatus(system_error, "cannot read");
-    case Z_MEM_ERROR:
-      return absl::ResourceExhaustedError("out of memory");
-    case Z_BUF_ERROR:
-      return absl::DataLossError("truncated: the gzip stream ends early");
-    default:
-      return absl::DataLossError("corrupt: the gzip stream is damaged");
-  }
-}
-
-// Fills `bytes`, or less if the stream ends, and returns how many it read.
-absl::StatusOr<size_t> ReadUpTo(gzFile stream, absl::Span<std::byte> bytes) {
-  size_t total = 0;
-  while (total < bytes.size()) {
-    // Having seen the end of the file, zlib would stop without noticing that
-    // the gzip trailer is cut off.
-    gzclearerr(stream);
-    const size_t got =
-        gzfread(bytes.data() + total, 1, bytes.size() - total, stream);
-    PARDEV_RETURN_IF_ERROR(StreamStatus(stream));
-    if (got == 0) break;
-    total += got;
-  }
-  return total;
-}
-
 // Passes the rest of the stream to `use` in pieces, and counts its bytes. Stops
-// once there are more than `limit`; reaching the end makes zlib check the CRC.
-absl::StatusOr<size_t> Scan(gzFile stream, size_t limit,
+// once there are more than `limit`; reaching the end checks the CRC.
+absl::StatusOr<size_t> Scan(GzipReader& stream, size_t limit,
                             absl::FunctionRef<void(Piece)> use) {
   Bytes buffer(std::min(kPieceSize, limit + 1));
   size_t total = 0;
   while (total <= limit) {
     PARDEV_ASSIGN_OR_RETURN(const size_t got,
-                            ReadUpTo(stream, absl::MakeSpan(buffer)));
+                            stream.Read(absl::MakeSpan(buffer)));
     use({buffer.data(), got});
     total += got;
     if (got < buffer.size()) break;
@@ -88,10 +54,9 @@ absl::StatusOr<size_t> Scan(gzFile stream, size_t limit,
   return total;
 }
 
-absl::StatusOr<uint32_t> ReadHeaderWord(gzFile stream) {
+absl::StatusOr<uint32_t> ReadHeaderWord(GzipReader& stream) {
   std::byte bytes[kWordSize];
-  PARDEV_ASSIGN_OR_RETURN(const size_t got,
-                          ReadUpTo(stream, absl::MakeSpan(bytes)));
+  PARDEV_ASSIGN_OR_RETURN(const size_t got, stream.Read(absl::MakeSpan(bytes)));
   if (got < kWordSize) {
     return absl::DataLossError("truncated: the file ends within its header");
   }
@@ -140,7 +105,7 @@ struct Header {
   }
 };
 
-absl::StatusOr<Header> ReadHeader(gzFile stream) {
+absl::StatusOr<Header> ReadHeader(GzipReader& stream) {
   PARDEV_ASSIGN_OR_RETURN(const uint32_t magic, ReadHeaderWord(stream));
   TensorSpec spec;
   PARDEV_ASSIGN_OR_RETURN(spec.dtype, ElementType(magic));
@@ -166,7 +131,7 @@ void FromBigEndian(absl::Span<std::byte> bytes, size_t element_size) {
 }
 
 // A pipe can be read only once, so its buffer grows as the bytes arrive.
-absl::StatusOr<Tensor> ReadPipe(gzFile stream, const Header& header,
+absl::StatusOr<Tensor> ReadPipe(GzipReader& stream, const Header& header,
                                 Device& device) {
   Bytes bytes;
   const auto keep = [&](Piece piece) {
@@ -181,34 +146,32 @@ absl::StatusOr<Tensor> ReadPipe(gzFile stream, const Header& header,
 
 // Checks the header's claim without moving the stream. A gzip trailer has a
 // size too, but of one member and modulo 2^32, and it is only another claim.
-absl::Status CheckClaim(gzFile stream, const Header& header, size_t file_size) {
-  if (gzdirect(stream) != 0) {
+absl::Status CheckClaim(GzipReader& stream, const Header& header,
+                        size_t file_size) {
+  if (!stream.is_packed()) {
     return header.Check(file_size - std::min(file_size, header.data_offset));
   }
   PARDEV_ASSIGN_OR_RETURN(const size_t held,
                           Scan(stream, header.data_size, [](Piece) {}));
   PARDEV_RETURN_IF_ERROR(header.Check(held));
-  if (gzseek(stream, static_cast<z_off_t>(header.data_offset), SEEK_SET) < 0) {
-    return absl::ErrnoToStatus(errno, "cannot seek");
-  }
-  return absl::OkStatus();
+  PARDEV_RETURN_IF_ERROR(stream.Rewind());
+  return ReadHeader(stream).status();
 }
 
 absl::StatusOr<Tensor> ReadTensor(const std::filesystem::path& file,
                                   Device& device) {
-  const std::unique_ptr<gzFile_s, int (*)(gzFile)> stream(
-      gzopen(file.c_str(), "rbe"), gzclose);
-  if (stream == nullptr) return absl::ErrnoToStatus(errno, "cannot open");
-  PARDEV_ASSIGN_OR_RETURN(const Header header, ReadHeader(stream.get()));
+  PARDEV_ASSIGN_OR_RETURN(const std::unique_ptr<GzipReader> stream,
+                          GzipReader::Open(file));
+  PARDEV_ASSIGN_OR_RETURN(const Header header, ReadHeader(*stream));
 
   std::error_code not_regular;
   const size_t file_size = std::filesystem::file_size(file, not_regular);
-  if (not_regular) return ReadPipe(stream.get(), header, device);
-  PARDEV_RETURN_IF_ERROR(CheckClaim(stream.get(), header, file_size));
+  if (not_regular) return ReadPipe(*stream, header, device);
+  PARDEV_RETURN_IF_ERROR(CheckClaim(*stream, header, file_size));
   return internal::TensorFromBytes(
       device, header.spec, [&](absl::Span<std::byte> bytes) -> absl::Status {
         PARDEV_ASSIGN_OR_RETURN(const size_t got,
-                                ReadUpTo(stream.get(), bytes));
+                                stream->Read(bytes));
         PARDEV_RETURN_IF_ERROR(header.Check(got));
         FromBigEndian(bytes, ElementSize(header.spec.dtype));
         return absl::OkStatus();

@@ -54,11 +54,10 @@ constexpr Float16 Float16::FromFloat(float value) {
   } else if (magnitude >= std::bit_cast<uint32_t>(0x1p-14F)) {
     half = internal::ShiftRounding(magnitude - internal::kHalfBiasDifference,
                                    internal::kHalfExtraBits);
-  } else {
-    // Floats from 0.5 up are 2^-24 apart, as float16's subnormals are, so the
-    // addition does the rounding.
-    half = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) -
-           std::bit_cast<uint32_t>(0.5F);
+  } else if (magnitude > std::bit_cast<uint32_t>(0x1p-25F)) {
+    // A subnormal. Integers ignore the thread's rounding mode.
+    half = internal::ShiftRounding((magnitude & 0x7FFFFF) | 0x800000,
+                                   126 - static_cast<int>(magnitude >> 23));
   }
   return {
       static_cast<uint16_t>(half | ((bits & internal::kFloatSignMask) >> 16))};

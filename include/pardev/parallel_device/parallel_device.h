@@ -34,7 +34,7 @@ class Launcher;
 inline constexpr int kMaxPendingExecutions = 4096;
 
 struct ParallelDeviceOptions {
-  // The device's name. The default lists the components.
+  // The device's name. The default lists the first 16 components.
   std::string name;
   // Refuses implicit copies on and off the device, and implicit placement.
   bool strict = false;
@@ -75,6 +75,8 @@ struct CallOptions {
 //
 // A replica is a component; a component that is itself a parallel device
 // contributes all of its replicas, so collectives span the whole nest.
+//
+// Every replica starts in the floating-point mode of the thread that launches.
 //
 // The first error cancels the other replicas and is what the caller gets. The
 // next call works, but writes to variables are not undone. Thread-safe. A

@@ -89,6 +89,7 @@ class FusedOptimizer final : public Optimizer {
   // a replica may have none. `tape` wraps `replica`, watches the variables and
   // is spent by the call. `rate_scale` multiplies the learning rate, as
   // schedule.h describes. For several micro-batches, see GradientAccumulator.
+  // INVALID_ARGUMENT if no replica's losses depend on any of the variables.
   absl::Status Minimize(Replica& replica, GradientTape& tape,
                         const Tensor& losses, double rate_scale = 1);
 

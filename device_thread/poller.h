@@ -1,0 +1,52 @@
+#ifndef PARDEV_DEVICE_THREAD_POLLER_H_
+#define PARDEV_DEVICE_THREAD_POLLER_H_
+
+#include <cstdint>
+
+#include "absl/time/time.h"
+#include "device_thread/notifier.h"
+#include "device_thread/stopwatch.h"
+
+namespace pardev::internal {
+
+// The longest that a Poller sleeps.
+inline constexpr absl::Duration kPollInterval = absl::Milliseconds(1);
+
+// Paces one wait for something that cannot wake this thread: a GPU, a library
+// or another process. It may spin briefly, and then takes naps that are short
+// beside the time waited so far.
+class Poller {
+ public:
+  enum class Spin : uint8_t {
+    kNever,
+    kIfCpuIsFree,  // As a Notifier does.
+    kOnOwnCpu,     // For longer, since the caller knows that it has a CPU.
+  };
+
+  explicit Poller(Spin spin = Spin::kIfCpuIsFree)
+      : spin_(spin),
+        backoff_(absl::InfiniteDuration(), spin == Spin::kIfCpuIsFree) {}
+
+  // Call between polls, holding no lock. False once `timeout` has passed.
+  bool Pause(absl::Duration timeout = absl::InfiniteDuration());
+
+  // Up to the last pause, as a Stopwatch counts.
+  absl::Duration elapsed() const { return elapsed_; }
+
+ private:
+  Spin spin_;
+  Backoff backoff_;
+  Stopwatch stopwatch_;
+  absl::Duration elapsed_;
+};
+
+// Blocks until `done()`.
+template <typename Done>
+void PollUntil(Done done) {
+  Poller poller;
+  while (!done()) poller.Pause();
+}
+
+}  // namespace pardev::internal
+
+#endif  // PARDEV_DEVICE_THREAD_POLLER_H_
