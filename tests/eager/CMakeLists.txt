@@ -1,7 +1,7 @@
 pardev_test(eager_test
-  SOURCES allocator_test.cc context_test.cc matmul_test.cc ops_test.cc
+  SOURCES allocator_test.cc context_test.cc dtypes_test.cc matmul_test.cc ops_test.cc
           parallel_test.cc tensorflow_behaviour_test.cc variable_test.cc
-  LIBRARIES pardev::eager hwy::hwy)
+  LIBRARIES pardev::eager hwy::hwy gomp)
 
 if(PARDEV_HAS_CUDA)
   pardev_gpu_test(eager_gpu_test

@@ -126,7 +126,8 @@ TEST_F(DLPackTest, AVariableNeitherWritesNorFollowsBorrowedMemory) {
 
 TEST_F(DLPackTest, ExportsEveryTypeWithoutACopy) {
   for (const DType dtype : kTypesWithBytes) {
-    const Tensor x = Must(ops::Fill(*cpu0_, {dtype, {2, 3}}, 1));
+    const Tensor x = Must(cpu0_->CopyFromHost(
+        {dtype, {2, 3}}, std::vector(6 * ElementSize(dtype), std::byte{1})));
     for (const Tensor& back :
          {Must(FromDLPack(Must(ToDLPack(x)), *cpu1_)),
           Must(FromDLPack(Must(ToLegacyDLPack(x)), *cpu1_))}) {

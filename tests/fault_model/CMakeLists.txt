@@ -1,8 +1,8 @@
 find_package(CLI11 CONFIG REQUIRED)
 
 pardev_program(fault_model
-  SOURCES main.cc program.cc trial.cc
-  LIBRARIES pardev::eager CLI11::CLI11)
+  SOURCES child.cc kernels.cc main.cc program.cc trial.cc
+  LIBRARIES pardev::eager CLI11::CLI11 hwy::hwy)
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
 set_target_properties(fault_model PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)

@@ -4,6 +4,7 @@
 #include <malloc.h>
 #include <unistd.h>
 
+#include <cfenv>
 #include <chrono>
 #include <cstdint>
 #include <cstdlib>
@@ -14,6 +15,7 @@
 #include <iterator>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <thread>
 #include <utility>
@@ -23,9 +25,12 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "pardev/hosts/eager/context.h"
+#include "tests/fault_model/child.h"
+#include "tests/fault_model/kernels.h"
 #include "tests/fault_model/program.h"
 #include "tests/fault_model/trial.h"
 #include "tests/support/opaque_device.h"
+#include "tests/support/process_state.h"
 
 namespace pardev::fault_model {
 namespace {
@@ -77,10 +82,26 @@ class Campaign {
   void RunSeed(uint64_t seed) {
     alarm(kHangSeconds);
     Random random(seed);
+    LimitToAvx2(Happens(random, 2, "seeds limited to AVX2"));
+    std::optional<testing::SignalStorm> storm;
+    if (Happens(random, 3, "seeds under signals")) {
+      storm.emplace(absl::Microseconds(200 + random.Below(800)));
+    }
+    if (Happens(random, 10, "devices without threads")) CheckWithoutThreads();
+    if (Happens(random, 10, "child processes") && !ChildEndsCleanly(seed)) {
+      std::cerr << "seed " << seed << ": the child process failed\n";
+      std::_Exit(EXIT_FAILURE);
+    }
     const std::shared_ptr<ParallelDevice> device =
         random.OneIn(4) ? lasting_ : DrawDevice(random, 1 + random.Below(16));
     std::deque<std::unique_ptr<Trial>> pending;
     for (int i = 0; i < kProgramsPerSeed; ++i) {
+      constexpr int kRoundings[] = {FE_TONEAREST, FE_UPWARD, FE_DOWNWARD,
+                                    FE_TOWARDZERO};
+      std::optional<testing::OddFloatMode> mode;
+      if (Happens(random, 4, "programs in another floating-point mode")) {
+        mode.emplace(kRoundings[random.Below(std::size(kRoundings))]);
+      }
       auto trial = std::make_unique<Trial>(
           *device, *inner_, DrawProgram(random, device->size()),
           absl::StrCat("seed ", seed, ", program ", i));
@@ -106,9 +127,30 @@ class Campaign {
     for (const auto& [name, count] : by_kind_) {
       std::cout << "  " << name << ": " << count << '\n';
     }
+    for (const auto& [name, count] : conditions_) {
+      std::cout << count << ' ' << name << '\n';
+    }
   }
 
  private:
+  bool Happens(Random& random, int one_in, const char* condition) {
+    const bool happens = random.OneIn(one_in);
+    if (happens) ++conditions_[condition];
+    return happens;
+  }
+
+  // No new device can be made, and an old one works.
+  void CheckWithoutThreads() {
+    const testing::NoNewThreads limit;
+    if (absl::IsResourceExhausted(
+            ParallelDevice::Create({Cpu(0), Cpu(1)}).status()) &&
+        lasting_->Run(CheckFloatSum).ok() && lasting_->Synchronize().ok()) {
+      return;
+    }
+    std::cerr << "a limit on threads had the wrong effect\n";
+    std::_Exit(EXIT_FAILURE);
+  }
+
   std::shared_ptr<Device> Cpu(int index) {
     return context_->FindDevice(absl::StrCat("cpu:", index)).value();
   }
@@ -158,6 +200,7 @@ class Campaign {
   // Only a fault that struck, and was reported, counts.
   void Count(const Trial& trial) {
     ++programs_;
+    if (trial.stopped_process()) ++conditions_["stops of the process"];
     if (!trial.failed()) return;
     ++faults_;
     ++by_kind_[trial.cancelled() ? "cancellation" : FaultName(trial.fault())];
@@ -169,6 +212,7 @@ class Campaign {
   int64_t programs_ = 0;
   int64_t faults_ = 0;
   std::map<std::string, int64_t> by_kind_;
+  std::map<std::string, int64_t> conditions_;
 };
 
 int Main(int argc, char** argv) {
@@ -180,8 +224,12 @@ int Main(int argc, char** argv) {
   app.add_option("--faults", faults, "When to stop")->capture_default_str();
   app.add_flag("--check-memory", check_memory,
                "Fail if memory grows after the first tenth of the run");
+  bool is_child = false;
+  app.add_flag("--child", is_child, "Run the child process of the first seed");
   CLI11_PARSE(app, argc, argv);
 
+  if (is_child) RunChild(first_seed);
+  PrepareKernels();
   Campaign campaign;
   uint64_t seed = first_seed;
   while (campaign.faults() * 10 < faults) campaign.RunSeed(seed++);

@@ -98,6 +98,8 @@ std::optional<State> Apply(const Step& step, State state) {
       if (all.size() > kMaxLength) return std::nullopt;
       return State(state.size(), all);
     }
+    case StepKind::kKernels:
+    case StepKind::kFloatSum:
     case StepKind::kBarrier:
       return state;
     default:
@@ -183,6 +185,8 @@ Program DrawProgram(Random& random, int ranks) {
     program.delay_step = random.Below(length);
     program.delay_rank = random.Below(ranks);
     program.delay_micros = random.Below(random.OneIn(10) ? 600 : 40);
+    program.stops_process =
+        program.fault == FaultKind::kNone && random.OneIn(200);
   }
   program.careless = random.OneIn(4);
   return program;

@@ -31,9 +31,11 @@ using State = std::vector<Vector>;
 enum class StepKind : uint8_t {
   kAddRank,       // An op on a parallel and a mirrored input.
   kInnerLaunch,   // Each replica doubles its vector on another parallel device.
+  kKernels,       // CheckKernels.
   kRing,          // Each replica sends its vector to the next.
   kAllReduce,     // This and the rest involve all ranks at once.
   kRawAllReduce,  // In place, through the communicator.
+  kFloatSum,      // CheckFloatSum.
   kReduce,
   kBroadcast,
   kAllGather,
@@ -84,6 +86,9 @@ struct Program {
   int delay_step = -1;
   int delay_rank = 0;
   int delay_micros = 0;
+
+  // That pause stops the whole process, for longer than the timeout.
+  bool stops_process = false;
 
   // The replicas ignore failed collectives and carry on.
   bool careless = false;

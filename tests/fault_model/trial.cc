@@ -18,11 +18,15 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "pardev/hosts/eager/ops.h"
+#include "tests/fault_model/kernels.h"
+#include "tests/support/process_state.h"
 
 namespace pardev::fault_model {
 namespace {
 
 using absl::StatusCode;
+
+constexpr absl::Duration kTimeoutWhenStopped = absl::Seconds(1);
 
 // Where a mismatch or a stall strikes, the other ranks sum a tensor of this
 // spec, which no step uses.
@@ -66,6 +70,7 @@ Trial::Trial(ParallelDevice& device, ParallelDevice& inner, Program program,
 CallOptions Trial::Options() const {
   CallOptions options = {.stop_token = stop_.get_token()};
   if (fault() == FaultKind::kStall) options.timeout = absl::Milliseconds(2);
+  if (program_.stops_process) options.timeout = kTimeoutWhenStopped;
   return options;
 }
 
@@ -162,6 +167,12 @@ absl::StatusOr<Tensor> Trial::RunStep(Replica& replica, const Step& step,
       PARDEV_ASSIGN_OR_RETURN(const Tensor doubled, inner_.AllReduce(x));
       return replica.Local(doubled);
     }
+    case StepKind::kKernels:
+      PARDEV_RETURN_IF_ERROR(CheckKernels(replica));
+      return x;
+    case StepKind::kFloatSum:
+      PARDEV_RETURN_IF_ERROR(CheckFloatSum(replica));
+      return x;
     case StepKind::kRing:
       return replica.SendReceive(x, (rank + 1) % size,
                                  (rank + size - 1) % size);
@@ -201,6 +212,10 @@ absl::StatusOr<Tensors> Trial::RunReplica(Replica& replica) {
     if (i == program_.delay_step && rank == program_.delay_rank) {
       std::this_thread::sleep_for(
           std::chrono::microseconds(program_.delay_micros));
+      if (program_.stops_process) {
+        testing::StopProcessFor(1.2 * kTimeoutWhenStopped);
+        stopped_process_ = true;
+      }
     }
     if (fault() != FaultKind::kNone && i == program_.fault_step) {
       if (fault() == FaultKind::kDesertion && rank == program_.fault_rank)

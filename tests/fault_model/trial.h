@@ -38,6 +38,7 @@ class Trial {
   // Once finished: whether it failed, as its fault or a cancellation required.
   bool failed() const { return failed_; }
   bool cancelled() const { return cancelled_; }
+  bool stopped_process() const { return stopped_process_; }
   FaultKind fault() const { return program_.fault; }
 
  private:
@@ -65,6 +66,7 @@ class Trial {
   bool may_be_cancelled_ = false;
   bool failed_ = false;
   bool cancelled_ = false;
+  bool stopped_process_ = false;
   // Whether any replica has met an error other than CANCELLED.
   std::atomic<bool> saw_real_error_ = false;
   std::vector<std::atomic<int>> successes_;  // Of each step.

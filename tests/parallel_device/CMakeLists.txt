@@ -6,7 +6,8 @@ pardev_test_suite(failure_suite
   LIBRARIES pardev::eager absl::cord)
 
 pardev_test(parallel_device_test
-  SOURCES cpu_layouts.cc process_test.cc tensors_test.cc trace_test.cc
+  SOURCES cpu_layouts.cc process_state_test.cc process_test.cc tensors_test.cc
+          trace_test.cc
   LIBRARIES failure_suite nlohmann_json::nlohmann_json)
 string(COMPARE NOTEQUAL "${PARDEV_SANITIZER}" "" sanitized)
 set_source_files_properties(process_test.cc PROPERTIES

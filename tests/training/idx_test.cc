@@ -1,20 +1,26 @@
 #include "pardev/training/idx.h"
 
+#include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/hosts/eager/context.h"
 #include "pardev/parallel_device/host_values.h"
 #include "pardev/parallel_device/tensor.h"
+#include "tests/support/process_state.h"
 #include "tests/support/status_matchers.h"
 #include "tests/training/fixture.h"
 #include "tests/training/idx_files.h"
@@ -151,6 +157,24 @@ TEST_F(IdxTest, ReadsAPipe) {
               ElementsAre(258, -2));
   EXPECT_ERROR(read(IdxBytes(kIdxUint8, {0xFFFFFFFF, 60000}, "abc")), kDataLoss,
                "only 3");
+}
+
+TEST_F(IdxTest, SignalsDoNotInterruptTheReadingOfASlowPipe) {
+  const TemporaryFolder folder;
+  const std::filesystem::path pipe = folder.path() / "pipe";
+  ASSERT_EQ(mkfifo(pipe.c_str(), 0600), 0);
+  const SignalStorm storm(absl::Microseconds(300));
+  const std::jthread writer([&] {
+    absl::SleepFor(absl::Milliseconds(20));
+    const int end = TEMP_FAILURE_RETRY(open(pipe.c_str(), O_WRONLY));
+    for (const char byte : Gzip(IdxBytes(0x0B, {2}, "\x01\x02\xFF\xFE"))) {
+      EXPECT_EQ(write(end, &byte, 1), 1);
+      absl::SleepFor(absl::Milliseconds(1));
+    }
+    close(end);
+  });
+  EXPECT_THAT(Must(ToVector<int16_t>(Must(ReadIdx(pipe, cpu())))),
+              ElementsAre(258, -2));
 }
 
 TEST_F(IdxTest, FindsEachSpellingOfAName) {

@@ -167,7 +167,8 @@ TEST_P(OptimizerTest, AVariableWithNoGradientAnywhereDoesNotDecay) {
     // Enough of them that their flags take two exchanges.
     Start(2, PerReplica(60, {1}),
           {.kind = kind, .learning_rate = 0.1, .weight_decay = 0.1});
-    ASSERT_OK(Step({std::nullopt, std::nullopt}));
+    EXPECT_ERROR(Step({std::nullopt, std::nullopt}), kInvalidArgument,
+                 "on the tape");
     ASSERT_OK(Step({Values{}, Values{}}));
     EXPECT_THAT(Weights(59), Each(Values{1}));
     ASSERT_OK(Step({std::nullopt, Values{1}}));
@@ -380,6 +381,19 @@ TEST_P(OptimizerTest, SumsEveryUseOfAVariableAndMixesDTypes) {
   }));
   EXPECT_THAT(ReadComponents(device, a), Each(Values{3 - 4}));
   EXPECT_EQ(Must(ToScalar<float>(Must(ops::ReadVariable(device, b)))), 2 - 6);
+}
+
+TEST_P(OptimizerTest, ALossComputedOffTheTapeIsAnError) {
+  Start(2, {{1}}, {});
+  EXPECT_ERROR(device_->Run([&](Replica& replica) {
+    GradientTape tape(replica);
+    PARDEV_RETURN_IF_ERROR(tape.Watch(variables_));
+    const Tensor weight = Must(ops::ReadVariable(replica, variables_[0]));
+    return optimizer_->Minimize(replica, tape, Must(ops::Square(tape, weight)));
+  }),
+               kInvalidArgument, "none of the optimizer's variables",
+               "on the tape");
+  EXPECT_EQ(Must(optimizer_->Report(*device_)).steps, 0);
 }
 
 TEST_P(OptimizerTest, RefusesBadArguments) {

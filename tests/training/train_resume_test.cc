@@ -98,6 +98,18 @@ TEST_F(TrainResumeTest, KilledAtRandomAndResumedEndsWithTheSameBits50Times) {
   EXPECT_EQ(kills, kKills);
 }
 
+TEST_F(TrainResumeTest, ALargerBatchDoesNotGoBackIntoTheWarmup) {
+  const auto resumed_loss = [&](const char* warmup) {
+    Epochs({"--checkpoint", file(), "--overwrite", "--epochs", "1", "--batch",
+            "32", "--warmup", "8"});
+    return JsonLines(Train(Saving({"--resume", "--epochs", "3", "--batch",
+                                   "256", "--warmup", warmup}))
+                         .out)
+        .back()["loss"];
+  };
+  EXPECT_EQ(resumed_loss("8"), resumed_loss("0"));
+}
+
 TEST_F(TrainResumeTest, ASignalSavesInTheMiddleOfAnEpoch) {
   const Arguments flags = Elaborate({"--batch", "8"});
   for (const int signal : {SIGINT, SIGTERM}) {

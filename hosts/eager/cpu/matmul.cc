@@ -14,6 +14,8 @@
 namespace pardev::internal::cpu {
 namespace {
 
+constexpr int64_t kMostTermsUnstoppable = int64_t{1} << 28;
+
 // For the types other than float32.
 template <typename T>
 absl::Status Multiply(const MatMulSizes& sizes, const T* a, const T* b, T* out,
@@ -44,13 +46,16 @@ absl::Status MatMul(const KernelCall& call) {
   if (out.size() == 0) return absl::OkStatus();
   PARDEV_ASSIGN_OR_RETURN(const MatMulSizes sizes,
                           ParseMatMul(call.attributes, a.spec(), b.spec()));
+  // Like every other kernel, a short product succeeds in a failed execution.
+  const bool is_long =
+      sizes.k > kMostTermsUnstoppable / static_cast<int64_t>(out.size());
+  const std::stop_token stop = is_long ? call.stop_token() : std::stop_token();
   if (out.spec().dtype == DType::kFloat32 && sizes.k > 0) {
     return Gemm(sizes, a.data<float>(), b.data<float>(), out.data<float>(),
-                call.stop_token());
+                stop);
   }
   return VisitArithmetic(out.spec().dtype, [&]<typename T>(T) {
-    return Multiply(sizes, a.data<T>(), b.data<T>(), out.data<T>(),
-                    call.stop_token());
+    return Multiply(sizes, a.data<T>(), b.data<T>(), out.data<T>(), stop);
   });
 }
 
