@@ -21,10 +21,10 @@
 #include "hosts/tensorflow/collective.h"
 #include "hosts/tensorflow/component.h"
 #include "hosts/tensorflow/device_registry.h"
-#include "hosts/tensorflow/lane.h"
 #include "hosts/tensorflow/op_traits.h"
 #include "hosts/tensorflow/parallel_handle.h"
 #include "hosts/tensorflow/proto_message.h"
+#include "hosts/tensorflow/replica_runner.h"
 #include "hosts/tensorflow/shortcuts.h"
 #include "parallel_device/local_op.h"
 #include "pardev/collectives/dtype.h"
@@ -60,7 +60,7 @@ Adapter::Adapter(TFE_Context* context, std::shared_ptr<ParallelDevice> device,
   for (const std::shared_ptr<Device>& replica : device_->replica_devices()) {
     auto component = std::static_pointer_cast<Component>(replica);
     has_remote_ |= component->remote();
-    lanes_.push_back(std::make_unique<Lane>(std::move(component)));
+    runners_.push_back(std::make_unique<ReplicaRunner>(std::move(component)));
   }
 }
 
@@ -118,7 +118,8 @@ absl::Status Adapter::Execute(const TFE_Op* op, int* count,
                            traits->may_block,
                            traits->has_collective,
                            &launched};
-  absl::StatusOr<Tensors> routed = Admit(request, *traits, inputs, placed);
+  absl::StatusOr<Tensors> routed =
+      CheckAndRoute(request, *traits, inputs, placed);
   if (!routed.ok() && !launched && request.has_collective &&
       spans_processes()) {
     // The others must fail too, or their call would pair with our next one.
@@ -143,9 +144,9 @@ absl::Status Adapter::Execute(const TFE_Op* op, int* count,
   return absl::OkStatus();
 }
 
-absl::StatusOr<Tensors> Adapter::Admit(const Request& request,
-                                       const OpTraits& traits, Inputs inputs,
-                                       bool placed) {
+absl::StatusOr<Tensors> Adapter::CheckAndRoute(const Request& request,
+                                               const OpTraits& traits,
+                                               Inputs inputs, bool placed) {
   if (strict() && !placed) {
     return absl::InternalError(absl::StrCat(
         request.name, " has an input on the strict device ", device_->name(),
@@ -172,7 +173,7 @@ absl::StatusOr<const OpTraits*> Adapter::TraitsOf(const char* name) {
 // TensorFlow streams a new function to its workers, and nothing waits for that.
 // So this streams a tensor after it, and waits for the tensor.
 absl::Status Adapter::AwaitStreams() {
-  for (size_t i = 0; i < lanes_.size(); ++i) {
+  for (size_t i = 0; i < runners_.size(); ++i) {
     if (!ComponentAt(i).remote()) continue;
     PARDEV_ASSIGN_OR_RETURN(const Tensor marker,
                             MakeScalar(ComponentAt(i), 0.0F));
@@ -198,7 +199,7 @@ absl::StatusOr<Tensors> Adapter::Route(const Request& request,
       return RunCollective(request, inputs);
     case Role::kReplica:
       return Launch(request, {}, [&](Replica& replica, auto /*inputs*/) {
-        return only(lanes_[replica.local_rank()]->MakeToken());
+        return only(runners_[replica.local_rank()]->MakeToken());
       });
     case Role::kConstant:
       if (inputs.size() == 1 && !Owns(inputs[0])) {
@@ -222,7 +223,8 @@ absl::StatusOr<Tensors> Adapter::Route(const Request& request,
                           MustRunOnce(request, traits, inputs));
   if (once) return RunOnce(request, inputs);
   return Launch(request, inputs, [&](Replica& replica, auto components) {
-    return lanes_[replica.local_rank()]->Execute(request, components, replica);
+    return runners_[replica.local_rank()]->Execute(request, components,
+                                                   replica);
   });
 }
 
@@ -372,7 +374,7 @@ absl::StatusOr<Handles> Adapter::ExecuteOnce(const Request& request,
                        auto /*inputs*/) -> absl::StatusOr<Tensors> {
     if (replica.local_rank() != 0) return Tensors();
     PARDEV_ASSIGN_OR_RETURN(const Tensors outputs,
-                            lanes_[0]->Execute(request, inputs, replica));
+                            runners_[0]->Execute(request, inputs, replica));
     for (const Tensor& output : outputs) {
       handles.push_back(Share(ComponentTensor::Of(output).handle()));
     }

@@ -14,9 +14,9 @@
 #include "device_thread/fork_guard.h"
 #include "hosts/tensorflow/c_api.h"
 #include "hosts/tensorflow/component.h"
-#include "hosts/tensorflow/lane.h"
 #include "hosts/tensorflow/op_traits.h"
 #include "hosts/tensorflow/parallel_handle.h"
+#include "hosts/tensorflow/replica_runner.h"
 #include "pardev/parallel_device/parallel_device.h"
 
 namespace pardev::internal::tf {
@@ -60,8 +60,9 @@ class Adapter {
 
   absl::StatusOr<const OpTraits*> TraitsOf(const char* name);
   absl::Status AwaitStreams();
-  absl::StatusOr<Tensors> Admit(const Request& request, const OpTraits& traits,
-                                Inputs inputs, bool placed);
+  absl::StatusOr<Tensors> CheckAndRoute(const Request& request,
+                                        const OpTraits& traits, Inputs inputs,
+                                        bool placed);
   absl::StatusOr<Handles> ExecuteOnce(const Request& request,
                                       const Tensors& inputs);
   absl::StatusOr<Tensors> Route(const Request& request, const OpTraits& traits,
@@ -82,7 +83,7 @@ class Adapter {
   TFE_Context* const context_;
   const std::shared_ptr<ParallelDevice> device_;
   const Hooks hooks_;
-  std::vector<std::unique_ptr<Lane>> lanes_;  // By local rank.
+  std::vector<std::unique_ptr<ReplicaRunner>> runners_;  // By local rank.
   bool has_remote_ = false;
 
   std::mutex mutex_;

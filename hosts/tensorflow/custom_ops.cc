@@ -14,8 +14,8 @@
 #include "hosts/tensorflow/c_api.h"
 #include "hosts/tensorflow/collective.h"
 #include "hosts/tensorflow/component.h"
-#include "hosts/tensorflow/lane.h"
 #include "hosts/tensorflow/proto_message.h"
+#include "hosts/tensorflow/replica_runner.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
@@ -132,8 +132,8 @@ void StartKernel(void* kernel, TF_OpKernelContext* context,
     api.TF_GetSerializedResourceHandleProto(context, api.TF_NumOutputs(context),
                                             token.get(), call.get());
     PARDEV_RETURN_IF_ERROR(call.status());
-    return Lane::Lend(ProtoMessage(token->view()).String(kResourceHandleName),
-                      run);
+    return ReplicaRunner::Schedule(
+        ProtoMessage(token->view()).String(kResourceHandleName), run);
   });
   if (started.ok()) return;
   ReportToKernel(started, context);

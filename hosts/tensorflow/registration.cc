@@ -15,7 +15,7 @@
 #include "hosts/tensorflow/component.h"
 #include "hosts/tensorflow/custom_ops.h"
 #include "hosts/tensorflow/device_registry.h"
-#include "hosts/tensorflow/lane.h"
+#include "hosts/tensorflow/replica_runner.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/parallel_device/parallel_device.h"
 

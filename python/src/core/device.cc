@@ -104,17 +104,17 @@ std::vector<ForeignArray> ReadDestinations(const ParallelDevice& device,
 
 // Returns `input`, with a copy of each component that another replica's
 // destination could overwrite while it is being read.
-Tensor CopyEndangered(ParallelDevice& device, const Tensor& input,
-                      absl::Span<const ForeignArray> destinations) {
+Tensor CopyOverlapping(ParallelDevice& device, const Tensor& input,
+                       absl::Span<const ForeignArray> destinations) {
   Tensors parts;  // Empty until one has been copied.
   const auto originals = ParallelTensor::From(input)->replicas();
   for (size_t rank = 0; rank < originals.size(); ++rank) {
     const Tensor& part = originals[rank];
     const Region region(part);
-    const auto endangers = [&](const ForeignArray& out) {
+    const auto overlaps = [&](const ForeignArray& out) {
       return &out != &destinations[rank] && Region(out).MayOverlap(region);
     };
-    if (std::ranges::none_of(destinations, endangers)) continue;
+    if (std::ranges::none_of(destinations, overlaps)) continue;
     if (parts.empty()) parts.assign(originals.begin(), originals.end());
     parts[rank] = ValueOrRaise(WithoutGil([&] {
       return internal::DenseTensor::Of(part).eager_device().Clone(part);
@@ -315,7 +315,7 @@ nb::object PyDevice::Collect(Collective call, nb::handle input, nb::handle out,
     if (!out.is_none()) {
       result.destinations = ReadDestinations(device(), result.call.kind, out);
       result.input =
-          CopyEndangered(device(), result.input, result.destinations);
+          CopyOverlapping(device(), result.input, result.destinations);
     }
     return result;
   });

@@ -19,8 +19,8 @@ namespace {
 // A thread that finds the GIL taken goes to sleep, and waking it costs more
 // than a small collective. Replicas leave a collective together, so they spin
 // for this long on a flag of their own, and ask for the GIL one after another.
-constexpr absl::Duration kTurnWait = absl::Microseconds(20);
-alignas(internal::kCacheAlignment) std::atomic<bool> turn_taken = false;
+constexpr absl::Duration kGilSpin = absl::Microseconds(20);
+alignas(internal::kCacheAlignment) std::atomic<bool> gil_claimed = false;
 
 // Whether this thread is inside a ReplicaGil.
 thread_local bool in_replica = false;
@@ -28,24 +28,24 @@ thread_local bool in_replica = false;
 // Never released, since nothing can be imported during shutdown.
 nb::handle helpers;
 
-struct Doomed {
+struct Deferred {
   void (*destroy)(void*);
   void* object;
-  Doomed* next;
+  Deferred* next;
 };
-alignas(internal::kCacheAlignment) std::atomic<Doomed*> doomed = nullptr;
+alignas(internal::kCacheAlignment) std::atomic<Deferred*> deferred = nullptr;
 
 // An array may own a tensor that owns an array, and so on without end. Past
-// this depth the next link waits in `doomed`, so that the stack cannot
+// this depth the next link waits in `deferred`, so that the stack cannot
 // overflow.
 constexpr int kMaxDestructionDepth = 16;
 thread_local int destruction_depth = 0;
 
-int DestroyDoomed(void* /*unused*/) {
+int DestroyDeferred(void* /*unused*/) {
   ++destruction_depth;
-  while (doomed.load() != nullptr) {
-    for (Doomed* next = doomed.exchange(nullptr); next != nullptr;) {
-      const std::unique_ptr<Doomed> entry(next);
+  while (deferred.load() != nullptr) {
+    for (Deferred* next = deferred.exchange(nullptr); next != nullptr;) {
+      const std::unique_ptr<Deferred> entry(next);
       next = entry->next;
       entry->destroy(entry->object);
     }
@@ -56,18 +56,20 @@ int DestroyDoomed(void* /*unused*/) {
 
 PyThreadState* DropGil() {
   PyThreadState* const state = PyEval_SaveThread();
-  if (in_replica) turn_taken.store(false, std::memory_order_release);
+  if (in_replica) gil_claimed.store(false, std::memory_order_release);
   return state;
 }
 
 void TakeGil(PyThreadState* state) {
   if (in_replica) {
-    internal::Backoff backoff(kTurnWait, /*may_spin=*/true);
-    while ((turn_taken.load() || turn_taken.exchange(true)) && backoff.Spin()) {
+    internal::Backoff backoff(kGilSpin, /*may_spin=*/true);
+    while ((gil_claimed.load() || gil_claimed.exchange(true)) &&
+           backoff.Spin()) {
     }
   }
   EnterPython([state] { PyEval_RestoreThread(state); });
-  if (doomed.load(std::memory_order_relaxed) != nullptr) DestroyDoomed(nullptr);
+  if (deferred.load(std::memory_order_relaxed) != nullptr)
+    DestroyDeferred(nullptr);
 }
 
 // Kept between runs, which is faster and preserves threading.local values.
@@ -148,14 +150,14 @@ void DestroyUnderGil(void (*destroy)(void*), void* object) {
   if (has_gil && destruction_depth < kMaxDestructionDepth) {
     ++destruction_depth;
     destroy(object);
-    if (--destruction_depth == 0) DestroyDoomed(nullptr);
+    if (--destruction_depth == 0) DestroyDeferred(nullptr);
     return;
   }
-  auto* const entry = new Doomed{destroy, object, doomed.load()};
-  Doomed* head = entry->next;
-  while (!doomed.compare_exchange_weak(head, entry)) entry->next = head;
+  auto* const entry = new Deferred{destroy, object, deferred.load()};
+  Deferred* head = entry->next;
+  while (!deferred.compare_exchange_weak(head, entry)) entry->next = head;
   if (!has_gil && head == nullptr && Py_IsInitialized() != 0) {
-    Py_AddPendingCall(DestroyDoomed, nullptr);
+    Py_AddPendingCall(DestroyDeferred, nullptr);
   }
 }
 

@@ -57,8 +57,8 @@ absl::Status OverlapCheck::Enter(int local_rank, Kind kind, const Region& input,
   const bool broadcasts = kind == Kind::kBroadcast;
   const bool results_are_equal =
       broadcasts || kind == Kind::kAllReduce || kind == Kind::kAllGather;
-  const auto spoils = [](const Region& written, const Region& other,
-                         bool may_be_same) {
+  const auto conflicts = [](const Region& written, const Region& other,
+                            bool may_be_same) {
     return written.SurelyOverlaps(other) && !(may_be_same && written == other);
   };
   const auto error = [&](int writer, absl::string_view what, int owner) {
@@ -70,13 +70,13 @@ absl::Status OverlapCheck::Enter(int local_rank, Kind kind, const Region& input,
   for (int rank = 0; rank < std::ssize(calls_); ++rank) {
     const Call& peer = calls_[rank];
     if (rank == local_rank || peer.number != own.number) continue;
-    if (spoils(out, peer.input, broadcasts)) {
+    if (conflicts(out, peer.input, broadcasts)) {
       return error(local_rank, "input", rank);
     }
-    if (spoils(peer.out, input, broadcasts)) {
+    if (conflicts(peer.out, input, broadcasts)) {
       return error(rank, "input", local_rank);
     }
-    if (spoils(out, peer.out, results_are_equal)) {
+    if (conflicts(out, peer.out, results_are_equal)) {
       return error(local_rank, "out", rank);
     }
   }

@@ -48,7 +48,7 @@ class Run {
   // The only method that is called without the GIL.
   absl::Status OnReplica(Replica& replica) {
     if (Py_IsInitialized() == 0) return ShutdownError();
-    session_->AdoptThread();
+    session_->MarkOwnThread();
     const ReplicaGil gil;
     launch_ = internal::Launch::Current();
     const nb::object argument =
@@ -126,10 +126,10 @@ class Run {
 };
 
 // Returns false if the execution has failed, and some replica is still running
-// after `patience`. A replica that let it time out has had that long already,
+// after `timeout`. A replica that let it time out has had that long already,
 // and cancel_all ends the wait too.
 bool AwaitReplicas(const Pending& pending, const Run& run,
-                   absl::Duration patience) {
+                   absl::Duration timeout) {
   const Session& session = *pending.session();
   const uint64_t cancellations = session.cancellations();
   std::optional<Clock::time_point> failed_since;
@@ -140,7 +140,7 @@ bool AwaitReplicas(const Pending& pending, const Run& run,
     failed_since = failed_since.value_or(Clock::now());
     if (absl::IsDeadlineExceeded(status) || absl::IsCancelled(status) ||
         session.cancellations() != cancellations ||
-        absl::FromChrono(Clock::now() - *failed_since) > patience) {
+        absl::FromChrono(Clock::now() - *failed_since) > timeout) {
       return false;
     }
   }

@@ -142,7 +142,7 @@ Session::~Session() {
   WithoutGil([this] { device_.reset(); });
 }
 
-void Session::AdoptThread() const { thread_owner = this; }
+void Session::MarkOwnThread() const { thread_owner = this; }
 
 bool Session::OwnsThisThread() const { return thread_owner == this; }
 

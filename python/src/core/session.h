@@ -86,7 +86,7 @@ class Session : public std::enable_shared_from_this<Session> {
   }
 
   // Marks the calling thread as one of this device's own.
-  void AdoptThread() const;
+  void MarkOwnThread() const;
 
   // FAILED_PRECONDITION on such a thread, and in the child of a fork().
   void CheckCaller() const;

@@ -1,5 +1,5 @@
-#ifndef PARDEV_HOSTS_TENSORFLOW_LANE_H_
-#define PARDEV_HOSTS_TENSORFLOW_LANE_H_
+#ifndef PARDEV_HOSTS_TENSORFLOW_REPLICA_RUNNER_H_
+#define PARDEV_HOSTS_TENSORFLOW_REPLICA_RUNNER_H_
 
 #include <functional>
 #include <memory>
@@ -55,34 +55,35 @@ class SynchronousScope {
   Owned<TFE_Executor> replacement_;  // Null if the previous one will do.
 };
 
-// Runs the TensorFlow ops of one replica, one at a time, and lends that replica
-// to the kernels of the function that it is running.
-class Lane {
+// Runs the TensorFlow ops of one replica, one at a time, and offers that
+// replica to the kernels of the function that it is running.
+class ReplicaRunner {
  public:
-  explicit Lane(std::shared_ptr<Component> component);
-  Lane(const Lane&) = delete;
-  Lane& operator=(const Lane&) = delete;
-  ~Lane();
+  explicit ReplicaRunner(std::shared_ptr<Component> component);
+  ReplicaRunner(const ReplicaRunner&) = delete;
+  ReplicaRunner& operator=(const ReplicaRunner&) = delete;
+  ~ReplicaRunner();
 
   // Blocks until the op is done. The replica's stop token cancels it.
   absl::StatusOr<Tensors> Execute(const Request& request,
                                   absl::Span<const Tensor> inputs,
                                   Replica& replica);
 
-  // A variable's handle whose name is that of this lane. As an input, it
+  // A variable's handle whose name is that of this runner. As an input, it
   // also makes tf.function keep the ops that take it in program order.
   absl::StatusOr<Tensor> MakeToken();
 
-  // Queues `job`, which must not throw, for the replica of the lane whose token
-  // has the name `token`. It runs on a thread of the lane: a kernel that waited
-  // for its peers could hold the only thread that TensorFlow has for them.
-  static absl::Status Lend(absl::string_view token,
-                           std::function<void(Replica&)> job);
+  // Queues `job`, which must not throw, for the replica of the runner whose
+  // token has the name `token`. It runs on a thread of the runner: a kernel
+  // that waited for its peers could hold the only thread that TensorFlow has
+  // for them.
+  static absl::Status Schedule(absl::string_view token,
+                               std::function<void(Replica&)> job);
 
  private:
   absl::Status Prepare(const char* name);
-  void BeginLending(Replica& replica);
-  void EndLending();
+  void AttachReplica(Replica& replica);
+  void DetachReplica();
 
   const ForkGuard fork_guard_;
   const std::shared_ptr<Component> component_;
@@ -91,10 +92,10 @@ class Lane {
   Owned<TFE_CancellationManager> cancellation_;
 
   std::mutex mutex_;  // Guards these two.
-  Replica* lent_ = nullptr;
-  std::unique_ptr<Worker> borrower_;
+  Replica* replica_ = nullptr;
+  std::unique_ptr<Worker> worker_;
 };
 
 }  // namespace pardev::internal::tf
 
-#endif  // PARDEV_HOSTS_TENSORFLOW_LANE_H_
+#endif  // PARDEV_HOSTS_TENSORFLOW_REPLICA_RUNNER_H_

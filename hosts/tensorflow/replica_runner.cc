@@ -1,4 +1,4 @@
-#include "hosts/tensorflow/lane.h"
+#include "hosts/tensorflow/replica_runner.h"
 
 #include <cstdint>
 #include <functional>
@@ -29,15 +29,15 @@ namespace {
 // Kernels are ordered, so more than one is seldom waiting.
 constexpr int kMaxQueuedKernels = 64;
 
-struct Directory {
+struct RunnerRegistry {
   std::mutex mutex;
   uint64_t created = 0;
-  std::map<std::string, Lane*> lanes;
+  std::map<std::string, ReplicaRunner*> runners;
 };
 
-Directory& AllLanes() {
-  static auto* const directory = new Directory;
-  return *directory;
+RunnerRegistry& AllLanes() {
+  static auto* const registry = new RunnerRegistry;
+  return *registry;
 }
 
 absl::Status Await(TFE_Executor* executor) {
@@ -87,25 +87,25 @@ absl::Status SynchronousScope::AwaitOwnOps() const {
   return replacement_ == nullptr ? absl::OkStatus() : Await(replacement_.get());
 }
 
-Lane::Lane(std::shared_ptr<Component> component)
+ReplicaRunner::ReplicaRunner(std::shared_ptr<Component> component)
     : component_(std::move(component)) {
-  Directory& directory = AllLanes();
-  const std::scoped_lock lock(directory.mutex);
-  token_ = absl::StrCat("pardev_replica_", directory.created++);
-  directory.lanes[token_] = this;
+  RunnerRegistry& registry = AllLanes();
+  const std::scoped_lock lock(registry.mutex);
+  token_ = absl::StrCat("pardev_replica_", registry.created++);
+  registry.runners[token_] = this;
 }
 
-Lane::~Lane() {
+ReplicaRunner::~ReplicaRunner() {
   if (fork_guard_.forked()) {
-    Abandon(std::move(borrower_));
+    Abandon(std::move(worker_));
     return;
   }
-  Directory& directory = AllLanes();
-  const std::scoped_lock lock(directory.mutex);
-  directory.lanes.erase(token_);
+  RunnerRegistry& registry = AllLanes();
+  const std::scoped_lock lock(registry.mutex);
+  registry.runners.erase(token_);
 }
 
-absl::Status Lane::Prepare(const char* name) {
+absl::Status ReplicaRunner::Prepare(const char* name) {
   const CallStatus call;
   if (op_ == nullptr) {
     op_.reset(api.TFE_NewOp(component_->context(), name, call.get()));
@@ -115,9 +115,9 @@ absl::Status Lane::Prepare(const char* name) {
   return call.status();
 }
 
-absl::StatusOr<Tensors> Lane::Execute(const Request& request,
-                                      absl::Span<const Tensor> inputs,
-                                      Replica& replica) {
+absl::StatusOr<Tensors> ReplicaRunner::Execute(const Request& request,
+                                               absl::Span<const Tensor> inputs,
+                                               Replica& replica) {
   const SynchronousScope scope(component_->context(), component_->remote());
   PARDEV_RETURN_IF_ERROR(Prepare(request.name));
   api.TFE_OpAddAttrs(op_.get(), request.attributes);
@@ -130,7 +130,7 @@ absl::StatusOr<Tensors> Lane::Execute(const Request& request,
   bool reusable = false;
   bool cancelled = false;
   const absl::Cleanup finish = [&] {
-    if (request.may_block) EndLending();
+    if (request.may_block) DetachReplica();
     // A failed op keeps its inputs, and TensorFlow cancels its manager.
     if (!reusable) op_.reset();
     if (!reusable || cancelled) cancellation_.reset();
@@ -139,7 +139,7 @@ absl::StatusOr<Tensors> Lane::Execute(const Request& request,
     cancelled = true;
     api.TFE_CancellationManagerStartCancel(cancellation_.get());
   });
-  if (request.may_block) BeginLending(replica);
+  if (request.may_block) AttachReplica(replica);
   PARDEV_ASSIGN_OR_RETURN(Handles handles,
                           ExecuteOp(op_.get(), inputs, request.max_outputs));
   PARDEV_RETURN_IF_ERROR(scope.AwaitOwnOps());
@@ -152,7 +152,7 @@ absl::StatusOr<Tensors> Lane::Execute(const Request& request,
   return outputs;
 }
 
-absl::StatusOr<Tensor> Lane::MakeToken() {
+absl::StatusOr<Tensor> ReplicaRunner::MakeToken() {
   const SynchronousScope scope(component_->context(), component_->remote());
   PARDEV_RETURN_IF_ERROR(Prepare("VarHandleOp"));
   api.TFE_OpSetAttrString(op_.get(), "shared_name", token_.data(),
@@ -163,45 +163,46 @@ absl::StatusOr<Tensor> Lane::MakeToken() {
   return component_->Wrap(std::move(handles[0]));
 }
 
-void Lane::BeginLending(Replica& replica) {
+void ReplicaRunner::AttachReplica(Replica& replica) {
   const std::scoped_lock lock(mutex_);
-  lent_ = &replica;
+  replica_ = &replica;
 }
 
 // A kernel of a dataset's background thread may outlast the op.
-void Lane::EndLending() {
+void ReplicaRunner::DetachReplica() {
   std::unique_lock lock(mutex_);
-  lent_ = nullptr;
-  if (borrower_ == nullptr) return;
-  const uint64_t last = borrower_->started();
+  replica_ = nullptr;
+  if (worker_ == nullptr) return;
+  const uint64_t last = worker_->started();
   lock.unlock();
-  borrower_->WaitFor(last, absl::InfiniteDuration());
+  worker_->WaitFor(last, absl::InfiniteDuration());
 }
 
-absl::Status Lane::Lend(absl::string_view token,
-                        std::function<void(Replica&)> job) {
-  Directory& directory = AllLanes();
-  const std::scoped_lock directory_lock(directory.mutex);
-  const auto found = directory.lanes.find(std::string(token));
-  Lane* const lane = found == directory.lanes.end() ? nullptr : found->second;
+absl::Status ReplicaRunner::Schedule(absl::string_view token,
+                                     std::function<void(Replica&)> job) {
+  RunnerRegistry& registry = AllLanes();
+  const std::scoped_lock directory_lock(registry.mutex);
+  const auto found = registry.runners.find(std::string(token));
+  ReplicaRunner* const runner =
+      found == registry.runners.end() ? nullptr : found->second;
   std::unique_lock<std::mutex> lock;
-  if (lane != nullptr) lock = std::unique_lock(lane->mutex_);
-  if (lane == nullptr || lane->lent_ == nullptr) {
+  if (runner != nullptr) lock = std::unique_lock(runner->mutex_);
+  if (runner == nullptr || runner->replica_ == nullptr) {
     return absl::FailedPreconditionError(
         "a function with a collective must be called on the parallel device "
         "that it was traced for");
   }
-  if (lane->borrower_ == nullptr) {
+  if (runner->worker_ == nullptr) {
     PARDEV_ASSIGN_OR_RETURN(
-        lane->borrower_,
+        runner->worker_,
         Worker::Create({.name = "pardev:kernel"}, kMaxQueuedKernels));
   }
-  if (!lane->borrower_->HasRoom()) {
+  if (!runner->worker_->HasRoom()) {
     return absl::FailedPreconditionError(
         "the function's collectives have no order; give them control "
         "dependencies");
   }
-  lane->borrower_->Push([job = std::move(job), replica = lane->lent_](
+  runner->worker_->Push([job = std::move(job), replica = runner->replica_](
                             int /*index*/) { job(*replica); });
   return absl::OkStatus();
 }
