@@ -6,7 +6,7 @@ import itertools
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.python import _pywrap_parallel_device
@@ -18,9 +18,7 @@ from tensorflow.python.util import variable_utils
 
 from pardev._errors import Error
 from pardev.tensorflow import _adapter, _keras, _keras_input, _ops, _patches
-
-# A tensor, or lists, tuples and dicts of them, as tf.nest understands.
-Nest: TypeAlias = Any
+from pardev.tensorflow._types import Nest
 
 # TensorFlow's own parallel device and DTensor both count from CUSTOM:0.
 _device_numbers = itertools.count(1000)

@@ -5,15 +5,13 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
 from pardev.tensorflow._shard import Shard, is_builtin, is_numeric
 from pardev.tensorflow._step import Step
-
-if TYPE_CHECKING:
-    from pardev.tensorflow._device import ParallelDevice
+from pardev.tensorflow._types import Device
 
 Function = Callable[[Any], Any]
 
@@ -29,7 +27,7 @@ def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, wrapped)
 
 
-def vary_dropout(device: ParallelDevice, model: Any) -> None:
+def vary_dropout(device: Device, model: Any) -> None:
     def draw(method: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         return device.replica_seed(method(*args, **kwargs))
 
@@ -38,7 +36,7 @@ def vary_dropout(device: ParallelDevice, model: Any) -> None:
             _wrap(generator, "next", draw)
 
 
-def distribute(device: ParallelDevice, model: Any) -> None:
+def distribute(device: Device, model: Any) -> None:
     if device.strict:
         raise ValueError("Keras mixes in ordinary tensors; use strict=False")
     if not model.built or not model.compiled:
@@ -75,7 +73,7 @@ def _check_compilation(model: Any) -> None:
 
 
 def _fit(
-    device: ParallelDevice, model: Any, fit: Callable[..., Any], *args: Any, **kw: Any
+    device: Device, model: Any, fit: Callable[..., Any], *args: Any, **kw: Any
 ) -> Any:
     """A custom step may update weights in a way that no wrapper sees."""
     history = fit(*args, **kw)
@@ -88,7 +86,7 @@ def _fit(
     return history
 
 
-def _common_batch(device: ParallelDevice, batch: Any) -> Any:
+def _common_batch(device: Device, batch: Any) -> Any:
     """An iterator made in the scope may shuffle differently on each replica."""
     if all(x is None or is_numeric(x) for x in tf.nest.flatten(batch)):
         return device.broadcast(batch)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
-if TYPE_CHECKING:
-    from pardev.tensorflow._device import Nest, ParallelDevice
+from pardev.tensorflow._types import Device, Nest
 
 
 def is_numeric(x: object) -> bool:
@@ -42,7 +41,7 @@ class Shard:
     function of what `gather` returns.
     """
 
-    def __init__(self, device: ParallelDevice) -> None:
+    def __init__(self, device: Device) -> None:
         self.device = device
         self.static_batch_size: int | None = None
         self._static_rows: int | None = None
