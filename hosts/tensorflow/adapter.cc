@@ -17,6 +17,7 @@
 #include "absl/types/span.h"
 #include "device_thread/errors.h"
 #include "device_thread/fork_guard.h"
+#include "device_thread/interruptible_wait.h"
 #include "hosts/tensorflow/c_api.h"
 #include "hosts/tensorflow/collective.h"
 #include "hosts/tensorflow/component.h"
@@ -39,7 +40,6 @@ namespace {
 
 using Role = OpTraits::Role;
 
-constexpr absl::Duration kInterruptInterval = absl::Milliseconds(20);
 constexpr size_t kMaxSummaryLength = 120;
 
 // Empty if the op that was to make `handle` has failed.
@@ -416,14 +416,12 @@ absl::StatusOr<Tensors> Adapter::Launch(const Request& request, Inputs inputs,
     return device_->Execute(op, tensors);
   }
   Execution execution = device_->StartExecute(std::move(op), tensors);
-  while (!execution.WaitFor(kInterruptInterval)) {
-    // The execution's destructor cancels it, and waits.
-    if (hooks_.interrupted()) {
-      return absl::CancelledError(
-          absl::StrCat(request.name, " was interrupted"));
-    }
-  }
-  return execution.Join();
+  const auto wait_for = [&](absl::Duration slice) {
+    return execution.WaitFor(slice);
+  };
+  if (WaitInterruptibly(wait_for, hooks_.interrupted)) return execution.Join();
+  // The execution's destructor cancels it, and waits.
+  return absl::CancelledError(absl::StrCat(request.name, " was interrupted"));
 }
 
 }  // namespace pardev::internal::tf

@@ -11,6 +11,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/functional/function_ref.h"
 #include "absl/time/time.h"
+#include "device_thread/interruptible_wait.h"
 #include "device_thread/notifier.h"
 
 namespace pardev::python {
@@ -131,6 +132,18 @@ nb::object CallHelper(const char* name,
 GilRelease::GilRelease() : state_(DropGil()) {}
 
 GilRelease::~GilRelease() { TakeGil(state_); }
+
+bool Await(absl::FunctionRef<bool(absl::Duration)> wait_for,
+           absl::FunctionRef<bool()> give_up) {
+  return internal::WaitInterruptibly(
+      [&](absl::Duration slice) {
+        return WithoutGil([&] { return wait_for(slice); });
+      },
+      [&] {
+        if (PyErr_CheckSignals() != 0) throw nb::python_error();
+        return give_up();
+      });
+}
 
 ReplicaGil::ReplicaGil() {
   thread_local const ThreadState state;

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "absl/functional/function_ref.h"
+#include "absl/time/time.h"
 
 namespace pardev::python {
 
@@ -46,6 +47,12 @@ auto WithoutGil(Function&& function) {
   const GilRelease release;
   return std::forward<Function>(function)();
 }
+
+// WaitInterruptibly, with `wait_for` called without the GIL. Between its calls,
+// runs the handlers of signals, throws what they raise, and asks `give_up`.
+bool Await(
+    absl::FunctionRef<bool(absl::Duration)> wait_for,
+    absl::FunctionRef<bool()> give_up = [] { return false; });
 
 // Holds the GIL on a replica's thread while it lives. The thread keeps its
 // Python state until it ends, for which it needs the GIL once more.

@@ -133,18 +133,14 @@ bool AwaitReplicas(const Pending& pending, const Run& run,
   const Session& session = *pending.session();
   const uint64_t cancellations = session.cancellations();
   std::optional<Clock::time_point> failed_since;
-  while (!pending.WaitFor(kSignalInterval)) {
-    CheckSignals();
+  return pending.Await([&] {
     const absl::Status status = run.status();
-    if (status.ok()) continue;
+    if (status.ok()) return false;
     failed_since = failed_since.value_or(Clock::now());
-    if (absl::IsDeadlineExceeded(status) || absl::IsCancelled(status) ||
-        session.cancellations() != cancellations ||
-        absl::FromChrono(Clock::now() - *failed_since) > timeout) {
-      return false;
-    }
-  }
-  return true;
+    return absl::IsDeadlineExceeded(status) || absl::IsCancelled(status) ||
+           session.cancellations() != cancellations ||
+           absl::FromChrono(Clock::now() - *failed_since) > timeout;
+  });
 }
 
 }  // namespace

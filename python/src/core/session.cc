@@ -50,20 +50,15 @@ auto CallOnHelperThread(Function function) {
   std::stop_source stop;
   std::thread(std::move(task), stop.get_token()).detach();
   absl::Cleanup cancel = [&stop] { stop.request_stop(); };
-  while (WithoutGil([&] {
-           return result.wait_for(absl::ToChronoNanoseconds(kSignalInterval));
-         }) != std::future_status::ready) {
-    CheckSignals();
-  }
+  Await([&](absl::Duration slice) {
+    return result.wait_for(absl::ToChronoNanoseconds(slice)) ==
+           std::future_status::ready;
+  });
   std::move(cancel).Cancel();
   return result.get();
 }
 
 }  // namespace
-
-void CheckSignals() {
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
 
 Pending::Pending(std::shared_ptr<Session> session, Execution execution,
                  uint64_t number)
@@ -105,8 +100,14 @@ bool Pending::WaitFor(absl::Duration duration) const {
   return WithoutGil([&] { return execution_.WaitFor(duration); });
 }
 
+bool Pending::Await(absl::FunctionRef<bool()> give_up) const {
+  return python::Await(
+      [this](absl::Duration slice) { return execution_.WaitFor(slice); },
+      give_up);
+}
+
 absl::StatusOr<Tensors> Pending::Join() {
-  while (!WaitFor(kSignalInterval)) CheckSignals();
+  Await([] { return false; });
   return execution_.Join();
 }
 

@@ -24,12 +24,6 @@
 
 namespace pardev::python {
 
-// How long a wait lasts between two looks for a signal.
-inline constexpr absl::Duration kSignalInterval = absl::Milliseconds(50);
-
-// Runs the handlers of the signals that have arrived. Throws what they raise.
-void CheckSignals();
-
 class Session;
 
 // An execution that has been started.
@@ -49,7 +43,11 @@ class Pending {
   // Blocks for at most `duration`, deaf to signals. True if finished.
   bool WaitFor(absl::Duration duration) const;
 
-  // Blocks until finished. Throws what a signal's handler raises.
+  // Blocks until finished, or else returns false once `give_up` is true.
+  // Throws what a signal's handler raises, as Join does.
+  bool Await(absl::FunctionRef<bool()> give_up) const;
+
+  // Blocks until finished.
   absl::StatusOr<Tensors> Join();
 
  private:
