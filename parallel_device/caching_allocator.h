@@ -25,6 +25,9 @@ class CachingAllocator {
   absl::StatusOr<void*> Allocate(size_t bytes);
   void Free(void* block, size_t bytes);
 
+  // Releases the blocks that are kept for reuse.
+  void EmptyCache();
+
   size_t cached_bytes() const { return cached_; }
 
  private:
@@ -35,7 +38,6 @@ class CachingAllocator {
   absl::StatusOr<void*> Obtain(size_t capacity);
   void Release(void* block, size_t capacity);
   bool Keep(void* block, size_t size_class);
-  void EmptyCache();
 
   const size_t limit_;
   const size_t cache_limit_;

@@ -52,6 +52,8 @@ class CpuDevice final : public EagerDevice {
     return from.eager_device().Download(to.memory().data, from);
   }
 
+  void EmptyCache() { allocator_.EmptyCache(); }
+
  private:
   CachingAllocator allocator_;
 };

@@ -162,9 +162,29 @@ absl::Span<const std::byte> ForeignArray::Extent() const {
   return {lowest, size};
 }
 
-bool ForeignArray::IsDense() const {
-  return strides_.empty() && (reinterpret_cast<uintptr_t>(data_) &
-                              (ElementSize(spec_.dtype) - 1)) == 0;
+bool ForeignArray::IsAligned() const {
+  return (reinterpret_cast<uintptr_t>(data_) &
+          (ElementSize(spec_.dtype) - 1)) == 0;
+}
+
+bool ForeignArray::IsDense() const { return strides_.empty() && IsAligned(); }
+
+bool ForeignArray::IsPermuted() const {
+  if (strides_.empty() || !IsAligned()) return false;
+  // Each dimension must step over all of those inside it.
+  auto inner = static_cast<int64_t>(ElementSize(spec_.dtype));
+  while (std::cmp_less(inner, byte_size_)) {
+    const auto next = std::ranges::find(strides_, inner);
+    if (next == strides_.end()) return false;
+    inner *= spec_.shape[next - strides_.begin()];
+  }
+  return true;
+}
+
+ForeignArray ForeignArray::InMemoryOrder() const {
+  ForeignArray result = *this;
+  result.strides_.clear();
+  return result;
 }
 
 absl::Status ForeignArray::CheckReachableFrom(const Device& device) const {

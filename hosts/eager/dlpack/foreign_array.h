@@ -38,6 +38,15 @@ class ForeignArray {
   // Whether the elements are row-major, without gaps, and aligned.
   bool IsDense() const;
 
+  // Whether they would be, with the dimensions in another order.
+  bool IsPermuted() const;
+
+  // In bytes, and 0 for a dimension of one. Empty if row-major.
+  const Shape& strides() const { return strides_; }
+
+  // The memory of a permuted array, as if it were row-major.
+  ForeignArray InMemoryOrder() const;
+
   void MarkReadOnly() { read_only_ = true; }
 
   // As FromDLPack.
@@ -55,6 +64,7 @@ class ForeignArray {
 
   ForeignArray() = default;
 
+  bool IsAligned() const;
   absl::Status Describe(const Array& array);
   absl::Status DescribeStrides(const int64_t* strides);
   absl::Status CheckReachableFrom(const Device& device) const;
@@ -67,7 +77,6 @@ class ForeignArray {
   TensorSpec spec_;
   size_t byte_size_ = 0;
   std::byte* data_ = nullptr;
-  // In bytes, and 0 for a dimension of one. Empty if row-major.
   Shape strides_;
   std::optional<int> gpu_;
   void* stream_ = nullptr;
