@@ -1,7 +1,7 @@
 # Builds without TensorFlow: c_api.cc finds its functions at run time.
 pardev_library(tensorflow
   SOURCES adapter.cc c_api.cc collective.cc component.cc custom_ops.cc
-          op_traits.cc parallel_handle.cc proto_message.cc registration.cc replica_runner.cc
-          shortcuts.cc tensorflow_device.cc
+          op_traits.cc parallel_handle.cc proto_message.cc registration.cc
+          replica_runner.cc shortcuts.cc tensorflow_device.cc
   PUBLIC pardev::parallel_device
   PRIVATE absl::cleanup ${CMAKE_DL_LIBS})

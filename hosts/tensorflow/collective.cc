@@ -58,8 +58,8 @@ absl::StatusOr<Tensor> Collective::RunOne(Replica& replica,
   if (!HasBytes(input->dtype())) {
     return absl::InvalidArgumentError(
         "a collective takes bool, integers, floats and complex numbers; "
-        "quantized, "
-        "string, variant and resource tensors must be converted or unpacked");
+        "quantized, string, variant and resource tensors must be converted or "
+        "unpacked");
   }
   switch (kind_) {
     case Kind::kBroadcast:
