@@ -1,10 +1,12 @@
 """Turns several GPUs or CPUs into one device."""
 
+from pardev import _exit  # noqa: F401
 from pardev._core import (
     Execution,
     ParallelDevice,
     Replica,
     Tensor,
+    __version__,
     gpu_count,
     index_on_host,
 )
@@ -16,6 +18,7 @@ __all__ = [
     "ParallelDevice",
     "Replica",
     "Tensor",
+    "__version__",
     "gpu_count",
     "index_on_host",
 ]

@@ -3,59 +3,53 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from pardev._errors import Error
+from pardev import _torch
+from pardev._errors import invalid, reraise_interruption
 
 _Array = npt.NDArray[Any]
 
-_DTYPE_NAMES = {"bool", "float16", "bfloat16", "float32", "float64"} | {
+_NUMPY_DTYPES = {"bool", "float16", "float32", "float64", "complex64", "complex128"} | {
     f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
 }
-
-
-def _invalid(message: str) -> Error:
-    return Error("INVALID_ARGUMENT", message)
-
-
-def describe(exception: BaseException) -> tuple[str, bytes]:
-    """Returns the code and the text that other replicas get for `exception`."""
-    if isinstance(exception, Error):
-        code, text = exception.code, exception.message
-    else:
-        code, text = "UNKNOWN", f"{type(exception).__name__}: {exception}"
-    return str(code), str(text).encode(errors="backslashreplace")
+_FLOAT8_FORMATS = "e3m4 e4m3 e4m3b11fnuz e4m3fn e4m3fnuz e5m2 e5m2fnuz e8m0fnu"
+_ML_DTYPES = {"bfloat16", *(f"float8_{name}" for name in _FLOAT8_FORMATS.split())}
 
 
 @functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        import ml_dtypes
+    if name not in _ML_DTYPES:
+        return np.dtype(object if name == "resource" else name)
+    import ml_dtypes
 
-        dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return dtype
-    return np.dtype(object if name == "resource" else name)
+    if not hasattr(ml_dtypes, name):
+        raise invalid(f"ml_dtypes {ml_dtypes.__version__} has no {name}; upgrade it")
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
 
 
 def dtype_name(dtype: Any) -> str:
     """Names a dtype of NumPy's or PyTorch's, a scalar type, or a name."""
     name = str(dtype).removeprefix("torch.")
-    if name == "bfloat16" or dtype is None:
+    if name in _ML_DTYPES or dtype is None:
         return name
     try:
         return str(np.dtype(name if str(dtype).startswith("torch.") else dtype).name)
-    except (TypeError, ValueError):
-        raise _invalid(f"{dtype!r} is not a dtype") from None
+    except (TypeError, ValueError) as error:
+        reraise_interruption(error)
+        raise invalid(f"{dtype!r} is not a dtype") from None
 
 
 def plain_attribute(name: str, value: object) -> object:
     """Turns NumPy's numbers and arrays into Python's."""
     if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biuf":
         return value.astype(float if value.dtype.kind == "f" else value.dtype).tolist()
-    raise _invalid(
+    raise invalid(
         f"the attribute {name} is of type {type(value).__name__}, but must be "
         "a bool, a number, a string or a list of integers"
     )
@@ -76,28 +70,61 @@ def to_numpy(
     return result
 
 
-def _is_bfloat16(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "V" and dtype.name == "bfloat16"
-
-
 @functools.lru_cache  # Reading a dtype's name is slow.
-def _is_supported(dtype: np.dtype[Any]) -> bool:
-    return dtype.name in _DTYPE_NAMES
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name
 
 
-def _as_array(value: Any, dtype: np.dtype[Any] | None = None) -> _Array:
+def _refuse_masks(value: Any, depth: int = 0) -> None:
+    """Looks for masked elements in `value`, and in lists down to that depth."""
+    masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", None)
+    if masked is None:
+        return
+    if isinstance(value, masked) and np.ma.is_masked(value):
+        raise invalid(
+            "the array has masked elements, and its mask would be lost; pass "
+            "x.filled(value), and the mask as an array of its own"
+        )
+    if depth > 0 and isinstance(value, list | tuple):
+        kinds = set(map(type, value))
+        if any(issubclass(kind, (masked, list, tuple)) for kind in kinds):
+            for item in value:
+                _refuse_masks(item, depth - 1)
+
+
+def resolve(value: object, as_destination: bool) -> tuple[object, bool]:
+    """Returns a value whose meaning is all in its memory, and if it is PyTorch's."""
+    if _torch.is_tensor(value):
+        return _torch.resolve(value, as_destination), True
+    _refuse_masks(value)
+    return value, False
+
+
+def _cause(value: object, refusal: Exception | None) -> Exception | None:
+    """What __dlpack__ raised, if that says more than NumPy will."""
+    exports = hasattr(type(value), "__dlpack__")
+    return refusal if exports and not isinstance(value, np.ndarray) else None
+
+
+def _as_array(value: Any, cause: Exception | None = None) -> _Array:
     try:
-        array = np.asarray(value, dtype)
+        array = np.asarray(value)
     except Exception as error:
-        raise _invalid(
-            f"cannot read a {type(value).__name__} as an array: {error}"
-        ) from error
-    if _is_supported(array.dtype):
-        return array
-    raise _invalid(
+        reraise_interruption(error)
+        cause = cause or error
+    else:
+        _refuse_masks(value, array.ndim)
+        name = _name_of(array.dtype)
+        if name in _NUMPY_DTYPES or name in _ML_DTYPES:
+            return array
+    if cause is not None:
+        raise invalid(
+            f"cannot read a {type(value).__name__} as an array: {cause}"
+        ) from cause
+    raise invalid(
         f"the dtype {array.dtype} (of a {type(value).__name__}) is not supported; "
-        "convert it to bool, an integer of 8 to 64 bits, float16, bfloat16, "
-        "float32 or float64"
+        "convert it to bool, an integer or a float of 8 to 64 bits, complex64 or "
+        "complex128"
     )
 
 
@@ -105,49 +132,57 @@ def _dlpack_can_describe(array: _Array) -> bool:
     return array.dtype.isnative and all(s % array.itemsize == 0 for s in array.strides)
 
 
-def _disguise_bfloat16(array: _Array) -> tuple[_Array, bool]:
-    """NumPy does not export bfloat16, so it travels as uint16 and a flag."""
-    return (
-        (array.view(np.uint16), True) if _is_bfloat16(array.dtype) else (array, False)
-    )
+def _exportable(array: _Array) -> tuple[_Array, str | None]:
+    """NumPy exports no type of ml_dtypes, so one travels as integers and a name."""
+    name = _name_of(array.dtype)
+    if name in _ML_DTYPES:
+        return array.view(f"u{array.itemsize}"), name
+    return array, None
 
 
-def read_for_dlpack(value: object) -> tuple[_Array, bool]:
-    """Returns an array that NumPy exports, and whether it is really bfloat16."""
-    array = _as_array(value)
+def read_for_dlpack(
+    value: object, refusal: Exception | None
+) -> tuple[_Array, str | None]:
+    """Returns an array that NumPy exports, and its true dtype if that differs.
+
+    `refusal` is what the value's own __dlpack__ raised.
+    """
+    array = _as_array(value, _cause(value, refusal))
     # NumPy before 2.1 exports nothing that is read-only.
     if not _dlpack_can_describe(array) or not array.flags.writeable:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    return _disguise_bfloat16(array)
+    return _exportable(array)
 
 
-def view_for_dlpack(value: Any) -> tuple[_Array, bool]:
+def view_for_dlpack(value: Any, refusal: Exception | None) -> tuple[_Array, str | None]:
     """As read_for_dlpack, for `out`: a view of its memory, never a copy."""
     try:
         array = _as_array(value if isinstance(value, np.ndarray) else memoryview(value))
-    except (TypeError, ValueError, BufferError):
-        raise _invalid(
-            f"out: cannot write to this {type(value).__name__}; pass an array, and "
-            "detach() a PyTorch tensor that requires gradients"
-        ) from None
+    except (TypeError, ValueError, BufferError) as error:
+        reraise_interruption(error)
+        cause = _cause(value, refusal)
+        raise invalid(
+            f"out: cannot write to this {type(value).__name__}: "
+            f"{cause or 'it is no array'}"
+        ) from cause
     if not array.flags.writeable:
-        raise _invalid("out: the array is read-only")
+        raise invalid("out: the array is read-only")
     if not _dlpack_can_describe(array):
-        raise _invalid(
+        raise invalid(
             "out: the array must be in native byte order, with strides of whole "
             "elements"
         )
-    return _disguise_bfloat16(array)
+    return _exportable(array)
 
 
 def _kind_order(dtype: np.dtype[Any]) -> int:
-    return {"b": 0, "i": 1, "u": 1}.get(dtype.kind, 2)
+    return {"b": 0, "i": 1, "u": 1, "c": 3}.get(dtype.kind, 2)
 
 
 def to_one_dtype(values: list[Any], like: str) -> list[_Array]:
     """Reads Python's numbers and lists as the dtype `like`, or else a common one.
 
-    A float never becomes an integer, nor an integer a bool.
+    No complex number becomes a float, no float an integer, and no integer a bool.
     """
     arrays = [_as_array(value) for value in values]
     if like in ("", "resource"):
@@ -162,5 +197,5 @@ def to_one_dtype(values: list[Any], like: str) -> list[_Array]:
             continue
         arrays[i] = array.astype(dtype, copy=False)
         if dtype.kind in "iu" and array.dtype != dtype and (arrays[i] != array).any():
-            raise _invalid(f"an integer is out of the range of {dtype}")
+            raise invalid(f"an integer is out of the range of {dtype}")
     return arrays

@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar, final, overload
 
 import numpy as np
@@ -18,6 +18,9 @@ _Out = TypeVar("_Out", bound=_SupportsDLPack)
 _Outs = TypeVar("_Outs", bound=Tensor | Sequence[_SupportsDLPack])
 _Result = TypeVar("_Result")
 
+__version__: str
+
+def _stop_runs() -> None: ...
 def gpu_count() -> int:
     """How many devices "gpu:N" there are: 0 without a driver or without CUDA."""
 
@@ -30,19 +33,41 @@ class Tensor:
 
     numpy.asarray and every from_dlpack share the memory of a tensor of one
     device. They copy a parallel tensor, whose components must then be equal.
+
+    Operators and indexing give arrays of NumPy's, or tensors of PyTorch's if the
+    other operand is one. pickle and copy give a tensor on a CPU.
     """
 
     @property
     def shape(self) -> tuple[int | None, ...]:
         """A dimension in which the components differ is None."""
     @property
-    def dtype(self) -> np.dtype[Any]: ...
+    def ndim(self) -> int:
+        """The number of dimensions."""
     @property
-    def device(self) -> str: ...
+    def size(self) -> int:
+        """The number of elements, which the components must agree on."""
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """NumPy's, or that of ml_dtypes for bfloat16 and float8."""
+    @property
+    def device(self) -> str:
+        """The name of the device that holds it."""
     def numpy(self) -> npt.NDArray[Any]:
         """The same as numpy.asarray(self)."""
-    def tolist(self) -> Any: ...
-    def item(self) -> Any: ...
+    def tolist(self) -> Any:
+        """The elements, as nested lists of Python's numbers."""
+    def item(self) -> Any:
+        """The one element, as a number of Python's."""
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Any]: ...
+    def __reversed__(self) -> Iterator[Any]: ...
+    def __bytes__(self) -> bytes: ...
+    def __getitem__(self, key: Any) -> Any: ...
+    def __contains__(self, key: object) -> bool: ...
+    def __index__(self) -> int: ...
+    def __round__(self, ndigits: int | None = None) -> Any: ...
+    def __complex__(self) -> complex: ...
     def __float__(self) -> float: ...
     def __format__(self, format_spec: str) -> str: ...
     def __int__(self) -> int: ...
@@ -54,6 +79,38 @@ class Tensor:
     def __le__(self, other: _Value) -> Any: ...
     def __gt__(self, other: _Value) -> Any: ...
     def __ge__(self, other: _Value) -> Any: ...
+    def __add__(self, other: _Value) -> Any: ...
+    def __radd__(self, other: _Value) -> Any: ...
+    def __sub__(self, other: _Value) -> Any: ...
+    def __rsub__(self, other: _Value) -> Any: ...
+    def __mul__(self, other: _Value) -> Any: ...
+    def __rmul__(self, other: _Value) -> Any: ...
+    def __matmul__(self, other: _Value) -> Any: ...
+    def __rmatmul__(self, other: _Value) -> Any: ...
+    def __truediv__(self, other: _Value) -> Any: ...
+    def __rtruediv__(self, other: _Value) -> Any: ...
+    def __floordiv__(self, other: _Value) -> Any: ...
+    def __rfloordiv__(self, other: _Value) -> Any: ...
+    def __mod__(self, other: _Value) -> Any: ...
+    def __rmod__(self, other: _Value) -> Any: ...
+    def __divmod__(self, other: _Value) -> Any: ...
+    def __rdivmod__(self, other: _Value) -> Any: ...
+    def __pow__(self, other: _Value) -> Any: ...
+    def __rpow__(self, other: _Value) -> Any: ...
+    def __lshift__(self, other: _Value) -> Any: ...
+    def __rlshift__(self, other: _Value) -> Any: ...
+    def __rshift__(self, other: _Value) -> Any: ...
+    def __rrshift__(self, other: _Value) -> Any: ...
+    def __and__(self, other: _Value) -> Any: ...
+    def __rand__(self, other: _Value) -> Any: ...
+    def __or__(self, other: _Value) -> Any: ...
+    def __ror__(self, other: _Value) -> Any: ...
+    def __xor__(self, other: _Value) -> Any: ...
+    def __rxor__(self, other: _Value) -> Any: ...
+    def __neg__(self) -> Any: ...
+    def __pos__(self) -> Any: ...
+    def __abs__(self) -> Any: ...
+    def __invert__(self) -> Any: ...
     def __array__(
         self, dtype: npt.DTypeLike | None = None, copy: bool | None = None
     ) -> npt.NDArray[Any]: ...
@@ -88,7 +145,8 @@ class Replica:
     """
 
     @property
-    def rank(self) -> int: ...
+    def rank(self) -> int:
+        """Its place among all replicas, from 0."""
     @property
     def size(self) -> int:
         """The number of replicas, those of other processes included."""
@@ -96,7 +154,8 @@ class Replica:
     def local_rank(self) -> int:
         """Its place among the replicas of this process."""
     @property
-    def device(self) -> str: ...
+    def device(self) -> str:
+        """The name of its device, such as "CPU:1"."""
     @property
     def stop_requested(self) -> bool:
         """Whether the run has failed or been cancelled. Long work should look."""
@@ -164,6 +223,7 @@ class ParallelDevice:
 
     The collectives are Replica's, on parallel tensors; any other input is given
     to every replica. Their `out` is a parallel tensor, or one array per component.
+    Such a list may be the input too, for a collective in place.
     A call's `timeout` replaces the device's.
     """
 
@@ -179,6 +239,7 @@ class ParallelDevice:
         native_reductions: bool = False,
         max_pending: int = 64,
         trace_file: str | os.PathLike[str] | None = None,
+        cache_limit: int = 268435456,
     ) -> None:
         """Starts the threads.
 
@@ -194,11 +255,14 @@ class ParallelDevice:
           native_reductions: Lets NCCL reduce by its own rules.
           max_pending: How many executions may be unfinished before a start blocks.
           trace_file: Where to write a Chrome trace of every op and collective.
+          cache_limit: The most bytes of freed memory that each CPU keeps for reuse.
         """
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """What errors and tensors call it."""
     @property
-    def components(self) -> tuple[str, ...]: ...
+    def components(self) -> tuple[str, ...]:
+        """The names of its devices in this process, in rank order."""
     @property
     def size(self) -> int:
         """The number of replicas in this process."""
@@ -209,7 +273,11 @@ class ParallelDevice:
     def global_size(self) -> int:
         """The number of replicas in all processes."""
     @property
-    def backend(self) -> str: ...
+    def backend(self) -> str:
+        """What moves the data: "shared_memory", "cuda", "nccl" or "mpi"."""
+    @property
+    def closed(self) -> bool:
+        """Whether close has been called."""
     @property
     def device_ids(self) -> Tensor:
         """Each replica's rank, as an int32 scalar."""
@@ -222,7 +290,8 @@ class ParallelDevice:
     ) -> list[_Result]:
         """Calls `function` on every replica's thread, and returns the results.
 
-        The first exception stops the other replicas, and is raised here as itself.
+        The first exception stops the other replicas, and is raised here as itself,
+        with a note of its rank and device.
         """
     def execute(
         self,
@@ -246,6 +315,17 @@ class ParallelDevice:
         """Cancels every unfinished call, from any thread. Does not block."""
     def synchronize(self) -> None:
         """Waits for all work so far, raises late GPU errors and writes the trace."""
+    def empty_cache(self) -> None:
+        """Frees the memory that the CPU components keep for reuse."""
+    def close(self) -> None:
+        """Cancels unfinished calls, writes the trace and frees the cache.
+
+        Later calls raise FAILED_PRECONDITION. Tensors stay readable; the threads
+        end once the parallel tensors and executions are gone. The end of a `with`
+        block calls this.
+        """
+    def __enter__(self) -> ParallelDevice: ...
+    def __exit__(self, *exception: object) -> None: ...
     @overload
     def all_reduce(
         self,
@@ -254,7 +334,8 @@ class ParallelDevice:
         *,
         out: None = None,
         timeout: float | None = None,
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Gives every replica the reduction of all inputs."""
     @overload
     def all_reduce(
         self, x: _Value, op: _Op = "sum", *, out: _Outs, timeout: float | None = None
@@ -268,7 +349,8 @@ class ParallelDevice:
         *,
         out: None = None,
         timeout: float | None = None,
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Gives the root the reduction, and the others their own input."""
     @overload
     def reduce(
         self,
@@ -287,7 +369,8 @@ class ParallelDevice:
         *,
         out: None = None,
         timeout: float | None = None,
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Gives every replica the root's input."""
     @overload
     def broadcast(
         self, x: _Value, root: int = 0, *, out: _Outs, timeout: float | None = None
@@ -295,7 +378,8 @@ class ParallelDevice:
     @overload
     def all_gather(
         self, x: _Value, *, out: None = None, timeout: float | None = None
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Joins the inputs along the first dimension, in which they may differ."""
     @overload
     def all_gather(
         self, x: _Value, *, out: _Outs, timeout: float | None = None
@@ -308,7 +392,8 @@ class ParallelDevice:
         *,
         out: None = None,
         timeout: float | None = None,
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Splits the rows of the reduction over the replicas, as array_split does."""
     @overload
     def reduce_scatter(
         self, x: _Value, op: _Op = "sum", *, out: _Outs, timeout: float | None = None
@@ -316,7 +401,8 @@ class ParallelDevice:
     @overload
     def all_to_all(
         self, x: _Value, *, out: None = None, timeout: float | None = None
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Block j of rank i's rows becomes block i of rank j's result."""
     @overload
     def all_to_all(
         self, x: _Value, *, out: _Outs, timeout: float | None = None
@@ -342,4 +428,5 @@ class ParallelDevice:
         out: _Outs,
         timeout: float | None = None,
     ) -> _Outs: ...
-    def barrier(self, *, timeout: float | None = None) -> None: ...
+    def barrier(self, *, timeout: float | None = None) -> None:
+        """Returns once the replicas of all processes have reached it."""

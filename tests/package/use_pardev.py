@@ -1,5 +1,6 @@
 """What scripts/check_package runs against the installed Python package."""
 
+import importlib.metadata
 import importlib.util
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ import pardev
 folder = Path(pardev.__file__).parent
 assert folder.is_relative_to(sys.prefix), folder
 assert (folder / "py.typed").exists() and (folder / "_core.pyi").exists()
+assert pardev.__version__ == importlib.metadata.version("pardev")
+assert "every replica" in pardev.ParallelDevice.run.__doc__
 assert importlib.util.find_spec("tensorflow") is None
 
 arrays = [np.float32([1, 2]), np.float32([3, 4])]

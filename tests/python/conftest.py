@@ -52,3 +52,16 @@ def start_script():
     for process in processes:
         with process:
             process.kill()
+
+
+@pytest.fixture
+def run_script(start_script):
+    """Runs code that must end well and in silence, and returns its words."""
+
+    def run(code):
+        process = start_script(code)
+        output, errors = process.communicate(timeout=120)
+        assert (process.returncode, errors) == (0, "")
+        return output.split()
+
+    return run

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import pardev
+
 BASE = np.arange(120, dtype=np.float32).reshape(2, 3, 4, 5)
 
 
@@ -181,11 +183,11 @@ def test_python_values_share_a_dtype(pair, values, dtype):
         ([1, 2, 3], "2 components, but got 3"),
         (["a", "b"], "dtype <U1"),
         ([None, None], "NoneType"),
-        ([np.ones(1, complex)] * 2, "not supported"),
+        ([np.ones(1, np.clongdouble)] * 2, "not supported"),
         ([[[1], [1, 2]], 1], "cannot read a list"),
         ([1 << 70, 1], "not supported"),
         ([1 << 63, -1], "out of the range of uint64"),
-        ([np.ones(1, ml_dtypes.float8_e5m2)] * 2, "float8_e5m2 .* not supported"),
+        ([np.ones(1, ml_dtypes.int4)] * 2, "int4 .* not supported"),
         ([np.float32(1), np.int32(1)], "float32 and int32"),
         ([np.uint8(1), 300], "out of the range of uint8"),
     ],
@@ -259,3 +261,36 @@ def test_memory_lives_as_long_as_its_last_user(pair):
         assert alive() is not None
         users.pop()
     assert alive() is None
+
+
+def test_complex_numbers(pair, raises_error):
+    x = np.complex64([1 + 2j])
+    assert np.shares_memory(np.from_dlpack(through(pair, x)), x)
+    assert memoryview(through(pair, x)).format == "Zf"
+    assert pair.all_reduce(pair.pack([1j, 2])).item() == 2 + 1j
+    assert pair.pack([x, [3j]]).dtype == np.complex64
+    with raises_error("INVALID_ARGUMENT", "float32 and complex128"):
+        pair.pack([np.float32(1), 1j])
+
+
+def test_masked_elements_are_refused(pair, raises_error):
+    x = np.ma.array([1, 2], mask=[False, True])
+    for call in (
+        lambda: pair.all_reduce(x),
+        lambda: pair.all_reduce([[x]]),
+        lambda: pair.all_reduce([1, 2], out=[x, x]),
+    ):
+        with raises_error("INVALID_ARGUMENT", "masked"):
+            call()
+    assert pair.all_reduce(np.ma.array([1, 2])).tolist() == [2, 4]
+
+
+def test_the_producer_gives_the_cause(pair):
+    class Remote:
+        def __dlpack__(self, **_):
+            raise BufferError("it is on another host")
+
+    for arguments in ({"x": Remote()}, {"x": 1, "out": [Remote(), Remote()]}):
+        with pytest.raises(pardev.Error, match="on another host") as caught:
+            pair.all_reduce(**arguments)
+        assert isinstance(caught.value.__cause__, BufferError)

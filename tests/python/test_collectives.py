@@ -280,3 +280,61 @@ def test_an_unpacked_input_is_mirrored_but_a_list_of_arrays_is_refused(
     assert pair.all_reduce([1, 2]).tolist() == [2, 4]
     with raises_error("INVALID_ARGUMENT", "pack them"):
         pair.all_reduce([np.ones(2), np.ones(2)])
+
+
+@pytest.mark.parametrize("name", ["send_receive", "all_reduce", "broadcast"])
+@pytest.mark.parametrize("wrong", range(SIZE))
+def test_a_failed_call_writes_nothing(trio, raises_error, name, wrong):
+    arguments = {"source": 0, "to": 1} if name == "send_receive" else {}
+    outs = [np.full(2 + (rank == wrong), -1, np.float32) for rank in range(SIZE)]
+    with raises_error("INVALID_ARGUMENT", "out is"):
+        on_device(trio, name, inputs((2,)), arguments, outs)
+    assert all((out == -1).all() for out in outs)
+
+
+@both_ways
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_complex_reductions(trio, raises_error, call, dtype):
+    xs = [(3 * x + 3j * x[::-1]).astype(dtype) for x in inputs((37,))]
+    for op, expected in [
+        ("sum", sum(xs)),
+        ("prod", xs[0] * xs[1] * xs[2]),
+        ("mean", sum(xs) / SIZE),
+    ]:
+        assert_all_equal(call(trio, "all_reduce", xs, {"op": op}), [expected] * SIZE)
+    with raises_error("INVALID_ARGUMENT", "not defined on complex"):
+        call(trio, "all_reduce", xs, {"op": "max"})
+
+
+FORMATS = "e3m4 e4m3 e4m3b11fnuz e4m3fn e4m3fnuz e5m2 e5m2fnuz e8m0fnu"
+FLOAT8 = [getattr(ml_dtypes, f"float8_{name}") for name in FORMATS.split()]
+
+
+@both_ways
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128, *FLOAT8])
+def test_complex_and_float8_are_moved(trio, call, dtype):
+    size = SIZE * 96 * np.dtype(dtype).itemsize
+    xs = list(np.arange(size).astype(np.uint8).view(dtype).reshape(SIZE, 48, 2))
+    for name, arguments, reference in CASES:
+        if "reduce" in name:
+            continue
+        expected = reference(xs)
+        outs = [np.empty_like(e)[::-1] for e in expected]
+        call(trio, name, xs, arguments, outs)
+        for results in (call(trio, name, xs, arguments), outs):
+            for result, wanted in zip(results, expected, strict=True):
+                assert result.dtype == dtype
+                assert np.asarray(result).tobytes() == wanted.tobytes()
+
+
+def test_float8_is_received_but_not_reduced(pair, raises_error):
+    x = np.array([1.5, -2], ml_dtypes.float8_e4m3fn)
+
+    def step(replica):
+        if replica.rank == 0:
+            return replica.send(x, to=1)
+        return replica.receive(0, 2, "float8_e4m3fn").tolist()
+
+    assert pair.run(step)[1] == [1.5, -2]
+    with raises_error("INVALID_ARGUMENT", "wider float"):
+        pair.all_reduce(x)

@@ -52,6 +52,26 @@ def fails_everywhere_and_recovers():
     assert device.all_reduce(device.first_rank + 1).item() == 3
 
 
+def reads_every_layout():
+    device = pardev.ParallelDevice(["cpu:0", "cpu:1"], timeout=60)
+    values = np.arange(90_000.0).reshape(300, 300)
+    for orders in "FF", "CF", "FC":
+        xs = [values.copy(orders[device.first_rank // 2]) for _ in range(2)]
+        device.all_reduce(xs, out=xs)
+        device.run(
+            lambda r, xs=xs: r.all_reduce(xs[r.local_rank], out=xs[r.local_rank])
+        )
+        assert np.array_equal(xs, [16 * values] * 2)
+
+
+def writes_nothing_if_another_process_fails():
+    device = pardev.ParallelDevice(["cpu:0"], timeout=60)
+    out = np.zeros(1 + device.first_rank)
+    with pytest.raises(pardev.Error, match="out is"):
+        device.send_receive([1.0], source=0, to=1, out=[out])
+    assert not out.any()
+
+
 def joins_a_communicator_of_mpi4py():
     from mpi4py import MPI
 
@@ -64,7 +84,13 @@ def joins_a_communicator_of_mpi4py():
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="mpirun is not installed")
 @pytest.mark.parametrize(
     "function",
-    [spans_the_world, fails_everywhere_and_recovers, joins_a_communicator_of_mpi4py],
+    [
+        spans_the_world,
+        fails_everywhere_and_recovers,
+        reads_every_layout,
+        writes_nothing_if_another_process_fails,
+        joins_a_communicator_of_mpi4py,
+    ],
 )
 def test_in_two_processes(function):
     launch = Path(__file__).parents[1] / "mpi/launch"

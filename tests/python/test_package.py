@@ -1,5 +1,6 @@
 import ast
 import pickle
+import pydoc
 import re
 import subprocess
 import sys
@@ -43,3 +44,18 @@ def test_the_stub_matches_the_extension():
                 assert re.findall(r"(\w+):", member.__doc__.splitlines()[0]) == [
                     argument.arg for argument in named
                 ], name
+
+
+def test_every_public_name_has_help():
+    classes = [pardev.Execution, pardev.ParallelDevice, pardev.Replica, pardev.Tensor]
+    members = [getattr(pardev, name) for name in pardev.__all__ if name[0] != "_"]
+    members += [m for c in classes for name, m in vars(c).items() if name[0] != "_"]
+    for member in members:
+        assert member.__doc__.rstrip().endswith("."), member
+    text = pydoc.render_doc(pardev.ParallelDevice)
+    assert "on every replica's thread" in text and "cache_limit: The most" in text
+
+
+def test_the_version_is_the_projects():
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    assert f'\nversion = "{pardev.__version__}"\n' in project

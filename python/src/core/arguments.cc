@@ -28,6 +28,7 @@
 #include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/op.h"
 #include "pardev/parallel_device/tensor.h"
+#include "python/src/core/array_import.h"
 #include "python/src/core/capsule.h"
 #include "python/src/core/errors.h"
 #include "python/src/core/interpreter.h"
@@ -39,87 +40,6 @@ namespace {
 // The ops that need all inputs to be of one dtype.
 constexpr std::string_view kUniformOps[] = {"Add",   "Sub",    "Mul",     "Div",
                                             "Equal", "MatMul", "ReluGrad"};
-
-// Whether `value` has no dtype of its own.
-bool IsPlain(nb::handle value) {
-  PyObject* const object = value.ptr();
-  return PyFloat_CheckExact(object) || PyLong_Check(object) ||
-         PyList_Check(object) || PyTuple_Check(object);
-}
-
-// Returns what __dlpack__ does, or nothing if `value` cannot export itself.
-nb::object AskForCapsule(nb::handle value) {
-  // Never freed, since threads may outlive the interpreter.
-  static PyObject* const method = PyUnicode_InternFromString("__dlpack__");
-  static PyObject* const keywords =
-      PyTuple_Pack(2, PyUnicode_InternFromString("stream"),
-                   PyUnicode_InternFromString("max_version"));
-  static PyObject* const version =
-      Py_BuildValue("(II)", dlpack::kMajorVersion, dlpack::kMinorVersion);
-  // A stream of None makes a GPU's producer order its work before the default.
-  PyObject* const arguments[] = {value.ptr(), Py_None, version};
-  PyObject* capsule = nullptr;
-  EnterPython([&] {
-    capsule = PyObject_VectorcallMethod(method, arguments, 1, keywords);
-    if (capsule == nullptr && PyErr_ExceptionMatches(PyExc_TypeError) != 0) {
-      PyErr_Clear();  // The producer predates DLPack 1.0.
-      capsule = PyObject_VectorcallMethod(method, arguments, 1, nullptr);
-    }
-  });
-  if (capsule == nullptr) {
-    if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
-    PyErr_Clear();
-  }
-  return nb::steal(capsule);
-}
-
-// JAX's and TensorFlow's arrays say that they are immutable only this way.
-bool HasReadOnlyBuffer(nb::handle value) {
-  if (PyObject_CheckBuffer(value.ptr()) == 0) return false;
-  Py_buffer view;
-  if (PyObject_GetBuffer(value.ptr(), &view, PyBUF_FULL) != 0) {
-    PyErr_Clear();
-    return true;
-  }
-  PyBuffer_Release(&view);
-  return false;
-}
-
-ForeignArray ReadArray(nb::handle value, bool as_destination) {
-  nb::object capsule;
-  if (PyCapsule_CheckExact(value.ptr())) {
-    capsule = nb::borrow(value);
-  } else if (!IsPlain(value)) {
-    capsule = AskForCapsule(value);
-  }
-  bool bfloat16 = false;
-  nb::object producer = nb::borrow(value);
-  if (!capsule.is_valid()) {
-    const nb::object answer = CallHelper(
-        as_destination ? "view_for_dlpack" : "read_for_dlpack", {value.ptr()});
-    producer = answer[0];
-    bfloat16 = nb::cast<bool>(answer[1]);
-    capsule = AskForCapsule(producer);
-  }
-  if (auto managed = TakeFromCapsule<dlpack::Versioned>(capsule)) {
-    if (bfloat16) managed->array.element.kind = dlpack::Kind::kBFloat;
-    if (as_destination && managed->major == dlpack::kMajorVersion &&
-        (managed->flags & dlpack::kCopiedFlag) != 0) {
-      Raise(absl::InvalidArgumentError(
-          "out: the array exports only a copy of its memory"));
-    }
-    return ValueOrRaise(ForeignArray::Adopt(std::move(managed), nullptr));
-  }
-  if (auto managed = TakeFromCapsule<dlpack::Legacy>(capsule)) {
-    if (bfloat16) managed->array.element.kind = dlpack::Kind::kBFloat;
-    ForeignArray array =
-        ValueOrRaise(ForeignArray::Adopt(std::move(managed), nullptr));
-    if (HasReadOnlyBuffer(producer)) array.MarkReadOnly();
-    return array;
-  }
-  Raise(absl::InvalidArgumentError(
-      "the value is not a DLPack capsule, or has been consumed already"));
-}
 
 int64_t ReadInteger(nb::handle value) {
   int64_t result = 0;
@@ -165,7 +85,7 @@ Operand ReadOperand(nb::handle value) {
   if (const PyTensor* const own = PyTensor::From(value)) {
     return {.tensor = own->tensor};
   }
-  return {.array = ReadArray(value, /*as_destination=*/false)};
+  return {.array = ImportArray(value, /*as_destination=*/false)};
 }
 
 Operands ReadOperands(const nb::tuple& values, bool same_dtype) {
@@ -196,7 +116,7 @@ ForeignArray ReadDestination(nb::handle value) {
   if (const PyTensor* const own = PyTensor::From(value)) {
     return DestinationOf(own->tensor);
   }
-  return ReadArray(value, /*as_destination=*/true);
+  return ImportArray(value, /*as_destination=*/true);
 }
 
 ForeignArray DestinationOf(const Tensor& tensor) {
@@ -205,6 +125,7 @@ ForeignArray DestinationOf(const Tensor& tensor) {
         "out: expected the value of one device, not a variable or a tensor of "
         "another parallel device"));
   }
+  AnnounceWrite(internal::DenseTensor::Of(tensor).memory().data);
   std::shared_ptr<dlpack::Versioned> exported(
       reinterpret_cast<dlpack::Versioned*>(ValueOrRaise(ToDLPack(tensor))),
       dlpack::Release<dlpack::Versioned>);
@@ -245,12 +166,7 @@ Reduction ReadReduction(std::string_view name) {
 }
 
 DType ReadDType(nb::handle value) {
-  const nb::str name(CallHelper("dtype_name", {value.ptr()}));
-  for (const DType dtype : kDataTypes) {
-    if (DTypeName(dtype) == name.c_str()) return dtype;
-  }
-  Raise(absl::InvalidArgumentError(
-      absl::StrCat("the dtype ", name.c_str(), " is not supported")));
+  return DTypeNamed(nb::str(CallHelper("dtype_name", {value.ptr()})));
 }
 
 Shape ReadShape(nb::handle value) {

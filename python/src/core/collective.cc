@@ -27,11 +27,13 @@ namespace {
 using internal::dlpack::ForeignArray;
 using Kind = Collective::Kind;
 
-absl::Status CheckFits(const ForeignArray& out, const TensorSpec& result) {
-  if (out.spec() == result) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat("out is ", out.spec().ToString(), ", but the result is ",
-                   result.ToString()));
+// For any collective but kAllGather.
+TensorSpec ResultSpec(const Replica& replica, Kind kind, TensorSpec input) {
+  if (kind == Kind::kReduceScatter && !input.shape.empty()) {
+    input.shape[0] =
+        ShardOf(input.shape[0], replica.rank(), replica.size()).size;
+  }
+  return input;
 }
 
 absl::StatusOr<Tensor> OnTensors(Replica& replica, const Collective& call,
@@ -112,14 +114,12 @@ absl::StatusOr<Tensor> OnHost(Replica& replica, const Collective& call,
   }
   PARDEV_ASSIGN_OR_RETURN(const size_t bytes, spec.ByteSize());
 
-  TensorSpec result = spec;
+  TensorSpec result = ResultSpec(replica, call.kind, spec);
   std::vector<int64_t> rows;
   if (call.kind == Kind::kAllGather) {
     PARDEV_ASSIGN_OR_RETURN(rows, peers->AllGatherRows(spec));
     if (result.shape.empty()) result.shape.resize(1);
     result.shape[0] = std::reduce(rows.begin(), rows.end());
-  } else if (call.kind == Kind::kReduceScatter && !spec.shape.empty()) {
-    result.shape[0] = ShardOf(spec.shape[0], peers->rank(), peers->size()).size;
   }
 
   if (out != nullptr) {
@@ -138,6 +138,13 @@ absl::StatusOr<Tensor> OnHost(Replica& replica, const Collective& call,
 
 }  // namespace
 
+absl::Status CheckFits(const ForeignArray& out, const TensorSpec& result) {
+  if (out.spec() == result) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("out is ", out.spec().ToString(), ", but the result is ",
+                   result.ToString()));
+}
+
 absl::Status CheckWritable(const ForeignArray& out, const Device& device) {
   const absl::Status status = out.CheckAssignableFrom(device);
   return status.ok() ? status : internal::WithContext(status, "out");
@@ -145,10 +152,15 @@ absl::Status CheckWritable(const ForeignArray& out, const Device& device) {
 
 absl::StatusOr<Tensor> Perform(Replica& replica, const Collective& call,
                                const Tensor& input, const ForeignArray* out) {
-  PARDEV_ASSIGN_OR_RETURN(Tensor result,
-                          replica.device().traits().host_memory
-                              ? OnHost(replica, call, input, out)
-                              : OnTensors(replica, call, input));
+  const bool on_host = replica.device().traits().host_memory;
+  // Once this replica has joined, its peers write their `out`.
+  if (!on_host && out != nullptr && input != nullptr &&
+      call.kind != Kind::kAllGather) {
+    PARDEV_ASSIGN_OR_RETURN(const TensorSpec spec, input->spec());
+    PARDEV_RETURN_IF_ERROR(
+        CheckFits(*out, ResultSpec(replica, call.kind, spec)));
+  }
+  PARDEV_ASSIGN_OR_RETURN(Tensor result, on_host ? OnHost(replica, call, input, out) : OnTensors(replica, call, input));
   if (out == nullptr || result == nullptr) return result;
   PARDEV_ASSIGN_OR_RETURN(const TensorSpec spec, result->spec());
   PARDEV_RETURN_IF_ERROR(CheckFits(*out, spec));

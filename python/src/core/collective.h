@@ -39,6 +39,10 @@ struct Collective {
   TensorSpec received = {};
 };
 
+// INVALID_ARGUMENT unless `out` has that dtype and shape.
+absl::Status CheckFits(const internal::dlpack::ForeignArray& out,
+                       const TensorSpec& result);
+
 // INVALID_ARGUMENT unless a replica on `device` can write to `out`.
 absl::Status CheckWritable(const internal::dlpack::ForeignArray& out,
                            const Device& device);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -31,6 +32,7 @@
 #include "python/src/core/collective.h"
 #include "python/src/core/errors.h"
 #include "python/src/core/interpreter.h"
+#include "python/src/core/layout.h"
 #include "python/src/core/overlap.h"
 #include "python/src/core/session.h"
 #include "python/src/core/tensor.h"
@@ -44,6 +46,7 @@ using Kind = Collective::Kind;
 // can wait for it. An op's cost may grow faster than its inputs.
 constexpr size_t kBriefCollectiveBytes = size_t{128} << 20;
 constexpr size_t kBriefOpBytes = size_t{2} << 20;
+constexpr double kBriefOpSteps = 1 << 24;
 
 // `tensors` are parallel tensors.
 size_t BytesOf(absl::Span<const Tensor> tensors) {
@@ -59,17 +62,51 @@ size_t BytesOf(absl::Span<const Tensor> tensors) {
   return bytes;
 }
 
-bool IsBrief(const Op& op, absl::Span<const Tensor> inputs) {
+// An empty dimension counts as 1, since a sum over it may have a large result.
+double SizeOf(const Shape& shape) {
+  double size = 1;
+  for (const int64_t length : shape) size *= std::max<int64_t>(length, 1);
+  return size;
+}
+
+// A bound on one replica's work. Broadcasting, Gather and MatMul may pair each
+// element of an input with much of another.
+double StepsOf(const Op& op, absl::Span<const Tensor> inputs, int local_rank) {
+  double steps = 1;
+  const Shape* previous = nullptr;
+  for (const Tensor& input : inputs) {
+    const auto* dense =
+        internal::DenseTensor::From(internal::ComponentOf(input, local_rank));
+    if (dense == nullptr) continue;
+    const Shape& shape = dense->dense_spec().shape;
+    if (previous != nullptr && op.name == "MatMul" && !shape.empty()) {
+      steps *= std::max<int64_t>(std::ranges::max(shape), 1);
+    } else if (previous == nullptr || *previous != shape ||
+               op.name == "Gather") {
+      steps *= SizeOf(shape);
+    }
+    previous = &shape;
+  }
   const Attribute* const attribute = op.attributes.Find("shape");
-  const Shape* const shape = attribute ? attribute->As<Shape>() : nullptr;
-  const int64_t made = shape ? ElementCount(*shape).value_or(0) : 0;
-  return BytesOf(inputs) + static_cast<size_t>(made) <= kBriefOpBytes;
+  const Shape* const made = attribute ? attribute->As<Shape>() : nullptr;
+  return made ? std::max(steps, SizeOf(*made)) : steps;
+}
+
+bool IsBrief(const Op& op, absl::Span<const Tensor> inputs, int replicas) {
+  double steps = 0;
+  for (int rank = 0; rank < replicas; ++rank)
+    steps += StepsOf(op, inputs, rank);
+  return BytesOf(inputs) <= kBriefOpBytes && steps <= kBriefOpSteps;
+}
+
+bool IsList(nb::handle value) {
+  return PyList_Check(value.ptr()) || PyTuple_Check(value.ptr());
 }
 
 // NumPy would stack such a list, where the caller means one array per replica.
 void CheckIsNotUnpacked(nb::handle input) {
-  if ((PyList_Check(input.ptr()) || PyTuple_Check(input.ptr())) &&
-      nb::len(input) > 0 && nb::hasattr(input[0], "__dlpack__")) {
+  if (IsList(input) && nb::len(input) > 0 &&
+      nb::hasattr(input[0], "__dlpack__")) {
     Raise(absl::InvalidArgumentError(
         "the input is a list of arrays; pack them, one for each component"));
   }
@@ -83,7 +120,7 @@ std::vector<ForeignArray> ReadDestinations(const ParallelDevice& device,
     for (const Tensor& part : ParallelTensor::From(own->tensor)->replicas()) {
       destinations.push_back(DestinationOf(part));
     }
-  } else if (PyList_Check(out.ptr()) || PyTuple_Check(out.ptr())) {
+  } else if (IsList(out)) {
     for (const nb::handle array : nb::tuple(out)) {
       destinations.push_back(ReadDestination(array));
     }
@@ -100,6 +137,29 @@ std::vector<ForeignArray> ReadDestinations(const ParallelDevice& device,
     RaiseIfError(overlaps.Enter(rank, kind, Region(), Region(array)));
   }
   return destinations;
+}
+
+// Returns the input of a collective in place on `arrays`. If they have one
+// dense layout, it is their own memory, and they become views of it in memory
+// order.
+Tensor PackInPlace(ParallelDevice& device, Kind kind,
+                   std::vector<ForeignArray>& arrays) {
+  LayoutAgreement layouts(device);
+  for (int rank = 0; rank < device.size(); ++rank) {
+    layouts.Enter(rank, kind, &arrays[rank]);
+  }
+  if (layouts.UsesMemoryOrder(0)) {
+    for (ForeignArray& array : arrays) array = array.InMemoryOrder();
+  }
+  return ValueOrRaise(WithoutGil([&]() -> absl::StatusOr<Tensor> {
+    Tensors parts;
+    for (const std::shared_ptr<Device>& replica : device.replica_devices()) {
+      PARDEV_ASSIGN_OR_RETURN(Tensor part,
+                              arrays[parts.size()].ToTensor(*replica));
+      parts.push_back(std::move(part));
+    }
+    return device.Pack(parts);
+  }));
 }
 
 // Returns `input`, with a copy of each component that another replica's
@@ -142,6 +202,12 @@ struct CollectiveBody {
     PARDEV_ASSIGN_OR_RETURN(
         Tensor moved,
         internal::TransferComponent(replica, input, call.source, call.to));
+    // No rank writes before every rank has what it needs.
+    if (out != nullptr) {
+      PARDEV_ASSIGN_OR_RETURN(const TensorSpec spec, moved->spec());
+      PARDEV_RETURN_IF_ERROR(CheckFits(*out, spec));
+    }
+    PARDEV_RETURN_IF_ERROR(replica.Barrier());
     if (moved != own && out == nullptr) return moved;
     return Perform(replica, {Kind::kKeep}, moved, out);
   }
@@ -172,6 +238,18 @@ bool PyExecution::IsDone() const {
   if (pending_ == nullptr) return true;
   pending_->session()->CheckCaller();
   return pending_->IsFinished();
+}
+
+PyDevice DeviceHandle::Open() const {
+  if (closed())
+    Raise(absl::FailedPreconditionError("the device has been closed"));
+  return PyDevice(session_);
+}
+
+void DeviceHandle::Close() {
+  if (closed()) return;
+  if (!session_->forked()) session_->CheckCaller();
+  std::exchange(session_, nullptr)->Close();
 }
 
 // The other processes are starting this execution, and must not pair it with
@@ -293,7 +371,8 @@ nb::list PyDevice::Execute(std::string_view op, nb::handle inputs,
   };
   return ToPython(
       ValueOrRaise(
-          IsBrief(call.first, call.second) && session_->IsIdle()
+          IsBrief(call.first, call.second, device().size()) &&
+                  session_->IsIdle()
               ? session_->CallWhileIdle(execute)
               : StartOp(std::move(call.first), call.second, timeout)->Join()),
       session_);
@@ -310,10 +389,17 @@ nb::object PyDevice::Collect(Collective call, nb::handle input, nb::handle out,
                              Timeout timeout, std::string_view op) const {
   CollectiveBody body = ReadOrFailEverywhere([&] {
     call.reduction = ReadReduction(op);
-    CheckIsNotUnpacked(input);
-    CollectiveBody result = {std::move(call), Mirror({ReadOperand(input)})[0]};
+    CollectiveBody result = {std::move(call)};
+    const Kind kind = result.call.kind;
+    if (!input.is(out) || !IsList(input)) {
+      CheckIsNotUnpacked(input);
+      result.input = Mirror({ReadOperand(input)})[0];
+    }
     if (!out.is_none()) {
-      result.destinations = ReadDestinations(device(), result.call.kind, out);
+      result.destinations = ReadDestinations(device(), kind, out);
+      if (result.input == nullptr) {
+        result.input = PackInPlace(device(), kind, result.destinations);
+      }
       result.input =
           CopyOverlapping(device(), result.input, result.destinations);
     }

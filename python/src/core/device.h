@@ -34,7 +34,7 @@ class PyExecution {
   bool joining_ = false;
 };
 
-// pardev.ParallelDevice.
+// The calls of pardev.ParallelDevice.
 class PyDevice {
  public:
   explicit PyDevice(std::shared_ptr<Session> session)
@@ -72,6 +72,23 @@ class PyDevice {
                                 const nanobind::kwargs& attributes) const;
   Pending::Handle StartOp(Op op, Tensors inputs, Timeout timeout) const;
 
+  std::shared_ptr<Session> session_;
+};
+
+// pardev.ParallelDevice. Each call holds the session for itself, since another
+// thread may close the device meanwhile.
+class DeviceHandle {
+ public:
+  explicit DeviceHandle(std::shared_ptr<Session> session)
+      : session_(std::move(session)) {}
+
+  // Raises FAILED_PRECONDITION once closed.
+  PyDevice Open() const;
+
+  void Close();
+  bool closed() const { return session_ == nullptr; }
+
+ private:
   std::shared_ptr<Session> session_;
 };
 

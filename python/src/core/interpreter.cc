@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <exception>
 #include <initializer_list>
 #include <memory>
 #include <utility>
@@ -109,6 +110,14 @@ class ThreadState {
   std::move(sleep).Cancel();
 }
 
+void ParkLateReplicas() {
+  static const std::terminate_handler previous = std::get_terminate();
+  std::set_terminate([] {
+    while (in_replica && Py_IsInitialized() == 0) pause();
+    previous();
+  });
+}
+
 nb::object Call(nb::handle function,
                 std::initializer_list<PyObject*> arguments) {
   PyObject* result = nullptr;
@@ -121,12 +130,14 @@ nb::object Call(nb::handle function,
 }
 
 void LoadHelpers() {
-  helpers = nb::module_::import_("pardev._convert").release();
+  helpers = nb::module_::import_("pardev._helpers").release();
 }
+
+nb::object Helper(const char* name) { return nb::getattr(helpers, name); }
 
 nb::object CallHelper(const char* name,
                       std::initializer_list<PyObject*> arguments) {
-  return Call(nb::getattr(helpers, name), arguments);
+  return Call(Helper(name), arguments);
 }
 
 GilRelease::GilRelease() : state_(DropGil()) {}

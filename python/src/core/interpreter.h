@@ -21,12 +21,17 @@ namespace nb = nanobind;
 // which would abort the process; the thread sleeps until the exit instead.
 void EnterPython(absl::FunctionRef<void()> enter);
 
+// From now on a replica also sleeps if that happens to it under another
+// library's frames, where the unwinding ends in std::terminate.
+void ParkLateReplicas();
+
 // Calls a Python function. Throws what it raises.
 nb::object Call(nb::handle function,
                 std::initializer_list<PyObject*> arguments);
 
-// Imports pardev._convert, and calls a function of it.
+// Imports pardev._helpers, gets a name of it, and calls a function of it.
 void LoadHelpers();
+nb::object Helper(const char* name);
 nb::object CallHelper(const char* name,
                       std::initializer_list<PyObject*> arguments);
 

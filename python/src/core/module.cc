@@ -6,9 +6,12 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstddef>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -17,11 +20,13 @@
 #include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/process_group.h"
 #include "pardev/device_thread/device_thread.h"
+#include "pardev/hosts/eager/context.h"
 #include "pardev/hosts/eager/gpu.h"
 #include "pardev/parallel_device/parallel_device.h"
 #include "python/src/core/arguments.h"
 #include "python/src/core/collective.h"
 #include "python/src/core/device.h"
+#include "python/src/core/documented_class.h"
 #include "python/src/core/errors.h"
 #include "python/src/core/interpreter.h"
 #include "python/src/core/replica.h"
@@ -60,12 +65,19 @@ ProcessGroup ReadProcesses(nb::handle communicator) {
                         : ValueOrRaise(WithoutGil(ProcessGroup::World));
 }
 
-void InitDevice(PyDevice* self, const std::vector<std::string>& components,
+template <typename Result, typename... Arguments>
+auto IfOpen(Result (PyDevice::*method)(Arguments...) const) {
+  return [method](const DeviceHandle& self, Arguments... arguments) {
+    return (self.Open().*method)(arguments...);
+  };
+}
+
+void InitDevice(DeviceHandle* self, const std::vector<std::string>& components,
                 Timeout timeout, bool deterministic, bool strict,
                 nb::handle communicator,
                 const std::optional<std::string>& backend,
-                bool native_reductions, int max_pending,
-                nb::handle trace_file) {
+                bool native_reductions, int max_pending, nb::handle trace_file,
+                size_t cache_limit) {
   ParallelDeviceOptions options = {
       .strict = strict,
       .deterministic = deterministic,
@@ -79,132 +91,152 @@ void InitDevice(PyDevice* self, const std::vector<std::string>& components,
     options.trace_file.assign(path.c_str(), path.size());
   }
   options.processes = ReadProcesses(communicator);
-  const PyDevice device(Session::Create(components, options));
-  if (device.device().first_rank() == 0) {
-    for (const std::string& warning : device.device().warnings()) {
+  std::shared_ptr<Session> session =
+      Session::Create(components, options, {.cache_limit = cache_limit});
+  if (session->device().first_rank() == 0) {
+    for (const std::string& warning : session->device().warnings()) {
       if (PyErr_WarnEx(PyExc_RuntimeWarning, warning.c_str(), 1) != 0) {
         throw nb::python_error();
       }
     }
   }
-  new (self) PyDevice(device);
+  new (self) DeviceHandle(std::move(session));
 }
 
-void DefineProperties(nb::class_<PyDevice>& type) {
-  using Self = const PyDevice&;
-  type.def_prop_ro("components",
-                   [](Self self) {
-                     nb::list names;
-                     for (const auto& component : self.device().components()) {
-                       names.append(ToStr(component->name()));
-                     }
-                     return nb::tuple(names);
-                   })
-      .def_prop_ro("name", [](Self self) { return self.device().name(); })
-      .def_prop_ro("size", [](Self self) { return self.device().size(); })
-      .def_prop_ro("first_rank",
-                   [](Self self) { return self.device().first_rank(); })
-      .def_prop_ro("global_size",
-                   [](Self self) { return self.device().global_size(); })
-      .def_prop_ro(
-          "backend",
-          [](Self self) { return ToStr(BackendName(self.device().backend())); })
-      .def_prop_ro("device_ids",
-                   [](Self self) {
-                     return ToPython(ValueOrRaise(self.device().DeviceIds()),
-                                     self.session().shared_from_this());
-                   })
-      .def("__repr__", [](Self self) {
-        return absl::StrCat("<pardev.ParallelDevice ", self.device().name(),
-                            ">");
+void DefineProperties(DocumentedClass<DeviceHandle>& type) {
+  using Self = const DeviceHandle&;
+  type.Property("components",
+                [](Self self) {
+                  nb::list names;
+                  const PyDevice open = self.Open();
+                  for (const auto& component : open.device().components()) {
+                    names.append(ToStr(component->name()));
+                  }
+                  return nb::tuple(names);
+                })
+      .Property("name", [](Self self) { return self.Open().device().name(); })
+      .Property("size", [](Self self) { return self.Open().device().size(); })
+      .Property("first_rank",
+                [](Self self) { return self.Open().device().first_rank(); })
+      .Property("global_size",
+                [](Self self) { return self.Open().device().global_size(); })
+      .Property("backend",
+                [](Self self) {
+                  return ToStr(BackendName(self.Open().device().backend()));
+                })
+      .Property("device_ids",
+                [](Self self) {
+                  return ToPython(
+                      ValueOrRaise(self.Open().device().DeviceIds()),
+                      self.Open().session().shared_from_this());
+                })
+      .Property("closed", &DeviceHandle::closed)
+      .Method("__repr__", [](Self self) -> std::string {
+        if (self.closed()) return "<pardev.ParallelDevice, closed>";
+        return absl::StrCat("<pardev.ParallelDevice ",
+                            self.Open().device().name(), ">");
       });
 }
 
-void DefineCollectives(nb::class_<PyDevice>& type) {
-  using Self = const PyDevice&;
+void DefineCollectives(DocumentedClass<DeviceHandle>& type) {
+  using Self = const DeviceHandle&;
   using Op = std::string_view;
   const auto out = "out"_a = nb::none();
   const auto timeout = "timeout"_a = nb::none();
   const auto reducing = [](Kind kind) {
     return
         [kind](Self self, nb::handle x, Op op, nb::handle out, Timeout limit) {
-          return self.Collect({kind}, x, out, limit, op);
+          return self.Open().Collect({kind}, x, out, limit, op);
         };
   };
   const auto moving = [](Kind kind) {
     return [kind](Self self, nb::handle x, nb::handle out, Timeout limit) {
-      return self.Collect({kind}, x, out, limit);
+      return self.Open().Collect({kind}, x, out, limit);
     };
   };
-  type.def("all_reduce", reducing(Kind::kAllReduce), "x"_a, "op"_a = "sum",
-           nb::kw_only(), out, timeout)
-      .def("reduce_scatter", reducing(Kind::kReduceScatter), "x"_a,
-           "op"_a = "sum", nb::kw_only(), out, timeout)
-      .def("all_gather", moving(Kind::kAllGather), "x"_a, nb::kw_only(), out,
-           timeout)
-      .def("all_to_all", moving(Kind::kAllToAll), "x"_a, nb::kw_only(), out,
-           timeout)
-      .def(
+  type.Method("all_reduce", reducing(Kind::kAllReduce), "x"_a, "op"_a = "sum",
+              nb::kw_only(), out, timeout)
+      .Method("reduce_scatter", reducing(Kind::kReduceScatter), "x"_a,
+              "op"_a = "sum", nb::kw_only(), out, timeout)
+      .Method("all_gather", moving(Kind::kAllGather), "x"_a, nb::kw_only(), out,
+              timeout)
+      .Method("all_to_all", moving(Kind::kAllToAll), "x"_a, nb::kw_only(), out,
+              timeout)
+      .Method(
           "reduce",
           [](Self self, nb::handle x, Op op, int root, nb::handle out,
              Timeout limit) {
-            return self.Collect({.kind = Kind::kReduce, .root = root}, x, out,
-                                limit, op);
+            return self.Open().Collect({.kind = Kind::kReduce, .root = root}, x,
+                                       out, limit, op);
           },
           "x"_a, "op"_a = "sum", "root"_a = 0, nb::kw_only(), out, timeout)
-      .def(
+      .Method(
           "broadcast",
           [](Self self, nb::handle x, int root, nb::handle out, Timeout limit) {
-            return self.Collect({.kind = Kind::kBroadcast, .root = root}, x,
-                                out, limit);
+            return self.Open().Collect({.kind = Kind::kBroadcast, .root = root},
+                                       x, out, limit);
           },
           "x"_a, "root"_a = 0, nb::kw_only(), out, timeout)
-      .def(
+      .Method(
           "send_receive",
           [](Self self, nb::handle x, int to, int source, nb::handle out,
              Timeout limit) {
-            return self.Collect(
+            return self.Open().Collect(
                 {.kind = Kind::kSendReceive, .to = to, .source = source}, x,
                 out, limit);
           },
           "x"_a, nb::kw_only(), "to"_a, "source"_a, out, timeout)
-      .def("barrier", &PyDevice::Barrier, nb::kw_only(), timeout);
+      .Method("barrier", IfOpen(&PyDevice::Barrier), nb::kw_only(), timeout);
 }
 
 void DefineDevice(nb::module_& module) {
-  using Self = const PyDevice&;
+  using Self = const DeviceHandle&;
   const auto timeout = "timeout"_a = nb::none();
-  nb::class_<PyDevice> type(module, "ParallelDevice",
-                            nb::is_weak_referenceable(),
-                            "Several devices as one.");
-  type.def("__init__", InitDevice, "components"_a, nb::kw_only(), timeout,
-           "deterministic"_a = false, "strict"_a = false,
-           "communicator"_a = "world", "backend"_a = nb::none(),
-           "native_reductions"_a = false,
-           "max_pending"_a = ParallelDeviceOptions().max_pending,
-           "trace_file"_a = nb::none())
-      .def("pack", &PyDevice::Pack, "values"_a)
-      .def("unpack", &PyDevice::Unpack, "x"_a)
-      .def(
+  DocumentedClass<DeviceHandle> type(module, "ParallelDevice",
+                                     nb::is_weak_referenceable());
+  type.Method("__init__", InitDevice, "components"_a, nb::kw_only(), timeout,
+              "deterministic"_a = false, "strict"_a = false,
+              "communicator"_a = "world", "backend"_a = nb::none(),
+              "native_reductions"_a = false,
+              "max_pending"_a = ParallelDeviceOptions().max_pending,
+              "trace_file"_a = nb::none(),
+              "cache_limit"_a = ContextOptions().cache_limit)
+      .Method("pack", IfOpen(&PyDevice::Pack), "values"_a)
+      .Method("unpack", IfOpen(&PyDevice::Unpack), "x"_a)
+      .Method(
           "run",
           [](Self self, const nb::callable& function, Timeout limit) {
-            return RunFunction(self.session(), function, ReadTimeout(limit));
+            return RunFunction(self.Open().session(), function,
+                               ReadTimeout(limit));
           },
           "function"_a, nb::kw_only(), timeout)
-      .def("execute", &PyDevice::Execute, "op"_a, "inputs"_a = nb::tuple(),
-           nb::kw_only(), timeout, "attributes"_a)
-      .def("start_execute", &PyDevice::StartExecute, "op"_a,
-           "inputs"_a = nb::tuple(), nb::kw_only(), timeout, "attributes"_a)
-      .def("cancel_all", [](Self self) { self.session().CancelAll(); })
-      .def("synchronize", [](Self self) { self.session().Synchronize(); });
+      .Method("execute", IfOpen(&PyDevice::Execute), "op"_a,
+              "inputs"_a = nb::tuple(), nb::kw_only(), timeout, "attributes"_a)
+      .Method("start_execute", IfOpen(&PyDevice::StartExecute), "op"_a,
+              "inputs"_a = nb::tuple(), nb::kw_only(), timeout, "attributes"_a)
+      .Method("cancel_all",
+              [](Self self) {
+                if (!self.closed()) self.Open().session().CancelAll();
+              })
+      .Method("empty_cache",
+              [](Self self) { self.Open().session().EmptyCache(); })
+      .Method("close", &DeviceHandle::Close)
+      .Method("__enter__",
+              [](nb::pointer_and_handle<DeviceHandle> self) {
+                self.p->Open();
+                return nb::borrow(self.h);
+              })
+      .Method("__exit__", [](DeviceHandle& self,
+                             const nb::args& /*exception*/) { self.Close(); })
+      .Method("synchronize",
+              [](Self self) { self.Open().session().Synchronize(); });
   DefineProperties(type);
   DefineCollectives(type);
 
-  nb::class_<PyExecution>(module, "Execution", nb::is_final(),
-                          "An op that has been started.")
-      .def("join", &PyExecution::Join)
-      .def("cancel", &PyExecution::Cancel)
-      .def("done", &PyExecution::IsDone);
+  DocumentedClass<PyExecution>(module, "Execution", nb::is_final())
+      .Method("join", &PyExecution::Join)
+      .Method("cancel", &PyExecution::Cancel)
+      .Method("done", &PyExecution::IsDone);
 }
 
 void DefineModule(nb::module_& module) {
@@ -216,12 +248,14 @@ void DefineModule(nb::module_& module) {
   DefineTensor(module);
   DefineReplica(module);
   DefineDevice(module);
-  module.def("gpu_count", [] { return WithoutGil(GpuCount); })
-      .def("index_on_host", ProcessGroup::IndexOnHost);
-  for (const char* name :
-       {"Execution", "ParallelDevice", "Replica", "Tensor"}) {
-    module.attr(name).attr("__module__") = "pardev";
-  }
+  module
+      .def(
+          "gpu_count", [] { return WithoutGil(GpuCount); },
+          Docstring("gpu_count").c_str())
+      .def("index_on_host", ProcessGroup::IndexOnHost,
+           Docstring("index_on_host").c_str())
+      .def("_stop_runs", StopRunsAtExit);
+  module.attr("__version__") = PARDEV_VERSION;
 }
 
 }  // namespace

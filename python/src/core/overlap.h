@@ -51,6 +51,11 @@ class OverlapCheck {
   absl::Status Enter(int local_rank, Collective::Kind kind, const Region& input,
                      const Region& out);
 
+  // For each replica whose call has ended, before it lets go of the memory.
+  void Leave(int local_rank) {
+    calls_[local_rank].input = calls_[local_rank].out = Region();
+  }
+
  private:
   struct Call {
     uint64_t number = 0;

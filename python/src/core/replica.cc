@@ -3,11 +3,9 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string_view.h>
 
-#include <chrono>
 #include <exception>
 #include <optional>
 #include <string_view>
-#include <thread>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -15,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "device_thread/errors.h"
+#include "device_thread/poller.h"
 #include "parallel_device/mirror.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/parallel_device/parallel_device.h"
@@ -22,8 +21,10 @@
 #include "pardev/parallel_device/tensor.h"
 #include "python/src/core/arguments.h"
 #include "python/src/core/collective.h"
+#include "python/src/core/documented_class.h"
 #include "python/src/core/errors.h"
 #include "python/src/core/interpreter.h"
+#include "python/src/core/layout.h"
 #include "python/src/core/overlap.h"
 #include "python/src/core/tensor.h"
 
@@ -32,11 +33,22 @@ namespace pardev::python {
 using nb::literals::operator""_a;
 using Kind = Collective::Kind;
 
+namespace {
+
+bool IsSameArray(const Operand& input, const std::optional<ForeignArray>& out) {
+  return input.array && out && input.array->data() == out->data() &&
+         input.array->spec() == out->spec() &&
+         input.array->strides() == out->strides();
+}
+
+}  // namespace
+
 PyReplica::PyReplica(Replica& replica, const ParallelDevice& device,
-                     OverlapCheck& overlaps)
+                     OverlapCheck& overlaps, LayoutAgreement& layouts)
     : replica_(&replica),
       parallel_(&device),
       overlaps_(&overlaps),
+      layouts_(&layouts),
       device_(device.replica_devices()[replica.local_rank()]),
       rank_(replica.rank()),
       local_rank_(replica.local_rank()),
@@ -47,13 +59,13 @@ void PyReplica::Close() {
     replica_->Fail(absl::FailedPreconditionError(
         "the function returned while another thread was using its replica"));
   }
-  while (in_use_) {
-    WithoutGil(
-        [] { std::this_thread::sleep_for(std::chrono::milliseconds(1)); });
+  for (internal::Poller poller(internal::Poller::Spin::kNever); in_use_;) {
+    WithoutGil([&] { poller.Pause(); });
   }
   replica_ = nullptr;
   parallel_ = nullptr;
   overlaps_ = nullptr;
+  layouts_ = nullptr;
 }
 
 bool PyReplica::stop_requested() const {
@@ -149,14 +161,23 @@ nb::object PyReplica::Collect(Collective call, nb::handle input, nb::handle out,
     if (!out.is_none()) destination = DestinationFor(out);
     // Exporting is much of a small call's cost, so in place it happens once.
     const bool in_place = out.is(input) && PyTensor::From(out) == nullptr;
-    const Operand operand =
+    Operand operand =
         in_place ? Operand{.array = destination} : ReadOperand(input);
-    if (call.kind != Kind::kSendReceive) {
+    const absl::Cleanup leave = [this] { overlaps_->Leave(local_rank_); };
+    const bool involves_all = call.kind != Kind::kSendReceive;
+    if (involves_all) {
       RaiseIfError(
           overlaps_->Enter(local_rank_, call.kind, RegionOf(operand),
                            destination ? Region(*destination) : Region()));
+      layouts_->Enter(
+          local_rank_, call.kind,
+          IsSameArray(operand, destination) ? &*destination : nullptr);
     }
     Tensor result = ValueOrRaise(WithoutGil([&]() -> absl::StatusOr<Tensor> {
+      if (involves_all &&
+          layouts_->UsesMemoryOrder(local_rank_, replica_->stop_token())) {
+        operand.array = destination = destination->InMemoryOrder();
+      }
       PARDEV_ASSIGN_OR_RETURN(const Tensor local, Place(operand));
       return Perform(*replica_, call, local,
                      destination ? &*destination : nullptr);
@@ -214,45 +235,44 @@ void DefineReplica(nb::module_& module) {
       return self.Collect({kind}, x, out);
     };
   };
-  nb::class_<PyReplica>(module, "Replica", nb::is_final(),
-                        "One device's part in ParallelDevice.run.")
-      .def_prop_ro("rank", &PyReplica::rank)
-      .def_prop_ro("local_rank", &PyReplica::local_rank)
-      .def_prop_ro("size", &PyReplica::size)
-      .def_prop_ro(
+  DocumentedClass<PyReplica>(module, "Replica", nb::is_final())
+      .Property("rank", &PyReplica::rank)
+      .Property("local_rank", &PyReplica::local_rank)
+      .Property("size", &PyReplica::size)
+      .Property(
           "device",
           [](const PyReplica& self) { return ToStr(self.device().name()); })
-      .def_prop_ro("stop_requested", &PyReplica::stop_requested)
-      .def("__repr__",
-           [](const PyReplica& self) {
-             return ToStr(absl::StrCat("<pardev.Replica ", self.rank(), " of ",
-                                       self.size(), " on ",
-                                       self.device().name(), ">"));
-           })
-      .def("local", &PyReplica::Local, "x"_a)
-      .def("execute", &PyReplica::Execute, "op"_a, "inputs"_a = nb::tuple(),
-           "attributes"_a)
-      .def("all_reduce", reducing(Kind::kAllReduce), "x"_a, "op"_a = "sum",
-           nb::kw_only(), out)
-      .def("reduce_scatter", reducing(Kind::kReduceScatter), "x"_a,
-           "op"_a = "sum", nb::kw_only(), out)
-      .def("all_gather", moving(Kind::kAllGather), "x"_a, nb::kw_only(), out)
-      .def("all_to_all", moving(Kind::kAllToAll), "x"_a, nb::kw_only(), out)
-      .def(
+      .Property("stop_requested", &PyReplica::stop_requested)
+      .Method("__repr__",
+              [](const PyReplica& self) {
+                return ToStr(absl::StrCat("<pardev.Replica ", self.rank(),
+                                          " of ", self.size(), " on ",
+                                          self.device().name(), ">"));
+              })
+      .Method("local", &PyReplica::Local, "x"_a)
+      .Method("execute", &PyReplica::Execute, "op"_a, "inputs"_a = nb::tuple(),
+              "attributes"_a)
+      .Method("all_reduce", reducing(Kind::kAllReduce), "x"_a, "op"_a = "sum",
+              nb::kw_only(), out)
+      .Method("reduce_scatter", reducing(Kind::kReduceScatter), "x"_a,
+              "op"_a = "sum", nb::kw_only(), out)
+      .Method("all_gather", moving(Kind::kAllGather), "x"_a, nb::kw_only(), out)
+      .Method("all_to_all", moving(Kind::kAllToAll), "x"_a, nb::kw_only(), out)
+      .Method(
           "reduce",
           [](PyReplica& self, nb::handle x, Op op, int root, nb::handle out) {
             return self.Collect({.kind = Kind::kReduce, .root = root}, x, out,
                                 op);
           },
           "x"_a, "op"_a = "sum", "root"_a = 0, nb::kw_only(), out)
-      .def(
+      .Method(
           "broadcast",
           [](PyReplica& self, nb::handle x, int root, nb::handle out) {
             return self.Collect({.kind = Kind::kBroadcast, .root = root}, x,
                                 out);
           },
           "x"_a, "root"_a = 0, nb::kw_only(), out)
-      .def(
+      .Method(
           "send_receive",
           [](PyReplica& self, nb::handle x, int to, int source,
              nb::handle out) {
@@ -261,10 +281,11 @@ void DefineReplica(nb::module_& module) {
                 out);
           },
           "x"_a, nb::kw_only(), "to"_a, "source"_a, out)
-      .def("send", &PyReplica::Send, "x"_a, "to"_a)
-      .def("receive", &PyReplica::Receive, "source"_a, "shape"_a = nb::none(),
-           "dtype"_a = nb::none(), nb::kw_only(), out)
-      .def("barrier", &PyReplica::Barrier);
+      .Method("send", &PyReplica::Send, "x"_a, "to"_a)
+      .Method("receive", &PyReplica::Receive, "source"_a,
+              "shape"_a = nb::none(), "dtype"_a = nb::none(), nb::kw_only(),
+              out)
+      .Method("barrier", &PyReplica::Barrier);
 }
 
 }  // namespace pardev::python

@@ -13,6 +13,7 @@
 #include "pardev/parallel_device/tensor.h"
 #include "python/src/core/arguments.h"
 #include "python/src/core/collective.h"
+#include "python/src/core/layout.h"
 #include "python/src/core/overlap.h"
 
 namespace pardev::python {
@@ -22,9 +23,9 @@ namespace pardev::python {
 // execution, so that the replica's next call cannot pair with its peers' last.
 class PyReplica {
  public:
-  // The replicas of one run share `overlaps`.
+  // The replicas of one run share `overlaps` and `layouts`.
   PyReplica(Replica& replica, const ParallelDevice& device,
-            OverlapCheck& overlaps);
+            OverlapCheck& overlaps, LayoutAgreement& layouts);
 
   // Refuses all later calls. Blocks if another thread is still in one.
   void Close();
@@ -57,10 +58,11 @@ class PyReplica {
   Region RegionOf(const Operand& input) const;
   ForeignArray DestinationFor(nanobind::handle out) const;
 
-  // These three are null once closed.
+  // These four are null once closed.
   Replica* replica_;
   const ParallelDevice* parallel_;
   OverlapCheck* overlaps_;
+  LayoutAgreement* layouts_;
   std::shared_ptr<Device> device_;
   int rank_;
   int local_rank_;

@@ -2,67 +2,103 @@
 
 #include <nanobind/nanobind.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <utility>
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "device_thread/errors.h"
-#include "device_thread/notifier.h"
+#include "device_thread/stopwatch.h"
 #include "parallel_device/launch.h"
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/replica.h"
 #include "python/src/core/errors.h"
 #include "python/src/core/interpreter.h"
+#include "python/src/core/layout.h"
 #include "python/src/core/overlap.h"
 #include "python/src/core/replica.h"
+#include "python/src/core/replica_thread.h"
 #include "python/src/core/session.h"
 
 namespace pardev::python {
 namespace {
 
-using internal::Clock;
-using ThreadId = decltype(PyThread_get_thread_ident());
-
 // How long the caller waits for replicas that have been asked to stop, and
 // then again for those that have been interrupted.
 constexpr absl::Duration kGrace = absl::Milliseconds(200);
+
+// Makes a Stopwatch expect a reading after each slice of a wait.
+constexpr absl::Duration kStopwatchScale = absl::Milliseconds(500);
+
+// Times a wait that goes on until nothing has happened for kGrace.
+class Activity {
+ public:
+  // Call after each slice of the wait.
+  bool HasEnded(bool active) {
+    elapsed_ = stopwatch_.Elapsed();
+    if (active) last_active_ = elapsed_;
+    return elapsed_ - last_active_ >= kGrace;
+  }
+
+  absl::Duration elapsed() const { return elapsed_; }
+
+ private:
+  internal::Stopwatch stopwatch_{kStopwatchScale};
+  absl::Duration elapsed_;
+  absl::Duration last_active_;
+};
 
 absl::Status ShutdownError() {
   return absl::FailedPreconditionError("the interpreter is shutting down");
 }
 
 // One call of run. The GIL guards it.
-class Run {
+class Run : public std::enable_shared_from_this<Run> {
  public:
+  // Never destroyed, since threads may outlive the interpreter.
+  static std::set<Run*>& All() {
+    static auto* const runs = new std::set<Run*>;
+    return *runs;
+  }
+
   Run(const Session& session, nb::handle function)
       : session_(session.shared_from_this()),
         function_(nb::borrow(function)),
         replicas_(session.device().size()),
-        overlaps_(session.device().first_rank(), session.device().size()) {}
+        overlaps_(session.device().first_rank(), session.device().size()),
+        layouts_(session.device()) {
+    All().insert(this);
+  }
+  ~Run() { All().erase(this); }
 
   // The only method that is called without the GIL.
   absl::Status OnReplica(Replica& replica) {
     if (Py_IsInitialized() == 0) return ShutdownError();
     session_->MarkOwnThread();
     const ReplicaGil gil;
+    if (exiting_) return ShutdownError();
     launch_ = internal::Launch::Current();
     const nb::object argument =
-        nb::cast(PyReplica(replica, session_->device(), overlaps_));
+        nb::cast(PyReplica(replica, session_->device(), overlaps_, layouts_));
     const absl::Cleanup close = [&] {
       nb::inst_ptr<PyReplica>(argument)->Close();
     };
     try {
-      Invoke(replicas_[replica.local_rank()], argument);
+      Invoke(replica.local_rank(), argument);
       return absl::OkStatus();
     } catch (nb::python_error& error) {
       const absl::Status status = StatusOf(error);
       if (internal::Outranks(status, exception_status_)) {
         exception_status_ = status;
+        raiser_ = replica.local_rank();
         exception_.emplace(std::move(error));
       }
       return status;
@@ -74,23 +110,61 @@ class Run {
     return launch_ == nullptr ? absl::OkStatus() : launch_->status();
   }
 
-  // Gets the running replicas out of Python code that ignores a stop request.
-  // One that is asleep or in native code leaves when it comes back.
-  void Stop(const Pending& pending) const {
+  // Gets the running replicas out of Python code that ignores a stop request,
+  // and waits for those that clean up. One that is asleep or in native code
+  // leaves when it comes back. Throws what a signal's handler raises.
+  void Stop(const Pending& pending) {
     pending.Cancel();
-    if (pending.WaitFor(kGrace)) return;
-    for (const Slot& slot : replicas_) {
-      if (slot.thread) {
-        PyThreadState_SetAsyncExc(*slot.thread, PyExc_KeyboardInterrupt);
+    absl::Cleanup force = [this] { Force(); };
+    Activity quiet;
+    bool ended = pending.Await([&] { return quiet.HasEnded(false); });
+    Activity cleaning;
+    ended = ended || pending.Await([&] {
+      return cleaning.HasEnded(Interrupt()) || cleaning.elapsed() > timeout();
+    });
+    if (ended || cleaning.elapsed() <= timeout()) std::move(force).Cancel();
+  }
+
+  // Cancels it because the interpreter is about to shut down.
+  void BeginExit() {
+    if (session_->forked()) return;
+    exiting_ = true;
+    if (IsRunning()) session_->device().CancelAll();
+  }
+  bool exiting() const { return exiting_; }
+
+  // Waits for the replicas that clean up, and for those that compute in native
+  // code, which may not survive the interpreter and its libraries.
+  void AwaitExit() {
+    if (!exiting_ || !IsRunning()) return;
+    Activity activity;
+    const auto nap = [](absl::Duration slice) {
+      absl::SleepFor(slice);
+      return false;
+    };
+    Await(nap, [&] {
+      bool active = Interrupt();
+      for (const Slot& slot : replicas_) {
+        active |= slot.thread != nullptr && slot.thread->IsInNativeWork();
       }
-    }
-    pending.WaitFor(kGrace);
+      return !IsRunning() || activity.HasEnded(active) ||
+             activity.elapsed() > timeout();
+    });
   }
 
   // None if it is a mere cancellation, of which `failure` is the cause.
   std::optional<nb::python_error> TakeException(const absl::Status& failure) {
-    if (internal::Outranks(failure, exception_status_)) return std::nullopt;
-    return std::exchange(exception_, std::nullopt);
+    if (!exception_ || internal::Outranks(failure, exception_status_)) {
+      return std::nullopt;
+    }
+    const ParallelDevice& device = session_->device();
+    const nb::str note = ToStr(
+        absl::StrCat("pardev: raised on rank ", device.first_rank() + raiser_,
+                     " (", device.replica_devices()[raiser_]->name(), ")"));
+    std::optional<nb::python_error> taken =
+        std::exchange(exception_, std::nullopt);
+    CallHelper("add_note", {taken->value().ptr(), note.ptr()});
+    return taken;
   }
 
   nb::list Results() const {
@@ -101,18 +175,47 @@ class Run {
 
  private:
   struct Slot {
-    std::optional<ThreadId> thread;  // While it is inside the function.
+    ReplicaThread* thread = nullptr;  // While it is inside the function.
     nb::object result;
   };
 
-  void Invoke(Slot& slot, nb::handle argument) {
-    slot.thread = PyThread_get_thread_ident();
-    const absl::Cleanup leave = [&] {
-      // An interruption that comes too late must not hit the next run.
-      if (launch_->failed()) PyThreadState_SetAsyncExc(*slot.thread, nullptr);
-      slot.thread.reset();
-    };
+  absl::Duration timeout() const {
+    return session_->device().options().timeout;
+  }
+
+  bool IsRunning() const {
+    return std::ranges::any_of(
+        replicas_, [](const Slot& slot) { return slot.thread != nullptr; });
+  }
+
+  void Invoke(int local_rank, nb::handle argument) {
+    Slot& slot = replicas_[local_rank];
+    ReplicaThread thread(local_rank);
+    slot.thread = &thread;
+    const absl::Cleanup leave = [&] { slot.thread = nullptr; };
     slot.result = Call(function_, {argument.ptr()});
+  }
+
+  // Interrupts each replica once, but not while it cleans up. True if one does.
+  bool Interrupt() const {
+    bool cleaning_up = false;
+    for (const Slot& slot : replicas_) {
+      if (slot.thread == nullptr) continue;
+      if (!forced_ && slot.thread->IsCleaningUp()) {
+        cleaning_up = true;
+      } else if (!slot.thread->interrupted()) {
+        slot.thread->Interrupt();
+      }
+    }
+    return cleaning_up;
+  }
+
+  // Interrupts those that clean up too.
+  void Force() {
+    forced_ = true;
+    for (const Slot& slot : replicas_) {
+      if (slot.thread != nullptr) slot.thread->Interrupt();
+    }
   }
 
   // Shared, since Ctrl-C can leave a run to start after its caller has gone.
@@ -120,9 +223,13 @@ class Run {
   nb::object function_;
   std::vector<Slot> replicas_;
   OverlapCheck overlaps_;
+  LayoutAgreement layouts_;
   const internal::Launch* launch_ = nullptr;
   std::optional<nb::python_error> exception_;
   absl::Status exception_status_;
+  int raiser_ = 0;  // The local rank that raised exception_.
+  bool forced_ = false;
+  bool exiting_ = false;
 };
 
 // Returns false if the execution has failed, and some replica is still running
@@ -132,15 +239,23 @@ bool AwaitReplicas(const Pending& pending, const Run& run,
                    absl::Duration timeout) {
   const Session& session = *pending.session();
   const uint64_t cancellations = session.cancellations();
-  std::optional<Clock::time_point> failed_since;
+  internal::Stopwatch since_failure(kStopwatchScale);
   return pending.Await([&] {
     const absl::Status status = run.status();
-    if (status.ok()) return false;
-    failed_since = failed_since.value_or(Clock::now());
-    return absl::IsDeadlineExceeded(status) || absl::IsCancelled(status) ||
-           session.cancellations() != cancellations ||
-           absl::FromChrono(Clock::now() - *failed_since) > timeout;
+    return !status.ok() &&
+           (absl::IsDeadlineExceeded(status) || absl::IsCancelled(status) ||
+            session.cancellations() != cancellations ||
+            since_failure.Elapsed() > timeout);
   });
+}
+
+// None, unless a draw from PyTorch's generator would call for a warning.
+nb::object WatchGenerator(const ParallelDevice& device) {
+  const auto on_cpu = [](const auto& one) { return one->traits().host_memory; };
+  if (std::ranges::count_if(device.replica_devices(), on_cpu) < 2) {
+    return nb::none();
+  }
+  return CallHelper("watch_generator", {});
 }
 
 }  // namespace
@@ -148,6 +263,7 @@ bool AwaitReplicas(const Pending& pending, const Run& run,
 nb::list RunFunction(Session& session, nb::handle function,
                      std::optional<absl::Duration> timeout) {
   if (Py_IsInitialized() == 0) Raise(ShutdownError());
+  const nb::object warn_of_draws = WatchGenerator(session.device());
   const auto run = MakeSharedUnderGil<Run>(session, function);
   const Pending::Handle pending = session.Start(
       timeout, [run](ParallelDevice& device, const CallOptions& options) {
@@ -155,21 +271,38 @@ nb::list RunFunction(Session& session, nb::handle function,
             [run](Replica& replica) { return run->OnReplica(replica); },
             options);
       });
-  absl::Cleanup stop = [&] { run->Stop(*pending); };
-  absl::Status status;
-  if (AwaitReplicas(*pending, *run,
-                    timeout.value_or(session.device().options().timeout))) {
-    std::move(stop).Cancel();
-    status = pending->Join().status();
-  } else {
-    status = run->status();
+  bool finished = false;
+  try {
+    finished = AwaitReplicas(
+        *pending, *run, timeout.value_or(session.device().options().timeout));
+  } catch (const nb::python_error&) {
+    run->Stop(*pending);
+    throw;
   }
+  if (run->exiting()) {  // Ends a daemon thread in silence.
+    PyErr_SetNone(PyExc_SystemExit);
+    throw nb::python_error();
+  }
+  const absl::Status status =
+      finished ? pending->Join().status() : run->status();
   // Taken before Stop, whose interruptions are not the cause.
-  if (std::optional<nb::python_error> exception = run->TakeException(status)) {
-    throw *std::move(exception);
-  }
+  std::optional<nb::python_error> exception = run->TakeException(status);
+  if (!finished) run->Stop(*pending);
+  if (exception) throw *std::move(exception);
   RaiseIfError(status);
+  if (!warn_of_draws.is_none()) Call(warn_of_draws, {});
   return run->Results();
+}
+
+void StopRunsAtExit() {
+  ParkLateReplicas();
+  std::vector<std::shared_ptr<Run>> runs;
+  for (Run* const run : Run::All()) {
+    if (auto alive = run->weak_from_this().lock())
+      runs.push_back(std::move(alive));
+  }
+  for (const std::shared_ptr<Run>& run : runs) run->BeginExit();
+  for (const std::shared_ptr<Run>& run : runs) run->AwaitExit();
 }
 
 }  // namespace pardev::python

@@ -15,6 +15,10 @@ namespace pardev::python {
 nanobind::list RunFunction(Session& session, nanobind::handle function,
                            std::optional<absl::Duration> timeout);
 
+// For atexit: cancels every run, and waits for the replicas that are still at
+// work. Throws what a signal's handler raises.
+void StopRunsAtExit();
+
 }  // namespace pardev::python
 
 #endif  // PARDEV_PYTHON_SRC_CORE_RUN_H_

@@ -1,15 +1,16 @@
 #include "python/src/core/session.h"
 
 #include <nanobind/nanobind.h>
+#include <pthread.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstdint>
 #include <future>
 #include <memory>
 #include <optional>
 #include <stop_token>
 #include <string>
+#include <system_error>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -18,8 +19,11 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "collectives/mpi/join.h"
+#include "device_thread/poller.h"
+#include "hosts/eager/cpu/cpu_device.h"
 #include "parallel_device/launch.h"
 #include "pardev/hosts/eager/context.h"
 #include "pardev/parallel_device/device.h"
@@ -32,6 +36,8 @@
 namespace pardev::python {
 namespace {
 
+constexpr absl::Duration kCloseWait = absl::Seconds(1);
+
 thread_local const Session* thread_owner = nullptr;
 
 // Never destroyed, since their work may outlive the interpreter.
@@ -41,14 +47,29 @@ std::vector<Pending*>& Abandoned() {
 }
 
 // For a blocking call that has no way to return early. It runs on a thread of
-// its own, which a signal leaves behind with its token asked to stop.
+// its own, which a signal leaves behind with its token asked to stop. If there
+// is no thread to be had, it fails; or if `must_run`, since other processes
+// count on it, it runs on this one.
 template <typename Function>
-auto CallOnHelperThread(Function function) {
+auto CallOnHelperThread(Function function, bool must_run) {
   using Result = decltype(function(std::stop_token()));
-  std::packaged_task<Result(std::stop_token)> task(std::move(function));
-  std::future<Result> result = task.get_future();
+  const auto task =
+      std::make_shared<std::packaged_task<Result(std::stop_token)>>(
+          std::move(function));
+  std::future<Result> result = task->get_future();
   std::stop_source stop;
-  std::thread(std::move(task), stop.get_token()).detach();
+  try {
+    std::thread([task, token = stop.get_token()] {
+      pthread_setname_np(pthread_self(), "pardev:call");
+      (*task)(token);
+    }).detach();
+  } catch (const std::system_error& error) {
+    if (!must_run) {
+      Raise(absl::ResourceExhaustedError(absl::StrCat(
+          "cannot start a thread (", error.what(), "); check `ulimit -u`")));
+    }
+    WithoutGil([&] { (*task)(stop.get_token()); });
+  }
   absl::Cleanup cancel = [&stop] { stop.request_stop(); };
   Await([&](absl::Duration slice) {
     return result.wait_for(absl::ToChronoNanoseconds(slice)) ==
@@ -96,10 +117,6 @@ bool Pending::IsFinished() const {
          execution_.WaitFor(absl::ZeroDuration());
 }
 
-bool Pending::WaitFor(absl::Duration duration) const {
-  return WithoutGil([&] { return execution_.WaitFor(duration); });
-}
-
 bool Pending::Await(absl::FunctionRef<bool()> give_up) const {
   return python::Await(
       [this](absl::Duration slice) { return execution_.WaitFor(slice); },
@@ -113,8 +130,8 @@ absl::StatusOr<Tensors> Pending::Join() {
 
 std::shared_ptr<Session> Session::Create(
     const std::vector<std::string>& components,
-    const ParallelDeviceOptions& options) {
-  std::shared_ptr<Context> context = ValueOrRaise(Context::Create());
+    const ParallelDeviceOptions& options, const ContextOptions& memory) {
+  std::shared_ptr<Context> context = ValueOrRaise(Context::Create(memory));
   const auto create = [context, components,
                        options](const std::stop_token& /*stop*/ = {})
       -> absl::StatusOr<std::shared_ptr<ParallelDevice>> {
@@ -131,8 +148,9 @@ std::shared_ptr<Session> Session::Create(
   };
   return MakeSharedUnderGil<Session>(
       std::move(context),
-      ValueOrRaise(options.processes.size() > 1 ? CallOnHelperThread(create)
-                                                : WithoutGil(create)));
+      ValueOrRaise(options.processes.size() > 1
+                       ? CallOnHelperThread(create, /*must_run=*/true)
+                       : WithoutGil(create)));
 }
 
 Session::Session(std::shared_ptr<Context> context,
@@ -191,16 +209,14 @@ Pending::Handle Session::Start(std::optional<absl::Duration> timeout,
   const auto start_with = [timeout, start = std::move(start),
                            self = shared_from_this()](std::stop_token stop) {
     // Another thread's idle call must not end up behind this execution.
-    while (self->idle_calls_.load() != 0) {
-      std::this_thread::sleep_for(std::chrono::microseconds(20));
-    }
+    internal::PollUntil([&] { return self->idle_calls_.load() == 0; });
     return start(*self->device_, {timeout, std::move(stop)});
   };
   // A replica of another device that is asked to stop takes this work with it.
   const std::stop_token outer = internal::Launch::CurrentStopToken();
   Execution execution = has_room || outer.stop_possible()
                             ? WithoutGil([&] { return start_with(outer); })
-                            : CallOnHelperThread(start_with);
+                            : CallOnHelperThread(start_with, spans_processes());
   std::move(withdraw).Cancel();
   return Pending::Handle(
       new Pending(shared_from_this(), std::move(execution), number));
@@ -211,6 +227,32 @@ void Session::CancelAll() {
   device_->CancelAll();
 }
 
+void Session::EmptyCache() const {
+  const GilRelease release;
+  for (const std::shared_ptr<Device>& device : device_->replica_devices()) {
+    if (auto* cpu = dynamic_cast<internal::CpuDevice*>(device.get()))
+      cpu->EmptyCache();
+  }
+}
+
+void Session::Close() {
+  if (forked()) return;
+  CancelAll();
+  internal::Poller poller(internal::Poller::Spin::kNever);
+  ForgetFinished();
+  if (!pending_.empty()) {
+    Await([&](absl::Duration /*slice*/) { return !poller.Pause(kCloseWait); },
+          [this] {
+            ForgetFinished();
+            return pending_.empty();
+          });
+  }
+  EmptyCache();
+  if (pending_.empty()) {
+    RaiseIfError(WithoutGil([this] { return device_->Synchronize(); }));
+  }
+}
+
 void Session::Synchronize() {
   CheckCaller();
   const auto synchronize =
@@ -218,8 +260,9 @@ void Session::Synchronize() {
         return self->device_->Synchronize();
       };
   // Only the main thread gets signals, and a replica's has a stop token.
-  RaiseIfError(thread_owner == nullptr ? CallOnHelperThread(synchronize)
-                                       : WithoutGil(synchronize));
+  RaiseIfError(thread_owner == nullptr
+                   ? CallOnHelperThread(synchronize, /*must_run=*/false)
+                   : WithoutGil(synchronize));
 }
 
 }  // namespace pardev::python

@@ -40,9 +40,6 @@ class Pending {
   void Cancel() const { execution_.Cancel(); }
   bool IsFinished() const;
 
-  // Blocks for at most `duration`, deaf to signals. True if finished.
-  bool WaitFor(absl::Duration duration) const;
-
   // Blocks until finished, or else returns false once `give_up` is true.
   // Throws what a signal's handler raises, as Join does.
   bool Await(absl::FunctionRef<bool()> give_up) const;
@@ -72,7 +69,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
   static std::shared_ptr<Session> Create(
       const std::vector<std::string>& components,
-      const ParallelDeviceOptions& options);
+      const ParallelDeviceOptions& options, const ContextOptions& memory);
 
   Session(std::shared_ptr<Context> context,
           std::shared_ptr<ParallelDevice> device);
@@ -82,6 +79,8 @@ class Session : public std::enable_shared_from_this<Session> {
   bool spans_processes() const {
     return device_->global_size() != device_->size();
   }
+
+  bool forked() const { return fork_guard_.forked(); }
 
   // Marks the calling thread as one of this device's own.
   void MarkOwnThread() const;
@@ -101,6 +100,12 @@ class Session : public std::enable_shared_from_this<Session> {
   Pending::Handle Start(std::optional<absl::Duration> timeout, Starter start);
 
   void Synchronize();
+
+  // Frees the memory that the CPU components keep for reuse.
+  void EmptyCache() const;
+
+  // Cancels all work. If that ends it within a second, synchronizes.
+  void Close();
 
   // Does not block.
   void CancelAll();

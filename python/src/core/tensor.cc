@@ -4,6 +4,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -14,14 +15,19 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
 #include "hosts/eager/dense_tensor.h"
 #include "hosts/eager/dlpack/abi.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/tensor_spec.h"
+#include "pardev/hosts/eager/context.h"
 #include "pardev/hosts/eager/dlpack.h"
 #include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/tensor.h"
+#include "python/src/core/arguments.h"
+#include "python/src/core/array_import.h"
 #include "python/src/core/capsule.h"
+#include "python/src/core/documented_class.h"
 #include "python/src/core/errors.h"
 #include "python/src/core/interpreter.h"
 
@@ -40,8 +46,10 @@ const DenseTensor* OnHost(const Tensor& tensor) {
                                                 : nullptr;
 }
 
-// As the struct module spells it. Null for bfloat16.
+// As the struct module spells it. Null for bfloat16 and float8.
 const char* FormatOf(DType dtype) {
+  if (IsComplex(dtype)) return dtype == DType::kComplex64 ? "Zf" : "Zd";
+  if (!IsData(dtype)) return nullptr;
   static constexpr const char* kFormats[] = {
       "?", "b", "B", "h", "H", "i", "I", "l", "L", "e", nullptr, "f", "d"};
   static_assert(std::is_same_v<Py_ssize_t, int64_t>, "\"l\" must be 64 bits");
@@ -52,7 +60,7 @@ const char* FormatOf(DType dtype) {
 const char* BufferRefusal(const DenseTensor* dense, int flags) {
   if (dense == nullptr) return "the tensor is not in host memory";
   if ((flags & PyBUF_FORMAT) != 0 && FormatOf(dense->dtype()) == nullptr) {
-    return "the buffer protocol has no bfloat16";
+    return "the buffer protocol has neither bfloat16 nor float8";
   }
   if ((flags & PyBUF_F_CONTIGUOUS) == PyBUF_F_CONTIGUOUS &&
       dense->dense_spec().shape.size() > 1) {
@@ -185,14 +193,86 @@ nb::object ToNumPy(const PyTensor& self, nb::handle dtype = nb::none(),
 
 nb::object Item(const PyTensor& self) { return ToNumPy(self).attr("item")(); }
 
-auto Comparison(int op) {
-  return [op](const PyTensor& self, nb::handle other) {
-    if (other.is_none()) return nb::borrow(Py_NotImplemented);
-    PyObject* const result =
-        PyObject_RichCompare(ToNumPy(self).ptr(), other.ptr(), op);
-    if (result == nullptr) throw nb::python_error();
-    return nb::steal(result);
+// What pickle and copy keep: the device's name, the dtype, shape and bytes.
+nb::tuple Reduce(nb::pointer_and_handle<PyTensor> self) {
+  const Tensor& tensor = self.p->tensor;
+  const nb::tuple state = nb::make_tuple(
+      ToStr(OnHost(tensor) != nullptr ? tensor->device()->name() : "CPU:0"),
+      ToStr(DTypeName(tensor->dtype())), ShapeOf(*self.p), ReadBytes(tensor));
+  return nb::make_tuple(nb::module_::import_("copyreg").attr("__newobj__"),
+                        nb::make_tuple(self.h.type()), state);
+}
+
+void SetState(PyTensor* self, const nb::tuple& state) {
+  const std::shared_ptr<Device> device = ValueOrRaise(
+      ValueOrRaise(Context::Create())->FindDevice(nb::str(state[0]).c_str()));
+  const TensorSpec spec = {DTypeNamed(nb::str(state[1])), ReadShape(state[2])};
+  const auto bytes = nb::cast<nb::bytearray>(state[3]);
+  new (self) PyTensor{
+      .tensor = ValueOrRaise(device->CopyFromHost(
+          spec, {static_cast<const std::byte*>(bytes.data()), bytes.size()}))};
+}
+
+// NumPy does the work, or PyTorch if the other operand is its own.
+void DefineOperators(DocumentedClass<PyTensor>& type) {
+  const nb::module_ operators = nb::module_::import_("operator");
+  const auto binary = [&](const std::string& name, const nb::object& function,
+                          bool reflected) {
+    const auto apply = [function, reflected](nb::handle self,
+                                             nb::handle other) {
+      return CallHelper("apply_binary",
+                        {function.ptr(), self.ptr(), other.ptr(),
+                         reflected ? Py_True : Py_False});
+    };
+    type.Method(name.c_str(), apply, "other"_a.none());
   };
+  for (const char* name :
+       {"__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"}) {
+    binary(name, operators.attr(name), /*reflected=*/false);
+  }
+  for (const absl::string_view name :
+       {"add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "divmod",
+        "pow", "lshift", "rshift", "and", "or", "xor"}) {
+    const std::string forward = absl::StrCat("__", name, "__");
+    const nb::object function =
+        name == "divmod" ? nb::module_::import_("builtins").attr("divmod")
+                         : operators.attr(forward.c_str());
+    binary(forward, function, /*reflected=*/false);
+    binary(absl::StrCat("__r", name, "__"), function, /*reflected=*/true);
+  }
+  for (const char* name : {"__neg__", "__pos__", "__abs__", "__invert__",
+                           "__iter__", "__index__"}) {
+    type.Method(name, [name](const PyTensor& self) {
+      return Call(ToNumPy(self).attr(name), {});
+    });
+  }
+  for (const char* name : {"__getitem__", "__contains__"}) {
+    const auto apply = [name](const PyTensor& self, nb::handle key) {
+      return Call(ToNumPy(self).attr(name), {key.ptr()});
+    };
+    type.Method(name, apply, "key"_a.none());
+  }
+  type.type().attr("__torch_function__") =
+      nb::steal(PyStaticMethod_New(Helper("torch_function").ptr()));
+}
+
+size_t Length(const PyTensor& self) {
+  const Shape shape = ValueOrRaise(self.tensor->shape());
+  if (shape.empty()) throw nb::type_error("len() of a scalar tensor");
+  // If the components differ in it, spec() says so.
+  return shape[0] >= 0 ? shape[0] : ValueOrRaise(self.tensor->spec()).shape[0];
+}
+
+int64_t Size(const PyTensor& self) {
+  Shape shape = ValueOrRaise(self.tensor->shape());
+  if (std::ranges::count(shape, -1) != 0)
+    shape = ValueOrRaise(self.tensor->spec()).shape;
+  return ValueOrRaise(ElementCount(shape));
+}
+
+nb::object Round(const PyTensor& self, nb::handle digits) {
+  return Call(nb::module_::import_("builtins").attr("round"),
+              {Item(self).ptr(), digits.ptr()});
 }
 
 nb::str Represent(const PyTensor& self) {
@@ -230,44 +310,58 @@ void DefineTensor(nb::module_& module) {
       {Py_bf_getbuffer, reinterpret_cast<void*>(GetBuffer)},
       {Py_bf_releasebuffer, reinterpret_cast<void*>(ReleaseBuffer)},
       {0, nullptr}};
-  nb::class_<PyTensor> type(module, "Tensor", nb::type_slots(slots),
-                            nb::is_final(),
-                            "A value on one device or on a parallel device.");
-  tensor_type = reinterpret_cast<PyTypeObject*>(type.ptr());
-  type.def_prop_ro("shape", ShapeOf)
-      .def_prop_ro("dtype", DTypeOf)
-      .def_prop_ro("device",
-                   [](const PyTensor& self) {
-                     return ToStr(self.tensor->device()->name());
-                   })
-      .def("numpy", [](Self self) { return ToNumPy(self); })
-      .def("tolist", [](Self self) { return ToNumPy(self).attr("tolist")(); })
-      .def("item", Item)
-      .def("__float__", [](Self self) { return nb::float_(Item(self)); })
-      .def("__int__", [](Self self) { return nb::int_(Item(self)); })
-      .def("__bool__", [](Self self) { return nb::bool_(Item(self)); })
-      .def(
+  DocumentedClass<PyTensor> type(module, "Tensor", nb::type_slots(slots),
+                                 nb::is_final());
+  tensor_type = reinterpret_cast<PyTypeObject*>(type.type().ptr());
+  type.Property("shape", ShapeOf)
+      .Property("ndim", [](Self self) { return nb::len(ShapeOf(self)); })
+      .Property("size", Size)
+      .Property("dtype", DTypeOf)
+      .Property("device",
+                [](const PyTensor& self) {
+                  return ToStr(self.tensor->device()->name());
+                })
+      .Method("numpy", [](Self self) { return ToNumPy(self); })
+      .Method("tolist",
+              [](Self self) { return ToNumPy(self).attr("tolist")(); })
+      .Method("item", Item)
+      .Method("__float__", [](Self self) { return nb::float_(Item(self)); })
+      .Method("__int__", [](Self self) { return nb::int_(Item(self)); })
+      .Method("__complex__",
+              [](Self self) {
+                return Call(nb::handle(&PyComplex_Type), {Item(self).ptr()});
+              })
+      .Method("__round__", Round, "ndigits"_a = nb::none())
+      .Method("__len__", Length)
+      .Method("__reversed__",
+              [](Self self) {
+                return Call(nb::handle(&PyReversed_Type),
+                            {ToNumPy(self).ptr()});
+              })
+      // Or bytes() would take an integer tensor for a count.
+      .Method("__bytes__",
+              [](Self self) { return nb::bytes(ReadBytes(self.tensor)); })
+      .Method("__reduce__", Reduce)
+      .Method("__setstate__", SetState)
+      .Method("__bool__", [](Self self) { return nb::bool_(Item(self)); })
+      .Method(
           "__format__",
           [](nb::handle self, const nb::str& format) -> nb::object {
             if (nb::len(format) == 0) return nb::str(self);
             return Item(nb::cast<Self>(self)).attr("__format__")(format);
           },
           "format_spec"_a)
-      .def("__repr__", Represent)
-      .def("__array__", ToNumPy, "dtype"_a = nb::none(), "copy"_a = nb::none())
-      .def("__dlpack_device__", DLPackDevice)
-      .def("__dlpack__", ExportDLPack, nb::kw_only(), "stream"_a = nb::none(),
-           "max_version"_a = nb::none(), "dl_device"_a = nb::none(),
-           "copy"_a = nb::none());
-  // Python's own == would call `total == 3` false, whatever the total.
-  for (const auto& [name, op] : {std::pair("__eq__", Py_EQ),
-                                 {"__ne__", Py_NE},
-                                 {"__lt__", Py_LT},
-                                 {"__le__", Py_LE},
-                                 {"__gt__", Py_GT},
-                                 {"__ge__", Py_GE}}) {
-    type.def(name, Comparison(op), "other"_a.none());
-  }
+      .Method("__repr__", Represent)
+      .Method("__array__", ToNumPy, "dtype"_a = nb::none(),
+              "copy"_a = nb::none())
+      .Method("__dlpack_device__", DLPackDevice)
+      .Method("__dlpack__", ExportDLPack, nb::kw_only(),
+              "stream"_a = nb::none(), "max_version"_a = nb::none(),
+              "dl_device"_a = nb::none(), "copy"_a = nb::none());
+  DefineOperators(type);
+  // Indexing needs no more than the mapping slot. With this one, torch.tensor
+  // would take a scalar in a list for a sequence.
+  tensor_type->tp_as_sequence->sq_item = nullptr;
 }
 
 }  // namespace pardev::python

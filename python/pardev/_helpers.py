@@ -1,0 +1,40 @@
+"""The Python code that pardev._core calls, by these names."""
+
+from pardev._convert import (
+    dtype_name,
+    numpy_dtype,
+    plain_attribute,
+    read_for_dlpack,
+    resolve,
+    to_numpy,
+    to_one_dtype,
+    view_for_dlpack,
+)
+from pardev._docstrings import docstring
+from pardev._errors import Error, add_note, describe, reraise_interruption
+from pardev._operators import apply_binary
+from pardev._threads import active_threads, current_exceptions, name_this_thread
+from pardev._torch import announce_write, torch_function, watch_generator
+
+__all__ = [
+    "Error",
+    "active_threads",
+    "add_note",
+    "announce_write",
+    "apply_binary",
+    "current_exceptions",
+    "describe",
+    "docstring",
+    "dtype_name",
+    "name_this_thread",
+    "numpy_dtype",
+    "plain_attribute",
+    "read_for_dlpack",
+    "reraise_interruption",
+    "resolve",
+    "to_numpy",
+    "to_one_dtype",
+    "torch_function",
+    "view_for_dlpack",
+    "watch_generator",
+]
