@@ -1,5 +1,6 @@
 """Times pardev's Python calls beside the same work with threading and NumPy.
 
+A second table sets other dense layouts beside the row-major one.
 Each figure is the median of interleaved batches, on two replicas.
 """
 
@@ -88,24 +89,57 @@ def cases(
         yield from all_reduce_cases(device, pool, label)
 
 
+def layout_cases(
+    device: pardev.ParallelDevice,
+) -> Iterator[tuple[str, int, Batch, Batch]]:
+    """Pairs a reduction in place of each dense layout with the row-major one."""
+
+    def on_replicas(arrays: list[np.ndarray]) -> Batch:
+        def loop(replica: pardev.Replica, count: int) -> None:
+            array = arrays[replica.rank]
+            for _ in range(count):
+                replica.all_reduce(array, out=array)
+
+        return lambda count: device.run(lambda replica: loop(replica, count))
+
+    def on_device(arrays: list[np.ndarray]) -> Batch:
+        return repeat(lambda: device.all_reduce(arrays, out=arrays))
+
+    layouts = {"channels-last": (0, 3, 1, 2), "Fortran": (3, 2, 1, 0)}
+    for label in "64 KiB", "16 MiB":
+        size = SIZES[label]
+        rows = [np.zeros((size >> 14, 16, 16, 16), np.float32) for _ in RANKS]
+        for layout, axes in layouts.items():
+            views = [array.transpose(axes) for array in rows]
+            for caller, make in ("device", on_device), ("replica", on_replicas):
+                name = f"`{caller}.all_reduce` in place, {label}, {layout}"
+                yield name, min(500, (128 << 20) // size), make(rows), make(views)
+
+
 def microseconds(batch: Batch, count: int) -> float:
     start = time.perf_counter()
     batch(count)
     return (time.perf_counter() - start) * 1e6 / count
 
 
+def print_table(heading: str, rows: Iterator[tuple[str, int, Batch, Batch]]) -> None:
+    print(f"| Call | {heading} | Ratio |\n|---|---|---|---|")
+    for name, count, first, second in rows:
+        pairs = [
+            (microseconds(first, count), microseconds(second, count))
+            for _ in range(BATCHES)
+        ]
+        left, right = map(statistics.median, zip(*pairs, strict=True))
+        ratio = statistics.median(b / a for a, b in pairs)
+        print(f"| {name} | {left:.1f} | {right:.1f} | {ratio:.2f}x |")
+
+
 def main() -> None:
-    device = pardev.ParallelDevice(["cpu:0", "cpu:1"])
-    print("| Call | pardev, µs | Threads and NumPy, µs | Ratio |\n|---|---|---|---|")
-    with ThreadPoolExecutor(2) as pool:
-        for name, count, ours, theirs in cases(device, pool):
-            pairs = [
-                (microseconds(ours, count), microseconds(theirs, count))
-                for _ in range(BATCHES)
-            ]
-            own, peer = map(statistics.median, zip(*pairs, strict=True))
-            ratio = statistics.median(b / a for a, b in pairs)
-            print(f"| {name} | {own:.1f} | {peer:.1f} | {ratio:.1f}x |")
+    with pardev.ParallelDevice(["cpu:0", "cpu:1"]) as device:
+        with ThreadPoolExecutor(2) as pool:
+            print_table("pardev, µs | Threads and NumPy, µs", cases(device, pool))
+        print()
+        print_table("Row-major, µs | That layout, µs", layout_cases(device))
 
 
 if __name__ == "__main__":
