@@ -35,7 +35,7 @@ struct RunnerRegistry {
   std::map<std::string, ReplicaRunner*> runners;
 };
 
-RunnerRegistry& AllLanes() {
+RunnerRegistry& AllRunners() {
   static auto* const registry = new RunnerRegistry;
   return *registry;
 }
@@ -89,7 +89,7 @@ absl::Status SynchronousScope::AwaitOwnOps() const {
 
 ReplicaRunner::ReplicaRunner(std::shared_ptr<Component> component)
     : component_(std::move(component)) {
-  RunnerRegistry& registry = AllLanes();
+  RunnerRegistry& registry = AllRunners();
   const std::scoped_lock lock(registry.mutex);
   token_ = absl::StrCat("pardev_replica_", registry.created++);
   registry.runners[token_] = this;
@@ -100,7 +100,7 @@ ReplicaRunner::~ReplicaRunner() {
     Abandon(std::move(worker_));
     return;
   }
-  RunnerRegistry& registry = AllLanes();
+  RunnerRegistry& registry = AllRunners();
   const std::scoped_lock lock(registry.mutex);
   registry.runners.erase(token_);
 }
@@ -180,7 +180,7 @@ void ReplicaRunner::DetachReplica() {
 
 absl::Status ReplicaRunner::Schedule(absl::string_view token,
                                      std::function<void(Replica&)> job) {
-  RunnerRegistry& registry = AllLanes();
+  RunnerRegistry& registry = AllRunners();
   const std::scoped_lock directory_lock(registry.mutex);
   const auto found = registry.runners.find(std::string(token));
   ReplicaRunner* const runner =
