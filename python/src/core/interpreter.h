@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "absl/functional/function_ref.h"
+#include "absl/time/time.h"
 
 namespace pardev::python {
 
@@ -20,12 +21,17 @@ namespace nb = nanobind;
 // which would abort the process; the thread sleeps until the exit instead.
 void EnterPython(absl::FunctionRef<void()> enter);
 
+// From now on a replica also sleeps if that happens to it under another
+// library's frames, where the unwinding ends in std::terminate.
+void ParkLateReplicas();
+
 // Calls a Python function. Throws what it raises.
 nb::object Call(nb::handle function,
                 std::initializer_list<PyObject*> arguments);
 
-// Imports pardev._convert, and calls a function of it.
+// Imports pardev._helpers, gets a name of it, and calls a function of it.
 void LoadHelpers();
+nb::object Helper(const char* name);
 nb::object CallHelper(const char* name,
                       std::initializer_list<PyObject*> arguments);
 
@@ -46,6 +52,12 @@ auto WithoutGil(Function&& function) {
   const GilRelease release;
   return std::forward<Function>(function)();
 }
+
+// WaitInterruptibly, with `wait_for` called without the GIL. Between its calls,
+// runs the handlers of signals, throws what they raise, and asks `give_up`.
+bool Await(
+    absl::FunctionRef<bool(absl::Duration)> wait_for,
+    absl::FunctionRef<bool()> give_up = [] { return false; });
 
 // Holds the GIL on a replica's thread while it lives. The thread keeps its
 // Python state until it ends, for which it needs the GIL once more.
