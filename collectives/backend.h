@@ -38,20 +38,39 @@ class Meeting {
   // Where an all-gather puts the rows of a rank, counted over all processes.
   Shard RowsOf(int global_rank) const;
 
-  // Blocks until every rank has called it, and so is done with its peers'
-  // buffers. It cannot be cancelled, so all ranks must get here or none.
-  void Adjourn();
+  // All ranks must get to each of these two, or none: up to seven times in a
+  // call.
+
+  // Blocks until every rank has called it, such as to learn that all are done
+  // with their peers' buffers. It cannot be cancelled.
+  void Barrier() { group_.barrier().ArriveAndWait(rank_, NextStep()); }
 
   // The first rank does `work` for all, which must end by itself, and the
-  // others block until then. All get one verdict; a failure has aborted the
-  // group. All ranks must get here or none, at most three times in a call.
-  absl::Status Delegate(absl::FunctionRef<absl::Status()> work);
+  // others block until then. All get one result; a failure has aborted the
+  // group.
+  absl::Status RunOnLeader(absl::FunctionRef<absl::Status()> work);
 
  private:
+  uint64_t NextStep() { return (number_ << 3) + ++steps_; }
+
   Group& group_;
   int rank_;
   uint64_t number_;
-  uint64_t delegations_ = 0;
+  uint64_t steps_ = 0;
+};
+
+// Moves the data of a transfer that two ranks of one process have matched.
+class LocalTransfers {
+ public:
+  virtual ~LocalTransfers() = default;
+
+  // On the receiver's thread.
+  virtual absl::Status Receive(const Call& send, const Call& receive) = 0;
+
+  // On the sender's thread, once the receiver's Receive has returned.
+  virtual absl::Status FinishSend(const Call& /*send*/) {
+    return absl::OkStatus();
+  }
 };
 
 // One rank's data path.
@@ -75,23 +94,18 @@ class Backend {
   // Moves the data of a collective.
   virtual absl::Status Move(const Call& call, Meeting& meeting) = 0;
 
-  // Before a transfer is offered to the peers. Either call may be null.
-  virtual absl::Status PrepareTransfer(const Call* /*send*/,
-                                       const Call* /*receive*/) {
+  // Whether calls take pointers to GPU memory, rather than to host memory.
+  virtual bool uses_gpu_memory() const { return false; }
+
+  // Either call may be null. With local_transfers(), this does whatever may
+  // fail before a transfer is offered to the peers. Without, it does all of it.
+  virtual absl::Status BeginTransfer(const Call* /*send*/,
+                                     const Call* /*receive*/) {
     return absl::OkStatus();
   }
 
-  // Moves the data of a matched transfer, on the receiver's thread.
-  virtual absl::Status Receive(const Call& send, const Call& receive) = 0;
-
-  // On the sender's thread, once the receiver's Receive has returned.
-  virtual absl::Status FinishSend(const Call& /*send*/) {
-    return absl::OkStatus();
-  }
-
-  // Whether the peers are in other processes. PrepareTransfer then does all of
-  // a transfer. Without a job, Prepare also posts their calls in the group.
-  virtual bool spans_processes() const { return false; }
+  // Null if the peers are in other processes.
+  virtual LocalTransfers* local_transfers() = 0;
 
   // How long the current call may wait.
   absl::Duration timeout() const { return timeout_; }

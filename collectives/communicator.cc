@@ -69,6 +69,10 @@ absl::string_view Communicator::backend() const {
   return endpoint_->backend().name();
 }
 
+bool Communicator::uses_gpu_memory() const {
+  return endpoint_->backend().uses_gpu_memory();
+}
+
 absl::string_view Communicator::last_algorithm() const {
   return endpoint_->backend().algorithm();
 }

@@ -94,7 +94,7 @@ absl::Status Endpoint::RunCollective(Call& call) {
   Meeting current = meeting();
   OtherProcesses* const others = group_->others();
   absl::Status agreed =
-      others == nullptr ? CheckPeersAgree(call) : current.Delegate([&] {
+      others == nullptr ? CheckPeersAgree(call) : current.RunOnLeader([&] {
         return others->ObtainConsent(*group_, call, current, *backend_);
       });
   MarkMet();
@@ -192,11 +192,12 @@ absl::Status Endpoint::RunTransfer(Call* send, Call* receive) {
     return Refuse(*receive, absl::InvalidArgumentError(
                                 "the output overlaps the data being sent"));
   }
-  if (absl::Status prepared = backend_->PrepareTransfer(send, receive);
+  if (absl::Status prepared = backend_->BeginTransfer(send, receive);
       !prepared.ok()) {
     return Refuse(receive != nullptr ? *receive : *send, prepared);
   }
-  if (backend_->spans_processes()) return absl::OkStatus();
+  LocalTransfers* const transfers = backend_->local_transfers();
+  if (transfers == nullptr) return absl::OkStatus();
   Mailboxes& mailboxes = group_->mailboxes();
   absl::Status status =
       CatchExceptions([&] { return mailboxes.Post(rank_, send, receive); });
@@ -207,7 +208,7 @@ absl::Status Endpoint::RunTransfer(Call* send, Call* receive) {
     if (AwaitMatch(*receive, send)) {
       MarkMet();
       const absl::Status moved =
-          backend_->Receive(mailboxes.SendOf(receive->peer), *receive);
+          transfers->Receive(mailboxes.SendOf(receive->peer), *receive);
       if (!moved.ok()) status = Refuse(*receive, moved);
       mailboxes.Complete(receive->peer, rank_);
     } else {
@@ -222,7 +223,7 @@ absl::Status Endpoint::RunTransfer(Call* send, Call* receive) {
     };
     mailboxes.NotifierOf(rank_).Wait(received, absl::InfiniteDuration(),
                                      group_->may_spin());
-    const absl::Status finished = backend_->FinishSend(*send);
+    const absl::Status finished = transfers->FinishSend(*send);
     if (!finished.ok()) status = Refuse(*send, finished);
   }
   return status;

@@ -49,8 +49,8 @@ class alignas(kCacheAlignment) Endpoint {
 
   // Applies to the calls that follow. See Roster::Leave for rounds. `observer`
   // may be null, and is not owned.
-  void BeginRound(uint64_t round, absl::Duration timeout,
-                  CallObserver* observer) {
+  void SetRound(uint64_t round, absl::Duration timeout,
+                CallObserver* observer) {
     if (round != round_) group_->roster().BeginRound(rank_, round);
     round_ = round;
     timeout_ = timeout;

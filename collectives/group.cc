@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
@@ -45,13 +44,11 @@ absl::Status Group::Abort(const absl::Status& cause) {
 
 absl::Status Group::AbortLocally(const absl::Status& cause) {
   PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
-  std::unique_lock lock(mutex_);
-  if (Outranks(cause, cause_)) cause_ = cause;
-  absl::Status result = cause_;
-  if (aborted_.exchange(true)) return result;
-  // Under the lock, so that the slots are closed when any Abort returns.
+  absl::Status result = cause_.Record(cause);
+  if (closed_.load()) return result;
+  // Several threads may do this, so that the slots are closed when any returns.
   rendezvous_.Close();
-  lock.unlock();
+  closed_.store(true);
   arrivals_.NotifyAll();
   mailboxes_.NotifyUnmatched();
   return result;
@@ -65,8 +62,7 @@ void Group::Leave(int rank, uint64_t round) {
 
 absl::Status Group::Cause() const {
   PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
-  const std::scoped_lock lock(mutex_);
-  return cause_;
+  return cause_.status();
 }
 
 }  // namespace pardev::internal

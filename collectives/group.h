@@ -4,16 +4,17 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "collectives/local_barrier.h"
 #include "collectives/mailboxes.h"
 #include "collectives/other_processes.h"
 #include "collectives/rendezvous.h"
 #include "collectives/roster.h"
+#include "device_thread/first_error.h"
 #include "device_thread/fork_guard.h"
 #include "device_thread/notifier.h"
 #include "pardev/collectives/tensor_spec.h"
@@ -46,15 +47,11 @@ class Group {
   Rendezvous& rendezvous() { return rendezvous_; }
   Mailboxes& mailboxes() { return mailboxes_; }
   Notifier& arrivals() { return arrivals_; }
-  Notifier& departures() { return departures_; }
+  LocalBarrier& barrier() { return barrier_; }
 
   // In a job, where each of its ranks' rows go in the last all-gather. Only the
   // first rank writes it, while the others wait.
   std::vector<Shard>& gathered_rows() { return gathered_rows_; }
-
-  // The last piece of work that the first rank has done for all, << 1, plus 1
-  // if it failed. See Meeting::Delegate.
-  std::atomic<uint64_t>& delegated() { return delegated_; }
 
   // Whether the ranks, if all run, have a CPU each.
   bool may_spin() const { return may_spin_; }
@@ -64,7 +61,7 @@ class Group {
   absl::Status Abort(const absl::Status& cause);
   // The same without telling the other processes.
   absl::Status AbortLocally(const absl::Status& cause);
-  bool aborted() const { return aborted_.load(); }
+  bool aborted() const { return cause_.failed(); }
 
   // OK, or why no more calls can be made.
   absl::Status status() const {
@@ -82,15 +79,13 @@ class Group {
   Rendezvous rendezvous_;
   Mailboxes mailboxes_;
   Notifier arrivals_;
-  Notifier departures_;
   bool may_spin_;
+  LocalBarrier barrier_{size(), may_spin_};
   int global_size_;
   std::unique_ptr<OtherProcesses> others_;
-  std::atomic<bool> aborted_ = false;
-  mutable std::mutex mutex_;
-  absl::Status cause_;  // Guarded by mutex_.
+  FirstError cause_;
+  std::atomic<bool> closed_ = false;  // The rendezvous has been.
   std::vector<Shard> gathered_rows_;
-  std::atomic<uint64_t> delegated_ = 0;
 };
 
 }  // namespace pardev::internal

@@ -1,3 +1,6 @@
+// Picks the transport of a group. No other file outside collectives/mpi/ names
+// MPI's code.
+
 #include "pardev/collectives/process_group.h"
 
 #include <memory>
@@ -9,11 +12,12 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
-#include "collectives/mpi/job.h"
-#include "collectives/mpi/join.h"
-#include "collectives/mpi/launch_environment.h"
+#include "collectives/distributed/coordinator.h"
+#include "collectives/distributed/join.h"
+#include "collectives/distributed/launch_environment.h"
+#include "collectives/distributed/remote_agreement.h"
+#include "collectives/mpi/bootstrap.h"
 #include "collectives/mpi/library.h"
-#include "collectives/mpi/mpi_backend.h"
 #include "collectives/mpi/session.h"
 #include "collectives/team.h"
 #include "pardev/collectives/communicator.h"
@@ -21,11 +25,12 @@
 
 namespace pardev {
 
+namespace distributed = internal::distributed;
 namespace mpi = internal::mpi;
 
 absl::StatusOr<ProcessGroup> ProcessGroup::World() {
-  const std::optional<int> launched = mpi::LaunchedProcesses();
-  if ((!mpi::WasLaunched() || launched == 1) &&
+  const std::optional<int> launched = distributed::LaunchedProcesses();
+  if ((!distributed::WasLaunched() || launched == 1) &&
       !mpi::Session::IsInitialized()) {
     return ProcessGroup();
   }
@@ -66,14 +71,14 @@ absl::StatusOr<ProcessGroup> ProcessGroup::FromMpiCommunicator(int handle) {
     return absl::InvalidArgumentError(
         "an intercommunicator is not one group; merge it first");
   }
-  ProcessGroup group;
+  ProcessGroup group = mpi::MpiConnector().MakeGroup(0, 1);
   library.comm_rank(communicator, &group.index_);
   library.comm_size(communicator, &group.size_);
   group.mpi_communicator_ = handle;
   return group;
 }
 
-int ProcessGroup::IndexOnHost() { return mpi::LaunchedIndexOnHost(); }
+int ProcessGroup::IndexOnHost() { return distributed::LaunchedIndexOnHost(); }
 
 absl::StatusOr<std::vector<std::unique_ptr<Communicator>>>
 CreateMpiCommunicators(const ProcessGroup& processes, int local_ranks,
@@ -84,16 +89,19 @@ CreateMpiCommunicators(const ProcessGroup& processes, int local_ranks,
   const absl::Duration timeout = options.communicator.timeout;
   absl::StatusOr<std::vector<std::string>> names =
       internal::NamesOf(local_ranks, options.communicator);
-  if (!names.ok()) return mpi::RefuseToJoin(processes, names.status(), timeout);
-  PARDEV_ASSIGN_OR_RETURN(const std::shared_ptr<mpi::Job> job,
-                          mpi::Join(processes,
-                                    {.names = *std::move(names),
-                                     .deterministic = options.deterministic},
-                                    timeout));
-  internal::Team team = mpi::CreateMpiTeam(job, options.deterministic, timeout);
-  PARDEV_RETURN_IF_ERROR(job->Conclude());
-  job->Begin(1, "", timeout);
-  job->Serve(team.group, 0);
+  if (!names.ok())
+    return distributed::RefuseToJoin(processes, names.status(), timeout);
+  PARDEV_ASSIGN_OR_RETURN(
+      const std::shared_ptr<distributed::Coordinator> coordinator,
+      distributed::Join(
+          processes,
+          {.names = *std::move(names), .deterministic = options.deterministic},
+          timeout));
+  internal::Team team =
+      distributed::CreateHostTeam(coordinator, options.deterministic, timeout);
+  PARDEV_RETURN_IF_ERROR(coordinator->Commit());
+  coordinator->Begin(1, "", timeout);
+  coordinator->Bind(team.group, 0);
   return std::move(team.communicators);
 }
 

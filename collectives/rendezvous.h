@@ -64,14 +64,6 @@ class Rendezvous {
   // Whether `rank` posted the header and shape of `signature`.
   bool HasPosted(int rank, uint64_t number, const Signature& signature) const;
 
-  // Says that `rank` is done with its peers' buffers.
-  void Depart(int rank, uint64_t number) {
-    seats_[rank].departed.store(number);
-  }
-  bool HasDeparted(int rank, uint64_t number) const {
-    return seats_[rank].departed.load() >= number;
-  }
-
  private:
   static constexpr uint64_t kClosed = 1;
 
@@ -103,7 +95,6 @@ class Rendezvous {
 
   struct Seat {
     Slot slots[2];
-    alignas(kCacheAlignment) std::atomic<uint64_t> departed = 0;
   };
 
   Slot& SlotOf(int rank, uint64_t number) {

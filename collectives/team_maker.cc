@@ -14,11 +14,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "collectives/cuda/cuda_team.h"
+#include "collectives/distributed/join.h"
+#include "collectives/distributed/membership.h"
+#include "collectives/distributed/remote_agreement.h"
 #include "collectives/group.h"
-#include "collectives/mpi/census.h"
-#include "collectives/mpi/join.h"
-#include "collectives/mpi/mpi_backend.h"
-#include "collectives/mpi/nccl_id.h"
 #include "collectives/nccl/nccl_team.h"
 #include "collectives/roster.h"
 #include "collectives/team.h"
@@ -61,7 +60,7 @@ TeamMaker::TeamMaker(TeamRequest request) : request_(std::move(request)) {
 absl::StatusOr<std::unique_ptr<TeamMaker>> TeamMaker::Create(
     TeamRequest request) {
   if (request.deterministic && request.native_reductions) {
-    return mpi::RefuseToJoin(
+    return distributed::RefuseToJoin(
         request.processes,
         absl::InvalidArgumentError(
             "native_reductions does not combine values in rank order, as "
@@ -113,7 +112,7 @@ void TeamMaker::AdoptTheBest() {
 }
 
 absl::Status TeamMaker::JoinProcesses() {
-  mpi::Application application = {
+  distributed::JoinRequest request = {
       .names = request_.names,
       .backend = request_.backend,
       .deterministic = request_.deterministic,
@@ -127,13 +126,14 @@ absl::Status TeamMaker::JoinProcesses() {
         "it cannot span processes; leave the back end unset");
   }
   if (gpus.ok()) {
-    application.gpus = *std::move(gpus);
+    request.gpus = *std::move(gpus);
   } else if (request_.backend) {
-    application.refusal = CannotUse(wanted, gpus.status());
+    request.refusal = CannotUse(wanted, gpus.status());
   }
   PARDEV_ASSIGN_OR_RETURN(
-      job_, mpi::Join(request_.processes, application, request_.timeout));
-  const absl::Status& nccl = job_->census().nccl_status();
+      coordinator_,
+      distributed::Join(request_.processes, request, request_.timeout));
+  const absl::Status& nccl = coordinator_->membership().nccl_status();
   if (!nccl.ok() && request_.backend == BackendKind::kNccl) {
     return CannotUse(wanted, nccl);
   }
@@ -146,27 +146,9 @@ absl::StatusOr<std::vector<std::string>> TeamMaker::OfferGpus() {
   return nccl_->BusIds();
 }
 
-// A round that succeeded has left the communicators whole in every process.
-absl::StatusOr<bool> TeamMaker::BeginRound(absl::Duration timeout) {
+absl::StatusOr<bool> TeamMaker::Reconnect(absl::Duration timeout) {
   if (backend_ != BackendKind::kNccl) return false;
-  if (!job_->follows_a_failure()) {
-    nccl_->Confirm();
-    return false;
-  }
-  PARDEV_RETURN_IF_ERROR(job_->Meet("the check of NCCL"));
-  const bool in_step = job_->calls_given_up() == calls_given_up_;
-  PARDEV_ASSIGN_OR_RETURN(
-      const bool is_usable,
-      mpi::AllHaveId(*job_, in_step ? nccl_->UsableId() : std::nullopt));
-  if (is_usable) return false;
-  PARDEV_ASSIGN_OR_RETURN(
-      const uint64_t first_unfinished,
-      mpi::FirstUnfinishedOfAll(*job_, nccl_->FirstUnfinished()));
-  nccl_->Abort(first_unfinished);
-  PARDEV_ASSIGN_OR_RETURN(const NcclId id, mpi::ShareNewId(*job_));
-  calls_given_up_ = job_->calls_given_up();
-  nccl_->Connect(id, *job_, timeout);
-  return true;
+  return nccl_->Reconnect(*coordinator_, timeout);
 }
 
 absl::Status TeamMaker::EndRound(const Team& team) {
@@ -180,10 +162,11 @@ Team TeamMaker::MakeTeam(absl::Duration timeout) {
       return CreateCudaTeam(gpus_, request_.names, timeout,
                             Completion::kEnqueued);
     case BackendKind::kNccl:
-      return job_ != nullptr ? nccl_->MakeTeamIn(job_, timeout)
-                             : nccl_->MakeTeam(request_.names, timeout);
+      return coordinator_ != nullptr ? nccl_->MakeTeamIn(coordinator_, timeout)
+                                     : nccl_->MakeTeam(request_.names, timeout);
     case BackendKind::kMpi:
-      return mpi::CreateMpiTeam(job_, request_.deterministic, timeout);
+      return distributed::CreateHostTeam(coordinator_, request_.deterministic,
+                                         timeout);
     default:
       return CreateSharedMemoryTeam(request_.names, timeout);
   }

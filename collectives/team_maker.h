@@ -38,12 +38,12 @@ class TeamMaker {
   BackendKind backend() const { return backend_; }
 
   // Null unless the teams span processes.
-  mpi::Job* job() const { return job_.get(); }
+  distributed::Coordinator* coordinator() const { return coordinator_.get(); }
 
   // For a job, once a round has begun: has NCCL, if it is the back end, connect
   // in all processes or in none. True if the team must then be replaced.
   // Blocks.
-  absl::StatusOr<bool> BeginRound(absl::Duration timeout);
+  absl::StatusOr<bool> Reconnect(absl::Duration timeout);
 
   // Before the round concludes. NCCL's work may turn to garbage if another
   // process aborts, so this blocks until it has ended, or `team` has failed.
@@ -64,9 +64,8 @@ class TeamMaker {
   const TeamRequest request_;
   std::vector<int> gpus_;  // Of the ranks that have one.
   BackendKind backend_ = BackendKind::kSharedMemory;
-  std::shared_ptr<mpi::Job> job_;
+  std::shared_ptr<distributed::Coordinator> coordinator_;
   std::unique_ptr<NcclTeamMaker> nccl_;
-  int calls_given_up_ = 0;  // The job's count when NCCL last connected.
 };
 
 }  // namespace pardev::internal

@@ -33,14 +33,6 @@ absl::Status WithContext(const absl::Status& error, absl::string_view context);
 // stays short however many ranks there are.
 std::string ListFirstFew(absl::Span<const std::string> items);
 
-// Whether `error` should replace `recorded` as the reported cause: the first
-// error stays, except that CANCELLED gives way to any other.
-inline bool Outranks(const absl::Status& error, const absl::Status& recorded) {
-  if (error.ok()) return false;
-  return recorded.ok() ||
-         (absl::IsCancelled(recorded) && !absl::IsCancelled(error));
-}
-
 }  // namespace pardev::internal
 
 #endif  // PARDEV_DEVICE_THREAD_ERRORS_H_

@@ -1,9 +1,9 @@
 if(PARDEV_HAS_CUDA)
   pardev_library(cuda
     SOURCES buffer.cc device.cc kernel_list.cc launch.cc runtime.cc
-            shared_library.cc stream.cc transfer.cc waiting.cc
+            stream.cc transfer.cc waiting.cc
     PUBLIC pardev::device_thread
-    PRIVATE absl::inlined_vector CUDA::cudart_static ${CMAKE_DL_LIBS})
+    PRIVATE absl::inlined_vector CUDA::cudart_static)
   # For the other folders. No installed header needs CUDA's.
   target_include_directories(pardev_cuda SYSTEM PUBLIC
     "$<BUILD_INTERFACE:${CUDAToolkit_INCLUDE_DIRS}>")

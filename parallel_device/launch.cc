@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <mutex>
 #include <stop_token>
 #include <string>
 #include <utility>
@@ -14,7 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "collectives/cuda/replica_stream.h"
-#include "collectives/mpi/job.h"
+#include "collectives/distributed/coordinator.h"
 #include "collectives/team.h"
 #include "device_thread/errors.h"
 #include "device_thread/notifier.h"
@@ -94,19 +93,19 @@ void Launch::RunReplica(int rank) {
 
   stages_[rank].store(Stage::kReturned);
   if (Team* const team = team_.load()) team->group->Leave(rank, number_);
-  if (spans_processes()) Conclude();
+  if (spans_processes()) Commit();
   Release(1);
 }
 
-void Launch::JoinRound(mpi::Job& job) {
-  job_.store(&job);
+void Launch::JoinRound(distributed::Coordinator& coordinator) {
+  coordinator_.store(&coordinator);
   // Either FailWith has seen the job, or its failure is seen here.
-  if (failed()) job.Fail(number_, status());
+  if (failed()) coordinator.Fail(number_, status());
 }
 
 // For a replica that has returned. The last waits for the other processes,
 // whose verdict stands even against a cancellation here.
-void Launch::Conclude() {
+void Launch::Commit() {
   const absl::Status verdict = CatchExceptions([&] {
     // Only an attached launch shows them who has returned.
     if (!attached() && !failed()) launcher_.AwaitTurn(*this);
@@ -114,20 +113,19 @@ void Launch::Conclude() {
     // Before the vote, so that results which do not fit fail every process.
     PARDEV_RETURN_IF_ERROR(task_.PackResults());
     PARDEV_RETURN_IF_ERROR(launcher_.EndRound());
-    const std::scoped_lock lock(mutex_);
-    concluded_ = true;
-    error_ = absl::OkStatus();
+    error_.Dismiss();
     return absl::OkStatus();
   });
   if (!verdict.ok()) FailFromJob(verdict);
 }
 
 void Launch::HeedOtherProcesses(bool poll) {
-  // The count keeps MPI from being called once the caller has gone on.
+  // The count keeps the transport from being called once the caller has gone
+  // on.
   if (!spans_processes() || !Hold()) return;
   const absl::Status status = CatchExceptions([&] {
-    if (poll) job_.load()->Poll();
-    return job_.load()->StatusOf(number_);
+    if (poll) coordinator_.load()->Poll();
+    return coordinator_.load()->StatusOf(number_);
   });
   if (!status.ok()) FailFromJob(status);
   Release(1);
@@ -148,15 +146,11 @@ void Launch::FailWith(MakeError make_error) {
   if (fork_guard_.forked() || !Hold()) return;
 
   const absl::Status error = CatchExceptions(make_error);
-  {
-    const std::scoped_lock lock(mutex_);
-    if (!concluded_ && Outranks(error, error_)) error_ = error;
-  }
-  failed_.store(true);
-  if (mpi::Job* const job = job_.load()) {
+  error_.Record(error).IgnoreError();
+  if (distributed::Coordinator* const coordinator = coordinator_.load()) {
     // If the others cannot be told, they time out.
     CatchExceptions([&] {
-      job->Fail(number_, error);
+      coordinator->Fail(number_, error);
       return absl::OkStatus();
     }).IgnoreError();
   }
@@ -266,12 +260,6 @@ bool Launch::Wait(absl::Duration timeout, const std::stop_token& stop) {
   return finished();
 }
 
-absl::Status Launch::status() const {
-  if (!failed()) return absl::OkStatus();
-  const std::scoped_lock lock(mutex_);
-  return error_;
-}
-
 void Launch::Attach(Team* team) {
   team_.store(team);
   for (int rank = 0; rank < launcher_.size(); ++rank) {
@@ -299,7 +287,7 @@ absl::StatusOr<Communicator*> Launch::CommunicatorOf(int rank) {
     return status();
   }
   Team& team = *team_.load();
-  team.endpoints[rank]->BeginRound(number_, timeout_, launcher_.tracer());
+  team.endpoints[rank]->SetRound(number_, timeout_, launcher_.tracer());
   return team.communicators[rank].get();
 }
 

@@ -3,7 +3,6 @@
 
 #include <atomic>
 #include <cstdint>
-#include <mutex>
 #include <stop_token>
 #include <string>
 
@@ -12,15 +11,16 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "collectives/team.h"
+#include "device_thread/first_error.h"
 #include "device_thread/float_mode.h"
 #include "device_thread/fork_guard.h"
 #include "device_thread/notifier.h"
 #include "pardev/collectives/communicator.h"
 
 namespace pardev::internal {
-namespace mpi {
-class Job;
-}  // namespace mpi
+namespace distributed {
+class Coordinator;
+}  // namespace distributed
 
 class Launcher;
 class Task;
@@ -63,8 +63,8 @@ class Launch {
 
   // Makes it the round of `job` that has its number, before any replica runs.
   // It then fails if the round does, and ends only when all processes have.
-  void JoinRound(mpi::Job& job);
-  bool spans_processes() const { return job_.load() != nullptr; }
+  void JoinRound(distributed::Coordinator& coordinator);
+  bool spans_processes() const { return coordinator_.load() != nullptr; }
 
   // Unless finished: fails if its round has, after a look at the job's messages
   // if `poll`.
@@ -90,7 +90,7 @@ class Launch {
   void FailReplica(int rank, const absl::Status& error);
 
   bool finished() const { return unfinished_.load() == 0; }
-  bool failed() const { return failed_.load(); }
+  bool failed() const { return error_.failed(); }
   int unfinished() const { return unfinished_.load(); }
 
   // Block until finished, or else until `timeout` or a stop request.
@@ -98,7 +98,7 @@ class Launch {
   bool Wait(absl::Duration timeout, const std::stop_token& stop);
 
   // The first error so far.
-  absl::Status status() const;
+  absl::Status status() const { return error_.status(); }
 
   // "waiting for rank 1 (CPU:1)", and each rank's last collective. The launcher
   // must be alive, and not locked.
@@ -124,7 +124,7 @@ class Launch {
   template <typename MakeError>
   void FailWith(MakeError make_error);
   bool Hold();
-  void Conclude();
+  void Commit();
   absl::Status WithName(const absl::Status& error) const;
   const Team* TeamInUse() const;
   void AbortCollectives();
@@ -138,7 +138,7 @@ class Launch {
   Launcher& launcher_;
   Task& task_;
   std::atomic<Team*> team_ = nullptr;
-  std::atomic<mpi::Job*> job_ = nullptr;
+  std::atomic<distributed::Coordinator*> coordinator_ = nullptr;
   uint64_t number_ = 0;
   const absl::Duration timeout_;
   const ForkGuard fork_guard_;
@@ -146,14 +146,12 @@ class Launch {
   const FloatMode float_mode_ = FloatMode::Current();
   // A failure spares communicators that this launch has not touched.
   std::atomic<bool> uses_collectives_ = false;
-  std::atomic<bool> failed_ = false;
+  // Dismissed once all processes have agreed that the launch succeeded.
+  FirstError error_;
   const Launch* const parent_;
   Clock::time_point created_;  // Only while tracing.
   std::stop_source stop_source_;
   const std::stop_token stop_token_ = stop_source_.get_token();
-  mutable std::mutex mutex_;
-  absl::Status error_;      // Guarded by mutex_, as is the next.
-  bool concluded_ = false;  // All processes have agreed that it succeeded.
   std::atomic<int> returned_ = 0;  // Only in a job.
 };
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <filesystem>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -11,21 +10,19 @@
 #include <utility>
 #include <vector>
 
-#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "collectives/cuda/replica_stream.h"
-#include "collectives/mpi/census.h"
-#include "collectives/mpi/job.h"
-#include "collectives/mpi/launch_environment.h"
+#include "collectives/distributed/coordinator.h"
+#include "collectives/distributed/membership.h"
 #include "collectives/team.h"
 #include "collectives/team_maker.h"
 #include "device_thread/errors.h"
 #include "device_thread/notifier.h"
-#include "device_thread/worker.h"
+#include "device_thread/work_queue.h"
 #include "parallel_device/launch.h"
 #include "parallel_device/task.h"
 #include "parallel_device/tracer.h"
@@ -34,126 +31,19 @@
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal {
-namespace {
-
-// Whether work that asks for `options` may run on any other thread instead.
-bool AnyThreadWillDo(const ThreadOptions& options) {
-  return !options.stack_size && !options.guard_size && options.cpus.empty() &&
-         !options.numa_node;
-}
-
-// How often the watchdog looks at a launch with `timeout`.
-absl::Duration PatrolInterval(absl::Duration timeout) {
-  return std::max(timeout / 16, absl::Milliseconds(1));
-}
-
-// How often it listens for other processes while an execution is pending.
-constexpr absl::Duration kListenInterval = absl::Milliseconds(20);
-
-// "trace.2.json" for process 2.
-std::string TraceFileOf(const ParallelDeviceOptions& options) {
-  if (options.processes.index() == 0) return options.trace_file;
-  std::filesystem::path path = options.trace_file;
-  return path.replace_extension(
-      absl::StrCat(".", options.processes.index(), path.extension().string()));
-}
-
-TeamRequest TeamRequestOf(absl::Span<const std::shared_ptr<Device>> devices,
-                          const ParallelDeviceOptions& options) {
-  TeamRequest request = {.backend = options.backend,
-                         .deterministic = options.deterministic,
-                         .native_reductions = options.native_reductions,
-                         .processes = options.processes,
-                         .timeout = options.timeout};
-  for (const std::shared_ptr<Device>& device : devices) {
-    request.names.push_back(device->name());
-    request.gpus.push_back(device->traits().cuda_device);
-  }
-  return request;
-}
-
-}  // namespace
-
-Launcher::Launcher(const ParallelDeviceOptions& options)
-    : timeout_(options.timeout),
-      patrol_interval_(PatrolInterval(timeout_)),
-      max_pending_(options.max_pending) {}
-
-absl::StatusOr<std::unique_ptr<Launcher>> Launcher::Create(
-    absl::Span<const std::shared_ptr<Device>> devices,
-    const ParallelDeviceOptions& options) {
-  std::unique_ptr<Launcher> launcher(new Launcher(options));
-  TeamRequest request = TeamRequestOf(devices, options);
-  PARDEV_ASSIGN_OR_RETURN(launcher->team_maker_, TeamMaker::Create(request));
-  launcher->TakePlace(std::move(request.names));
-  const absl::Status started =
-      CatchExceptions([&] { return launcher->StartThreads(devices, options); });
-  if (mpi::Job* const job = launcher->job_) {
-    if (!started.ok()) {
-      job->Fail(0, WithContext(started, absl::StrCat("could not start",
-                                                     launcher->Location())));
-    }
-    PARDEV_RETURN_IF_ERROR(job->Conclude());
-  }
-  PARDEV_RETURN_IF_ERROR(started);
-  return launcher;
-}
-
-absl::Status Launcher::StartThreads(
-    absl::Span<const std::shared_ptr<Device>> devices,
-    const ParallelDeviceOptions& options) {
-  for (int rank = 0; rank < size(); ++rank) {
-    const std::shared_ptr<Device>& device = devices[rank];
-    const std::optional<int> gpu = device->traits().cuda_device;
-    streams_.push_back(gpu ? std::make_unique<ReplicaStream>(*gpu) : nullptr);
-    ThreadOptions thread =
-        options.threads.empty() ? ThreadOptions() : options.threads[rank];
-    if (thread.name.empty()) thread.name = absl::StrCat("pardev:", rank);
-    if (rank == 0) {
-      caller_may_help_ = device->traits().runs_on_any_thread && !gpu &&
-                         AnyThreadWillDo(thread);
-    }
-    // A full queue then starts with a finished launch, so Push hardly waits.
-    absl::StatusOr<std::unique_ptr<Worker>> worker =
-        Worker::Create(thread, options.max_pending + 1, rank);
-    if (!worker.ok()) return WithContext(worker.status(), Label(rank));
-    workers_.push_back(*std::move(worker));
-  }
-  if (!options.trace_file.empty()) {
-    PARDEV_ASSIGN_OR_RETURN(
-        tracer_, Tracer::Create(TraceFileOf(options), names_, first_rank_));
-  }
-  PARDEV_ASSIGN_OR_RETURN(watchdog_,
-                          Watchdog::Create([this] { return Patrol(); }));
-  return absl::OkStatus();
-}
-
-void Launcher::TakePlace(std::vector<std::string> names) {
-  job_ = team_maker_->job();
-  if (job_ == nullptr) {
-    names_ = std::move(names);
-    global_size_ = size();
-    std::string warning = mpi::BindingWarning(size());
-    if (!warning.empty()) warnings_.push_back(std::move(warning));
-    return;
-  }
-  const mpi::Census& census = job_->census();
-  names_ = census.LocalNames();
-  first_rank_ = census.first_rank();
-  global_size_ = census.ranks();
-  warnings_.assign(census.warnings().begin(), census.warnings().end());
-}
 
 std::string Launcher::Location() const {
-  if (job_ == nullptr) return "";
-  return " in " + job_->census().Describe(job_->census().index());
+  if (coordinator_ == nullptr) return "";
+  return " in " + coordinator_->membership().Describe(
+                      coordinator_->membership().index());
 }
 
 absl::Status Launcher::Refuse(const absl::Status& error) {
-  if (job_ == nullptr || !CheckCaller().ok()) return error;
+  if (coordinator_ == nullptr || !CheckCaller().ok()) return error;
   const std::scoped_lock lock(mutex_);
-  job_->Fail(++launches_,
-             WithContext(error, absl::StrCat("could not start", Location())));
+  coordinator_->Fail(
+      ++launches_,
+      WithContext(error, absl::StrCat("could not start", Location())));
   return error;
 }
 
@@ -178,7 +68,7 @@ absl::Status Launcher::RunAndWait(Task& task, const CallOptions& options,
   if (borrowed) {
     launch->RunReplica(0);
     PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
-    workers_[0]->EndBorrow();
+    WorkQueue::Of(*threads_[0]).EndBorrow();
   }
   launch->Wait();
   return launch->status();
@@ -211,26 +101,26 @@ absl::StatusOr<std::shared_ptr<Launch>> Launcher::Enqueue(
       return is_local ? refusal : Refuse(refusal);
     }
   }
-  if (job_ == nullptr) {
+  if (coordinator_ == nullptr) {
     launch->set_number(++launches_);
     if (pending_.empty() && TeamIsHealthy()) launch->Attach(&team_);
   } else if (!is_local) {
     launch->set_number(++launches_);
-    launch->JoinRound(*job_);
+    launch->JoinRound(*coordinator_);
   }
   pending_.push_back({launch});
   for (int rank = size() - 1; rank >= 0; --rank) {
     if (rank == 0 && borrowed != nullptr && caller_may_help_ &&
-        workers_[0]->TryBorrow()) {
+        WorkQueue::Of(*threads_[0]).TryBorrow()) {
       *borrowed = true;
     } else {
-      workers_[rank]->Push([launch](int index) { launch->RunReplica(index); });
+      WorkQueue::Of(*threads_[rank]).Push([launch](int index) {
+        launch->RunReplica(index);
+      });
     }
   }
   lock.unlock();
-  watchdog_->PatrolWithin(timeout == timeout_ ? patrol_interval_
-                                              : PatrolInterval(timeout));
-  if (job_ != nullptr) watchdog_->PatrolWithin(kListenInterval);
+  Watch(timeout);
   return launch;
 }
 
@@ -262,9 +152,9 @@ void Launcher::AwaitTurn(Launch& launch) {
   while (!launch.attached()) {
     DropFinished();
     const std::shared_ptr<Launch> oldest = pending_.front().launch;
-    if (oldest.get() == &launch && job_ != nullptr) {
+    if (oldest.get() == &launch && coordinator_ != nullptr) {
       lock.unlock();
-      BeginRound(launch);
+      AttachInRound(launch);
       return;
     }
     if (oldest.get() == &launch) {
@@ -282,13 +172,13 @@ void Launcher::AwaitTurn(Launch& launch) {
 }
 
 // Attaches the oldest launch of a device that spans processes, or fails it.
-void Launcher::BeginRound(Launch& launch) {
+void Launcher::AttachInRound(Launch& launch) {
   Team retired;  // Outlives the locks.
   const std::scoped_lock round_lock(round_mutex_);
   if (launch.attached() || launch.failed()) return;
-  job_->Begin(launch.number(), launch.task().name(), launch.timeout());
-  const absl::StatusOr<bool> reconnected = CatchExceptions(
-      [&] { return team_maker_->BeginRound(launch.timeout()); });
+  coordinator_->Begin(launch.number(), launch.task().name(), launch.timeout());
+  const absl::StatusOr<bool> reconnected =
+      CatchExceptions([&] { return team_maker_->Reconnect(launch.timeout()); });
   if (!reconnected.ok()) {
     launch.FailFromJob(reconnected.status());
     return;
@@ -297,13 +187,13 @@ void Launcher::BeginRound(Launch& launch) {
   if (*reconnected || !TeamIsHealthy()) {
     retired = std::exchange(team_, team_maker_->MakeTeam(timeout_));
   }
-  job_->Serve(team_.group, team_.endpoints[0]->collectives());
+  coordinator_->Bind(team_.group, team_.endpoints[0]->collectives());
   launch.Attach(&team_);
 }
 
 absl::Status Launcher::EndRound() {
   PARDEV_RETURN_IF_ERROR(team_maker_->EndRound(team_));
-  return job_->Conclude();
+  return coordinator_->Commit();
 }
 
 void Launcher::CancelAll() {
@@ -358,67 +248,6 @@ std::vector<std::shared_ptr<Launch>> Launcher::PendingLaunches() {
   launches.reserve(pending_.size());
   for (const Pending& pending : pending_) launches.push_back(pending.launch);
   return launches;
-}
-
-Launcher::Progress Launcher::CurrentProgress() const {
-  if (pending_.empty()) return {};
-  const Launch& oldest = *pending_.front().launch;
-  return {oldest.number(), oldest.unfinished(),
-          team_.group == nullptr ? 0 : team_.group->roster().CallsEntered(),
-          job_ == nullptr ? 0 : job_->waits()};
-}
-
-std::string Launcher::LastCalls(uint64_t number) {
-  const std::scoped_lock lock(mutex_);
-  return absl::StrCat("; ", team_.group->roster().LastCalls(number));
-}
-
-absl::Duration Launcher::Patrol() {
-  const absl::Duration next_patrol = ExpireStalled();
-  if (job_ == nullptr) return next_patrol;
-  const std::vector<std::shared_ptr<Launch>> launches = PendingLaunches();
-  for (const std::shared_ptr<Launch>& launch : launches) {
-    launch->HeedOtherProcesses(/*poll=*/launch == launches.front());
-  }
-  return launches.empty() ? next_patrol
-                          : std::min(next_patrol, kListenInterval);
-}
-
-// Fails the launches whose timeout has passed without progress. The oldest goes
-// alone, since those behind it may well succeed once it gives way.
-absl::Duration Launcher::ExpireStalled() {
-  absl::InlinedVector<std::shared_ptr<Launch>, 1> stalled;
-  absl::Duration next_patrol = absl::InfiniteDuration();
-  {
-    const std::scoped_lock lock(mutex_);
-    DropFinished();
-    const Progress progress = CurrentProgress();
-    const bool progressed = std::exchange(last_progress_, progress) != progress;
-    for (auto& [launch, quiet, overdue_at] : pending_) {
-      if (launch->failed() || launch->finished()) continue;
-      // A wait for other processes has its own deadline, and a better error.
-      // A launch behind it that is no less patient waits for that verdict.
-      const bool waits =
-          job_ != nullptr && job_->is_waiting() &&
-          launch->timeout() >= pending_.front().launch->timeout();
-      if (progressed || waits || !quiet) {
-        quiet.emplace(launch->timeout());
-        overdue_at.reset();
-      }
-      const absl::Duration interval = PatrolInterval(launch->timeout());
-      next_patrol = std::min(next_patrol, interval);
-      const absl::Duration elapsed = quiet->Elapsed();
-      if (elapsed <= launch->timeout()) continue;
-      // An extra interval lets a collective's own deadline speak first.
-      if (!overdue_at) overdue_at = elapsed;
-      if (elapsed - *overdue_at >= interval &&
-          (stalled.empty() || stalled[0] != pending_.front().launch)) {
-        stalled.push_back(launch);
-      }
-    }
-  }
-  for (const std::shared_ptr<Launch>& launch : stalled) launch->Expire();
-  return next_patrol;
 }
 
 }  // namespace pardev::internal

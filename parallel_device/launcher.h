@@ -20,7 +20,7 @@
 #include "collectives/team_maker.h"
 #include "device_thread/fork_guard.h"
 #include "device_thread/notifier.h"
-#include "device_thread/worker.h"
+#include "device_thread/work_queue.h"
 #include "parallel_device/launch.h"
 #include "parallel_device/task.h"
 #include "parallel_device/tracer.h"
@@ -123,7 +123,7 @@ class Launcher {
                                                   bool is_local);
   absl::Status RunAndWait(Task& task, const CallOptions& options,
                           bool is_local);
-  void BeginRound(Launch& launch);
+  void AttachInRound(Launch& launch);
   // Leaves `lock` unlocked if it fails.
   absl::Status AwaitRoom(std::unique_lock<std::mutex>& lock,
                          const Launch& launch);
@@ -132,6 +132,8 @@ class Launcher {
   bool TeamIsHealthy() const;
   Progress CurrentProgress() const;
   std::vector<std::shared_ptr<Launch>> PendingLaunches();
+  static absl::Duration PatrolInterval(absl::Duration timeout);
+  void Watch(absl::Duration timeout);
   absl::Duration Patrol();
   absl::Duration ExpireStalled();
 
@@ -142,21 +144,21 @@ class Launcher {
   std::vector<std::string> names_;
   int first_rank_ = 0;
   int global_size_ = 0;
-  mpi::Job* job_ = nullptr;  // The team maker's.
+  distributed::Coordinator* coordinator_ = nullptr;  // The team maker's.
   std::vector<std::string> warnings_;
-  std::mutex round_mutex_;  // Serializes BeginRound. Taken before mutex_.
+  std::mutex round_mutex_;  // Serializes AttachInRound. Taken before mutex_.
   std::vector<std::unique_ptr<ReplicaStream>> streams_;
   bool caller_may_help_ = false;
   std::unique_ptr<Tracer> tracer_;
 
-  // Guards all below, and serializes the use of the workers.
+  // Guards all below, and serializes the use of the threads' queues.
   alignas(kCacheAlignment) std::mutex mutex_;
   uint64_t launches_ = 0;
   std::deque<Pending> pending_;  // Oldest first; some may have finished.
   std::unique_ptr<TeamMaker> team_maker_;
   Team team_;  // Made on first use, and after an abort.
   Progress last_progress_;
-  std::vector<std::unique_ptr<Worker>> workers_;
+  std::vector<std::unique_ptr<DeviceThread>> threads_;
   std::unique_ptr<Watchdog> watchdog_;
 };
 

@@ -17,9 +17,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
-#include "collectives/mpi/join.h"
+#include "collectives/distributed/join.h"
 #include "collectives/team.h"
 #include "device_thread/errors.h"
+#include "device_thread/first_error.h"
 #include "device_thread/fork_guard.h"
 #include "parallel_device/launch.h"
 #include "parallel_device/launcher.h"
@@ -178,8 +179,8 @@ absl::StatusOr<std::shared_ptr<ParallelDevice>> ParallelDevice::Create(
                                    ? CheckOptions(options, replicas->size())
                                    : replicas.status();
   if (!checked.ok()) {
-    return internal::mpi::RefuseToJoin(options.processes, checked,
-                                       options.timeout);
+    return internal::distributed::RefuseToJoin(options.processes, checked,
+                                               options.timeout);
   }
   Devices devices = *std::move(replicas);
   PARDEV_ASSIGN_OR_RETURN(std::unique_ptr<internal::Launcher> launcher,

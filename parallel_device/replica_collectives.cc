@@ -10,7 +10,6 @@
 #include "absl/status/statusor.h"
 #include "device_thread/errors.h"
 #include "parallel_device/host_bytes.h"
-#include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/communicator.h"
 #include "pardev/collectives/reduction.h"
 #include "pardev/collectives/tensor_spec.h"
@@ -29,10 +28,7 @@ using internal::HostBytes;
 class Operands {
  public:
   Operands(Replica& replica, const Communicator& peers)
-      : replica_(replica),
-        on_gpu_(replica.device().traits().cuda_device &&
-                peers.backend() != BackendName(BackendKind::kSharedMemory) &&
-                peers.backend() != BackendName(BackendKind::kMpi)) {}
+      : replica_(replica), on_gpu_(peers.uses_gpu_memory()) {}
 
   absl::Status SetInput(const Tensor& tensor) {
     PARDEV_ASSIGN_OR_RETURN(input_, replica_.Local(tensor));

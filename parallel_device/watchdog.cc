@@ -1,20 +1,15 @@
 #include "parallel_device/watchdog.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <system_error>
-#include <thread>
 #include <utility>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
+#include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal {
 namespace {
@@ -26,12 +21,10 @@ constexpr std::chrono::nanoseconds kLongestSleep = std::chrono::hours(24);
 
 absl::StatusOr<std::unique_ptr<Watchdog>> Watchdog::Create(Patrol patrol) {
   std::unique_ptr<Watchdog> watchdog(new Watchdog(std::move(patrol)));
-  try {
-    watchdog->thread_ = std::thread(&Watchdog::Serve, watchdog.get());
-  } catch (const std::system_error& error) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "cannot start a thread (", error.what(), "); check `ulimit -u`"));
-  }
+  PARDEV_ASSIGN_OR_RETURN(watchdog->thread_,
+                          Thread::Start(
+                              {.name = "pardev:watchdog"},
+                              [self = watchdog.get()] { self->Serve(); }));
   return watchdog;
 }
 
@@ -41,7 +34,7 @@ Watchdog::~Watchdog() {
     stopping_ = true;
   }
   wake_.notify_one();
-  if (thread_.joinable()) thread_.join();
+  thread_.reset();
 }
 
 void Watchdog::PatrolWithin(absl::Duration interval) {
@@ -55,7 +48,6 @@ void Watchdog::PatrolWithin(absl::Duration interval) {
 }
 
 void Watchdog::Serve() {
-  pthread_setname_np(pthread_self(), "pardev:watchdog");
   std::unique_lock lock(mutex_);
   while (!stopping_) {
     const int64_t promised = promised_.load();

@@ -7,12 +7,12 @@
 #include <limits>
 #include <memory>
 #include <mutex>
-#include <thread>
 #include <utility>
 
 #include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "device_thread/thread.h"
 
 namespace pardev::internal {
 
@@ -45,7 +45,7 @@ class Watchdog {
   std::mutex mutex_;
   std::condition_variable wake_;
   bool stopping_ = false;  // Guarded by mutex_, as are writes to promised_.
-  std::thread thread_;
+  std::unique_ptr<Thread> thread_;
 };
 
 }  // namespace pardev::internal

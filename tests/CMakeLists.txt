@@ -54,6 +54,7 @@ if(PARDEV_HAS_CUDA AND PARDEV_NCCL_INCLUDE_DIR)
   add_subdirectory(nccl)
 endif()
 add_subdirectory(parallel_device)
+add_subdirectory(distributed)
 if(MPI_FOUND AND MPIEXEC_EXECUTABLE)
   add_subdirectory(mpi)
 endif()
@@ -69,9 +70,10 @@ endif()
 add_subdirectory(fuzz)
 
 if(TARGET tensorflow_register_device)
-  add_test(NAME TensorFlowExample COMMAND tensorflow_register_device)
-  set_tests_properties(TensorFlowExample PROPERTIES
-    PASS_REGULAR_EXPRESSION "squares: 9 and 16\nsum: 25\n")
+  # PASS_REGULAR_EXPRESSION would ignore the exit status.
+  add_test(NAME TensorFlowExample COMMAND bash -c
+    [[out=$("$0") && test "${out#*squares: 9 and 16?sum: 25}" != "$out"]]
+    $<TARGET_FILE:tensorflow_register_device>)
 endif()
 if(PARDEV_PYTHON AND PARDEV_HAS_CUDA)
   add_subdirectory(python)

@@ -20,11 +20,11 @@
 #include "collectives/backend.h"
 #include "collectives/call.h"
 #include "collectives/cuda/stream_use.h"
-#include "collectives/cuda/verdict.h"
 #include "collectives/cuda/work_share.h"
 #include "collectives/group.h"
 #include "collectives/team.h"
 #include "device_thread/errors.h"
+#include "device_thread/first_error.h"
 #include "device_thread/notifier.h"
 #include "gpu/buffer.h"
 #include "gpu/device.h"
@@ -48,18 +48,15 @@ struct alignas(kCacheAlignment) Seat {
 
 struct Shared {
   Shared(std::shared_ptr<Group> ranks, Completion completion)
-      : group(std::move(ranks)),
-        seats(group->size()),
-        verdict(group->size(), group->may_spin()),
-        completion(completion) {}
+      : group(std::move(ranks)), seats(group->size()), completion(completion) {}
 
   std::shared_ptr<Group> group;
   std::vector<Seat> seats;
-  Verdict verdict;
+  FirstError error;  // Of any rank, after the ranks had met.
   Completion completion;
 };
 
-class CudaBackend final : public Backend {
+class CudaBackend final : public Backend, public LocalTransfers {
  public:
   CudaBackend(std::shared_ptr<Shared> shared, int rank, int gpu)
       : shared_(std::move(shared)),
@@ -70,6 +67,8 @@ class CudaBackend final : public Backend {
   absl::string_view name() const override {
     return BackendName(BackendKind::kCuda);
   }
+
+  bool uses_gpu_memory() const override { return true; }
 
   absl::Status Prepare(const Call& call, std::byte* note) override {
     cuda::PostBuffers(call, note);
@@ -84,16 +83,16 @@ class CudaBackend final : public Backend {
   absl::Status Move(const Call& call, Meeting& meeting) override {
     if (!MovesData(call)) return absl::OkStatus();
     Attempt([&] { return Contribute(call, meeting); });
-    shared_->verdict.AwaitAll();
+    meeting.Barrier();
     for (const Seat& peer : shared_->seats) {
       if (&peer != &seat_) Attempt([&] { return Follow(peer); });
     }
     Attempt([&] { return Finish(call); });
-    meeting.Adjourn();
-    return shared_->verdict.status();
+    meeting.Barrier();
+    return shared_->error.status();
   }
 
-  absl::Status PrepareTransfer(const Call* send, const Call* receive) override {
+  absl::Status BeginTransfer(const Call* send, const Call* receive) override {
     set_algorithm("pull");
     return CatchExceptions([&] {
       const std::byte* input = send != nullptr ? send->input : nullptr;
@@ -102,6 +101,8 @@ class CudaBackend final : public Backend {
       return TakeSeat(input, output);
     });
   }
+
+  LocalTransfers* local_transfers() override { return this; }
 
   absl::Status Receive(const Call& send, const Call& receive) override {
     if (!MovesData(receive)) return absl::OkStatus();
@@ -137,11 +138,13 @@ class CudaBackend final : public Backend {
   // Tells the other ranks if `step` fails.
   template <typename Step>
   void Attempt(Step step) {
-    shared_->verdict.Report(CatchExceptions([&] {
-      absl::Status status = CatchExceptions(step);
-      if (status.ok()) return status;
-      return WithContext(status, shared_->group->roster().Label(rank_));
-    }));
+    shared_->error
+        .Record(CatchExceptions([&] {
+          absl::Status status = CatchExceptions(step);
+          if (status.ok()) return status;
+          return WithContext(status, shared_->group->roster().Label(rank_));
+        }))
+        .IgnoreError();
   }
 
   absl::Status Contribute(const Call& call, const Meeting& meeting) {

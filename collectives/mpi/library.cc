@@ -1,10 +1,8 @@
 #include "collectives/mpi/library.h"
 
-#include <dlfcn.h>
-
 #include <bit>
 #include <cstdint>
-#include <cstdlib>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,7 +11,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
-#include "collectives/mpi/launch_environment.h"
+#include "collectives/distributed/launch_environment.h"
+#include "device_thread/shared_library.h"
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal::mpi {
@@ -28,50 +27,32 @@ constexpr int kMaxText = 8192;
 
 std::vector<const char*> UsualFiles() {
   std::vector<const char*> files = {"libmpi.so.12", "libmpich.so.12"};
-  files.insert(LaunchedByHydra() ? files.end() : files.begin(), "libmpi.so.40");
+  files.insert(distributed::LaunchedByHydra() ? files.end() : files.begin(),
+               "libmpi.so.40");
   return files;
 }
 
-// Makes MPI's symbols global, as its plugins need. False if it is not loaded.
-bool ExposeLoadedLibrary() {
-  if (dlsym(RTLD_DEFAULT, "MPI_Init_thread") != nullptr) return true;
-  for (const char* file : UsualFiles()) {
-    if (dlopen(file, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL) != nullptr) {
-      return true;
-    }
-  }
-  return false;
+// MPI's symbols must be global, for its plugins.
+std::optional<SharedLibrary> LoadedLibrary() {
+  return SharedLibrary::FindLoaded("MPI_Init_thread", UsualFiles(),
+                                   SharedLibrary::Scope::kGlobal);
 }
 
-absl::Status Open() {
-  if (ExposeLoadedLibrary()) return absl::OkStatus();
-  std::vector<const char*> files = UsualFiles();
-  const char* chosen = secure_getenv(kVariable);
-  if (chosen != nullptr && *chosen != '\0') files = {chosen};
-  std::string reason;
-  for (const char* file : files) {
-    if (dlopen(file, RTLD_NOW | RTLD_GLOBAL) != nullptr) return {};
-    if (reason.empty()) reason = dlerror();
-  }
-  return absl::FailedPreconditionError(absl::StrCat(
-      "cannot load ", reason, ". Install Open MPI or MPICH, or set ", kVariable,
-      " to the path of the launcher's libmpi"));
-}
-
-// Looks in the global scope, since a program that links Open MPI holds the
-// predefined objects itself.
+// Remembers the first symbol that is missing.
 class Finder {
  public:
+  explicit Finder(const SharedLibrary& library) : library_(library) {}
+
   template <typename Result>
   void operator()(const char* name, Result& result) {
-    void* address = dlsym(RTLD_DEFAULT, name);
-    if (address == nullptr && missing_ == nullptr) missing_ = name;
-    result = reinterpret_cast<Result>(address);
+    if (!library_.Find(name, result).ok() && missing_ == nullptr)
+      missing_ = name;
   }
 
   const char* missing() const { return missing_; }
 
  private:
+  const SharedLibrary& library_;
   const char* missing_ = nullptr;
 };
 
@@ -106,7 +87,6 @@ void FindFunctions(Library& mpi, Finder& find) {
 void UseOpenMpi(Library& mpi, Finder& find) {
   find("MPI_Comm_f2c", mpi.comm_f2c);
   find("MPI_Comm_c2f", mpi.comm_c2f);
-  find("ompi_mpi_comm_world", mpi.world);
   find("ompi_mpi_comm_self", mpi.self);
   find("ompi_mpi_comm_null", mpi.null_communicator);
   find("ompi_mpi_errors_return", mpi.errors_return);
@@ -165,15 +145,20 @@ bool HasMpichAbi(const Library& mpi, Finder& find) {
 }
 
 absl::StatusOr<const Library*> Load() {
-  PARDEV_RETURN_IF_ERROR(Open());
-  Library mpi = {};
-  Finder find;
+  std::optional<SharedLibrary> library = LoadedLibrary();
+  if (!library) {
+    PARDEV_ASSIGN_OR_RETURN(
+        const SharedLibrary opened,
+        SharedLibrary::Open(UsualFiles(),
+                            "the launcher's libmpi, of Open MPI or MPICH",
+                            kVariable, SharedLibrary::Scope::kGlobal));
+    library =
+        LoadedLibrary().value_or(opened);  // That has the file's whole path.
+  }
+  Library mpi = {.file = library->file()};
+  Finder find(*library);
   FindFunctions(mpi, find);
-  Dl_info origin;
-  mpi.file = dladdr(reinterpret_cast<void*>(mpi.init_thread), &origin) != 0
-                 ? origin.dli_fname
-                 : "the library";
-  if (dlsym(RTLD_DEFAULT, "ompi_mpi_comm_world") != nullptr) {
+  if (library->Find("ompi_mpi_comm_world", mpi.world).ok()) {
     UseOpenMpi(mpi, find);
   } else if (HasMpichAbi(mpi, find)) {
     UseMpich(mpi);
@@ -197,8 +182,8 @@ absl::Status Library::Error(int result, absl::string_view doing) const {
   int size = 0;
   error_string(result, text.data(), &size);
   text.resize(size);
-  return absl::UnavailableError(
-      absl::StrCat("MPI failed on ", HostName(), " while ", doing, ": ", text));
+  return absl::UnavailableError(absl::StrCat(
+      "MPI failed on ", distributed::HostName(), " while ", doing, ": ", text));
 }
 
 absl::StatusOr<bool> Library::Test(Handle& request) const {
@@ -227,7 +212,7 @@ int Library::ToFortran(Handle communicator) const {
                              : static_cast<int>(communicator);
 }
 
-bool IsLibraryLoaded() { return ExposeLoadedLibrary(); }
+bool IsLibraryLoaded() { return LoadedLibrary().has_value(); }
 
 absl::StatusOr<const Library*> LoadLibrary() {
   static const auto* const library = new absl::StatusOr<const Library*>(Load());

@@ -3,16 +3,16 @@
 
 #include <memory>
 
-#include "absl/time/time.h"
-#include "collectives/mpi/job.h"
-#include "collectives/team.h"
+#include "collectives/backend.h"
+#include "collectives/distributed/coordinator.h"
+#include "collectives/mpi/mpi_transport.h"
 
 namespace pardev::internal::mpi {
 
-// This process's ranks of `job`, over host memory. In a collective they post
+// The local `rank`'s back end over host memory. In a collective the ranks post
 // their pointers, and the first does the work for all.
-Team CreateMpiTeam(const std::shared_ptr<Job>& job, bool deterministic,
-                   absl::Duration timeout);
+std::unique_ptr<Backend> CreateMpiBackend(Coordinator& coordinator, int rank,
+                                          bool deterministic);
 
 }  // namespace pardev::internal::mpi
 

@@ -9,7 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "collectives/call.h"
-#include "collectives/mpi/carrier.h"
+#include "collectives/mpi/data_channel.h"
 #include "collectives/mpi/library.h"
 #include "collectives/mpi/partial.h"
 #include "collectives/shared_memory/reduce_kernel.h"
@@ -68,16 +68,17 @@ absl::string_view Reducer::Plan(const Call& call) {
     route_ = Route::kEnclosed;
     return "with_the_vote";
   }
-  const Partial partial(call.dtype, call.reduction, census_.ranks());
+  const Partial partial(call.dtype, call.reduction, membership_.ranks());
   const bool rounds = IsFloat(call.dtype) &&
                       call.reduction != Reduction::kMin &&
                       call.reduction != Reduction::kMax;
   // Partial has no form for complex numbers, so they go in rank order.
   const bool any_order = !(deterministic_ && rounds) && !IsComplex(call.dtype);
-  const bool combines = any_order && census_.most_local_ranks() > 1;
-  const bool is_native = census_.processes() >= kFewestForNative && any_order &&
-                         (combines || !partial.is_wider()) &&
-                         FindNative(job_.library(), partial);
+  const bool combines = any_order && membership_.most_local_ranks() > 1;
+  const bool is_native =
+      membership_.processes() >= kFewestForNative && any_order &&
+      (combines || !partial.is_wider()) &&
+      FindNative(MpiTransport::Of(coordinator_).library(), partial);
   if (combines || is_native) {
     partial_ = partial;
     width_ = partial.bytes();
@@ -88,7 +89,7 @@ absl::string_view Reducer::Plan(const Call& call) {
   }
   // Two processes send as much either way, and this saves a step.
   const bool one_shot =
-      census_.processes() == 2 || call.kind == CallKind::kReduceScatter;
+      membership_.processes() == 2 || call.kind == CallKind::kReduceScatter;
   route_ = one_shot ? Route::kOneShot : Route::kTwoShot;
   return one_shot ? "one_shot" : "two_shot";
 }
@@ -99,11 +100,11 @@ absl::Status Reducer::Run(const LocalBuffers& buffers) {
     ReduceEnclosed();
     return absl::OkStatus();
   }
-  const int processes = census_.processes();
-  const size_t copies = partial_ ? 1 : census_.most_local_ranks();
+  const int processes = membership_.processes();
+  const size_t copies = partial_ ? 1 : membership_.most_local_ranks();
   const size_t slices = processes == 2 ? 1 : processes;
-  step_ =
-      std::max<int64_t>(1, PieceBytes(census_) / (width_ * copies * slices));
+  step_ = std::max<int64_t>(
+      1, PieceBytes(membership_) / (width_ * copies * slices));
   int64_t longest = 0;
   for (int process = 0; process < processes; ++process) {
     longest = std::max(longest, ShareOf(process).size);
@@ -116,7 +117,7 @@ absl::Status Reducer::Run(const LocalBuffers& buffers) {
 }
 
 Shard Reducer::ShardOfRank(int rank) const {
-  const Shard rows = ShardOf(call_->rows(), rank, census_.ranks());
+  const Shard rows = ShardOf(call_->rows(), rank, membership_.ranks());
   const auto row = static_cast<int64_t>(call_->row_bytes / element_bytes_);
   return {rows.begin * row, rows.size * row};
 }
@@ -124,17 +125,17 @@ Shard Reducer::ShardOfRank(int rank) const {
 // The elements that `process` reduces.
 Shard Reducer::ShareOf(int process) const {
   if (call_->kind == CallKind::kReduceScatter) {
-    const int first = census_.FirstRankOf(process);
+    const int first = membership_.FirstRankOf(process);
     const int64_t begin = ShardOfRank(first).begin;
-    const Shard last = ShardOfRank(first + census_.RanksOf(process) - 1);
+    const Shard last = ShardOfRank(first + membership_.RanksOf(process) - 1);
     return {begin, last.begin + last.size - begin};
   }
   const auto count = static_cast<int64_t>(call_->bytes / element_bytes_);
   if (route_ == Route::kTwoShot || route_ == Route::kNative) {
-    return ShardOf(count, process, census_.processes());
+    return ShardOf(count, process, membership_.processes());
   }
   const bool has_output = call_->kind == CallKind::kAllReduce ||
-                          process == census_.ProcessOf(call_->peer);
+                          process == membership_.ProcessOf(call_->peer);
   return {0, has_output ? count : 0};
 }
 
@@ -145,19 +146,20 @@ Shard Reducer::SliceOf(int process) const {
 }
 
 size_t Reducer::CopiesFrom(int process) const {
-  return partial_ ? 1 : census_.RanksOf(process);
+  return partial_ ? 1 : membership_.RanksOf(process);
 }
 
 void Reducer::ReduceEnclosed() {
-  const Shard share = ShareOf(census_.index());
+  const Shard share = ShareOf(membership_.index());
   sources_.clear();
-  for (int process = 0; process < census_.processes(); ++process) {
-    if (process == census_.index()) {
+  for (int process = 0; process < membership_.processes(); ++process) {
+    if (process == membership_.index()) {
       AddLocalSources(share);
       continue;
     }
-    const std::byte* first = job_.EnclosureOf(process) + (share.begin * width_);
-    for (int i = 0; i < census_.RanksOf(process); ++i) {
+    const std::byte* first =
+        coordinator_.EnclosureOf(process) + (share.begin * width_);
+    for (int i = 0; i < membership_.RanksOf(process); ++i) {
       sources_.push_back(first + (i * call_->bytes));
     }
   }
@@ -165,26 +167,27 @@ void Reducer::ReduceEnclosed() {
 }
 
 absl::Status Reducer::ReduceNatively() {
-  const int processes = census_.processes();
+  const int processes = membership_.processes();
   const auto bytes_of = [&](int process) {
     return SliceOf(process).size * width_;
   };
-  carrier_.out().Lay(processes, bytes_of);
-  carrier_.in().Lay(processes, bytes_of);
+  channel_.out().Lay(processes, bytes_of);
+  channel_.in().Lay(processes, bytes_of);
   for (int process = 0; process < processes; ++process) {
-    Pack(SliceOf(process), carrier_.out()[process]);
+    Pack(SliceOf(process), channel_.out()[process]);
   }
-  const NativeReduction native = *FindNative(job_.library(), *partial_);
-  PARDEV_RETURN_IF_ERROR(
-      carrier_.Reduce(call_->kind, census_.ProcessOf(call_->peer), native.type,
-                      ElementSize(partial_->dtype()), native.operation));
+  const NativeReduction native =
+      *FindNative(MpiTransport::Of(coordinator_).library(), *partial_);
+  PARDEV_RETURN_IF_ERROR(channel_.Reduce(
+      call_->kind, membership_.ProcessOf(call_->peer), native.type,
+      ElementSize(partial_->dtype()), native.operation));
   if (call_->kind == CallKind::kReduceScatter) {
-    sources_.assign(1, carrier_.in()[0]);
-    Deliver(SliceOf(census_.index()));
+    sources_.assign(1, channel_.in()[0]);
+    Deliver(SliceOf(membership_.index()));
     return absl::OkStatus();
   }
   for (int process = 0; process < processes; ++process) {
-    sources_.assign(1, carrier_.in()[process]);
+    sources_.assign(1, channel_.in()[process]);
     Deliver(SliceOf(process));
   }
   return absl::OkStatus();
@@ -192,34 +195,34 @@ absl::Status Reducer::ReduceNatively() {
 
 // Brings each process its slice of all inputs, and reduces that in rank order.
 absl::Status Reducer::Shuffle() {
-  const int processes = census_.processes();
-  const int self = census_.index();
+  const int processes = membership_.processes();
+  const int self = membership_.index();
   const Shard own = SliceOf(self);
-  carrier_.out().Lay(processes, [&](int process) {
+  channel_.out().Lay(processes, [&](int process) {
     return process == self ? 0
                            : CopiesFrom(self) * SliceOf(process).size * width_;
   });
-  carrier_.in().Lay(processes, [&](int process) {
+  channel_.in().Lay(processes, [&](int process) {
     return process == self && !partial_
                ? 0
                : CopiesFrom(process) * own.size * width_;
   });
   for (int process = 0; process < processes; ++process) {
-    if (process != self) Pack(SliceOf(process), carrier_.out()[process]);
+    if (process != self) Pack(SliceOf(process), channel_.out()[process]);
   }
-  PARDEV_RETURN_IF_ERROR(carrier_.AllToAll());
+  PARDEV_RETURN_IF_ERROR(channel_.AllToAll());
 
   const bool sent_own = processes == 2 && call_->kind == CallKind::kAllReduce;
-  if (partial_ && !sent_own) Pack(own, carrier_.in()[self]);
+  if (partial_ && !sent_own) Pack(own, channel_.in()[self]);
   sources_.clear();
   for (int process = 0; process < processes; ++process) {
     if (process == self && !partial_) {
       AddLocalSources(own);
     } else if (process == self && sent_own) {
-      sources_.push_back(carrier_.out()[1 - self]);
+      sources_.push_back(channel_.out()[1 - self]);
     } else {
       for (size_t i = 0; i < CopiesFrom(process); ++i) {
-        sources_.push_back(carrier_.in()[process] + (i * own.size * width_));
+        sources_.push_back(channel_.in()[process] + (i * own.size * width_));
       }
     }
   }
@@ -230,14 +233,14 @@ absl::Status Reducer::Shuffle() {
 
 // Reduces sources_, and gives every process the results of all.
 absl::Status Reducer::HandRound() {
-  Parts& results = carrier_.out();
-  results.Lay(census_.processes(), [&](int process) {
+  Parts& results = channel_.out();
+  results.Lay(membership_.processes(), [&](int process) {
     return SliceOf(process).size * element_bytes_;
   });
-  targets_.assign(1, results[census_.index()]);
-  Produce(SliceOf(census_.index()).size);
-  PARDEV_RETURN_IF_ERROR(carrier_.AllGather());
-  for (int process = 0; process < census_.processes(); ++process) {
+  targets_.assign(1, results[membership_.index()]);
+  Produce(SliceOf(membership_.index()).size);
+  PARDEV_RETURN_IF_ERROR(channel_.AllGather());
+  for (int process = 0; process < membership_.processes(); ++process) {
     const Shard slice = SliceOf(process);
     AimAtOutputs(slice);
     for (std::byte* target : targets_) {
@@ -274,8 +277,8 @@ void Reducer::Deliver(Shard slice) {
     Produce(slice.size);
     return;
   }
-  for (int i = 0; i < census_.local_ranks(); ++i) {
-    const Shard shard = ShardOfRank(census_.first_rank() + i);
+  for (int i = 0; i < membership_.local_ranks(); ++i) {
+    const Shard shard = ShardOfRank(membership_.first_rank() + i);
     const int64_t begin = std::max(shard.begin, slice.begin);
     const int64_t count =
         std::min(shard.begin + shard.size, slice.begin + slice.size) - begin;

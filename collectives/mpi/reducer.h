@@ -10,9 +10,9 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "collectives/call.h"
-#include "collectives/mpi/carrier.h"
-#include "collectives/mpi/census.h"
-#include "collectives/mpi/job.h"
+#include "collectives/distributed/coordinator.h"
+#include "collectives/distributed/membership.h"
+#include "collectives/mpi/data_channel.h"
 #include "collectives/mpi/partial.h"
 #include "pardev/collectives/tensor_spec.h"
 
@@ -27,17 +27,18 @@ struct LocalBuffers {
 // Does an all-reduce, a reduce or a reduce-scatter for all ranks of a process.
 class Reducer {
  public:
-  Reducer(Job& job, Carrier& carrier, bool deterministic)
-      : job_(job),
-        census_(job.census()),
-        carrier_(carrier),
+  Reducer(Coordinator& coordinator, DataChannel& channel, bool deterministic)
+      : coordinator_(coordinator),
+        membership_(coordinator.membership()),
+        channel_(channel),
         deterministic_(deterministic) {}
 
   // Whether the inputs are so small that they go with the votes, one rank's
   // after another.
   bool IsEnclosed(const Call& call) const {
-    return census_.processes() <= kRadix &&
-           call.bytes * census_.most_local_ranks() <= kEnclosureBytes;
+    return membership_.processes() <= distributed::kRadix &&
+           call.bytes * membership_.most_local_ranks() <=
+               distributed::kEnclosureBytes;
   }
 
   // Chooses how to do `call`, as every process does, and names the algorithm.
@@ -66,9 +67,9 @@ class Reducer {
   void AimAtOutputs(Shard slice);
   void Produce(size_t count);
 
-  Job& job_;
-  const Census& census_;
-  Carrier& carrier_;
+  Coordinator& coordinator_;
+  const Membership& membership_;
+  DataChannel& channel_;
   const bool deterministic_;
 
   // Of the current call.

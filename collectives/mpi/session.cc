@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "collectives/mpi/library.h"
-#include "collectives/mpi/wire.h"
+#include "collectives/mpi/mpi_transport.h"
 #include "device_thread/fork_guard.h"
 #include "device_thread/poller.h"
 #include "pardev/device_thread/status_macros.h"
@@ -20,11 +20,11 @@ namespace pardev::internal::mpi {
 namespace {
 
 // How long the end waits for goodbyes, or for a process that is in doubt.
-constexpr absl::Duration kFarewell = absl::Seconds(5);
+constexpr absl::Duration kExitPatience = absl::Seconds(5);
 
-void Retire(std::shared_ptr<Wire>& wire) {
-  if (!wire->Release()) Abandon(wire);
-  wire = nullptr;
+void Retire(std::shared_ptr<MpiTransport>& transport) {
+  if (!transport->Release()) Abandon(transport);
+  transport = nullptr;
 }
 
 void PauseUnlocked(Poller& poller, Session::Lock& lock) {
@@ -99,7 +99,7 @@ void Session::AtExit(int exit_status, void* session) {
     if (exit_status != 0) self.ended_ = true;
     if (self.ended_) return;
   }
-  if (self.End(kFarewell)) {
+  if (self.End(kExitPatience)) {
     self.library_.finalize();
     return;
   }
@@ -108,19 +108,20 @@ void Session::AtExit(int exit_status, void* session) {
   std::exit(1);  // glibc goes on with the remaining handlers.
 }
 
-void Session::Adopt(std::shared_ptr<Wire> wire) {
-  wires_.push_back(std::move(wire));
+void Session::Adopt(std::shared_ptr<MpiTransport> transport) {
+  transports_.push_back(std::move(transport));
 }
 
-void Session::ReleaseClosedWires() {
-  for (std::shared_ptr<Wire>& wire : wires_) {
-    if (wire->closed() && wire->Drain()) Retire(wire);
+void Session::ReleaseClosedTransports() {
+  for (std::shared_ptr<MpiTransport>& transport : transports_) {
+    if (transport->closed() && transport->Drain()) Retire(transport);
   }
-  std::erase(wires_, nullptr);
+  std::erase(transports_, nullptr);
 }
 
-bool Session::InDoubt() const {
-  return in_doubt_ || std::ranges::any_of(wires_, &Wire::in_doubt);
+bool Session::HasSuspect() const {
+  return suspects_all_ ||
+         std::ranges::any_of(transports_, &MpiTransport::has_suspect);
 }
 
 // Waits as long as MPI_Finalize would, unless a process may be out of reach.
@@ -131,17 +132,18 @@ bool Session::MeetAtExit(Lock& lock, absl::Duration patience) {
   for (Poller poller(Poller::Spin::kNever);; PauseUnlocked(poller, lock)) {
     const absl::StatusOr<bool> met = library_.Test(request);
     if (met.value_or(true)) return met.ok();
-    ReleaseClosedWires();
-    deadline = InDoubt() ? std::min(deadline, poller.elapsed() + patience)
-                         : absl::InfiniteDuration();
+    ReleaseClosedTransports();
+    deadline = HasSuspect() ? std::min(deadline, poller.elapsed() + patience)
+                            : absl::InfiniteDuration();
     if (poller.elapsed() > deadline) return false;
   }
 }
 
 void Session::AwaitGoodbyes(Lock& lock) {
   Poller poller(Poller::Spin::kNever);
-  for (ReleaseClosedWires(); !wires_.empty() && poller.elapsed() < kFarewell;
-       ReleaseClosedWires()) {
+  for (ReleaseClosedTransports();
+       !transports_.empty() && poller.elapsed() < kExitPatience;
+       ReleaseClosedTransports()) {
     PauseUnlocked(poller, lock);
   }
 }
@@ -149,18 +151,19 @@ void Session::AwaitGoodbyes(Lock& lock) {
 bool Session::End(absl::Duration patience) {
   Lock lock = Acquire();
   if (std::exchange(ended_, true)) return false;
-  for (const std::shared_ptr<Wire>& wire : wires_) wire->Close();
+  for (const std::shared_ptr<MpiTransport>& transport : transports_)
+    transport->SayGoodbye();
   // Twice, since a process that has given up has still entered the first.
   for (int meeting = 0; exit_communicator_ && meeting < 2; ++meeting) {
     if (!MeetAtExit(lock, patience)) return false;
   }
   AwaitGoodbyes(lock);
-  const bool all_reachable = exit_communicator_ || !InDoubt();
-  for (std::shared_ptr<Wire>& wire : wires_) {
-    wire->Taint();  // A goodbye is still to come.
-    Retire(wire);
+  const bool all_reachable = exit_communicator_ || !HasSuspect();
+  for (std::shared_ptr<MpiTransport>& transport : transports_) {
+    transport->MarkUnfreeable();  // A goodbye is still to come.
+    Retire(transport);
   }
-  wires_.clear();
+  transports_.clear();
   return all_reachable;
 }
 

@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "collectives/mpi/library.h"
-#include "collectives/mpi/wire.h"
+#include "collectives/mpi/mpi_transport.h"
 #include "device_thread/fork_guard.h"
 
 namespace pardev::internal::mpi {
@@ -34,16 +34,18 @@ class Session {
 
   // Every call of MPI is made under this lock, after a look at ended().
   Lock Acquire() { return Lock(mutex_); }
+  std::mutex& mutex() { return mutex_; }
   bool ended() const { return ended_; }
   static absl::Status EndedError();
 
-  // Keeps `wire` until it has been closed and the other processes have closed
-  // theirs, so that destroying a device need not wait. Both need the lock.
-  void Adopt(std::shared_ptr<Wire> wire);
-  void ReleaseClosedWires();
+  // Keeps `transport` until it has been closed and the other processes have
+  // closed theirs, so that destroying a device need not wait. Both need the
+  // lock.
+  void Adopt(std::shared_ptr<MpiTransport> transport);
+  void ReleaseClosedTransports();
 
   // Says that some process may never come to MPI_Finalize. Needs the lock.
-  void DoubtTheOthers() { in_doubt_ = true; }
+  void SuspectTheOthers() { suspects_all_ = true; }
 
   // Open MPI 4.1's mpirun can deadlock or crash if it must end a job while a
   // process is inside MPI_Finalize. So where pardev has initialized MPI in all
@@ -67,7 +69,7 @@ class Session {
   bool End(absl::Duration patience);
 
   // All three need the lock, which the last two let go while they pause.
-  bool InDoubt() const;
+  bool HasSuspect() const;
   bool MeetAtExit(Lock& lock, absl::Duration patience);
   void AwaitGoodbyes(Lock& lock);
 
@@ -75,10 +77,10 @@ class Session {
   const ForkGuard fork_guard_;
   std::mutex mutex_;
   bool ended_ = false;
-  bool in_doubt_ = false;
+  bool suspects_all_ = false;
   bool wants_exit_barrier_;
   std::optional<Handle> exit_communicator_;
-  std::vector<std::shared_ptr<Wire>> wires_;
+  std::vector<std::shared_ptr<MpiTransport>> transports_;
 };
 
 }  // namespace pardev::internal::mpi

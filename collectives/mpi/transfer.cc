@@ -8,10 +8,10 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "collectives/call.h"
-#include "collectives/mpi/carrier.h"
-#include "collectives/mpi/job.h"
+#include "collectives/distributed/coordinator.h"
+#include "collectives/distributed/matcher.h"
+#include "collectives/mpi/data_channel.h"
 #include "collectives/mpi/library.h"
-#include "collectives/mpi/matcher.h"
 #include "device_thread/fork_guard.h"
 #include "pardev/device_thread/status_macros.h"
 
@@ -21,11 +21,11 @@ namespace {
 // Moves the data of a send or a receive, one piece after another.
 class Leg {
  public:
-  Leg(const Job& job, const Call* call, Scratch& scratch)
-      : job_(job),
+  Leg(const Coordinator& coordinator, const Call* call, Scratch& scratch)
+      : coordinator_(coordinator),
         call_(call),
         scratch_(scratch),
-        piece_(PieceBytes(job.census())),
+        piece_(PieceBytes(coordinator.membership())),
         finished_(call == nullptr) {
     if (call != nullptr) scratch.Reserve(std::min(call->bytes, piece_));
   }
@@ -39,9 +39,10 @@ class Leg {
   bool finished() const { return finished_; }
 
   // Whether it got any further.
-  absl::StatusOr<bool> Advance(const Half& half, Handle communicator) {
-    if (finished_ || !half.matched) return false;
-    const Library& mpi = job_.library();
+  absl::StatusOr<bool> Advance(const distributed::TransferSide& side,
+                               Handle communicator) {
+    if (finished_ || !side.matched) return false;
+    const Library& mpi = MpiTransport::Of(coordinator_).library();
     const bool sends = call_->kind == CallKind::kSend;
     if (moving_ != 0) {
       PARDEV_ASSIGN_OR_RETURN(const bool completed, mpi.Test(request_));
@@ -53,20 +54,20 @@ class Leg {
     finished_ = moving_ == 0;
     if (finished_) return true;
 
-    const int process = job_.census().ProcessOf(call_->peer);
+    const int process = coordinator_.membership().ProcessOf(call_->peer);
     const auto count = static_cast<int>(moving_);
     if (sends) std::memcpy(scratch_.data(), call_->input + done_, moving_);
     const int result =
-        sends ? mpi.isend(scratch_.data(), count, mpi.byte, process, half.tag,
+        sends ? mpi.isend(scratch_.data(), count, mpi.byte, process, side.tag,
                           communicator, &request_)
-              : mpi.irecv(scratch_.data(), count, mpi.byte, process, half.tag,
+              : mpi.irecv(scratch_.data(), count, mpi.byte, process, side.tag,
                           communicator, &request_);
     PARDEV_RETURN_IF_ERROR(mpi.Check(result, "starting a transfer"));
     return true;
   }
 
  private:
-  const Job& job_;
+  const Coordinator& coordinator_;
   const Call* const call_;
   Scratch& scratch_;
   const size_t piece_;
@@ -78,19 +79,23 @@ class Leg {
 
 }  // namespace
 
-absl::Status Transfer(Job& job, int rank, const Call* send, const Call* receive,
-                      TransferScratch& scratch) {
-  Leg outgoing(job, send, scratch.outgoing);
-  Leg incoming(job, receive, scratch.incoming);
-  return job.Transfer(
+absl::Status Transfer(Coordinator& coordinator, int rank, const Call* send,
+                      const Call* receive, TransferScratch& scratch) {
+  Leg outgoing(coordinator, send, scratch.outgoing);
+  Leg incoming(coordinator, receive, scratch.incoming);
+  const Handle channel = MpiTransport::Of(coordinator).communicator();
+  return coordinator.Transfer(
       rank, send, receive,
-      [&](const Halves& halves, Handle channel) -> absl::StatusOr<Job::Step> {
+      [&](const distributed::TransferSides& sides)
+          -> absl::StatusOr<Coordinator::Step> {
         PARDEV_ASSIGN_OR_RETURN(const bool received,
-                                incoming.Advance(halves.receive, channel));
+                                incoming.Advance(sides.receive, channel));
         PARDEV_ASSIGN_OR_RETURN(const bool sent,
-                                outgoing.Advance(halves.send, channel));
-        if (incoming.finished() && outgoing.finished()) return Job::Step::kDone;
-        return received || sent ? Job::Step::kMoved : Job::Step::kWaiting;
+                                outgoing.Advance(sides.send, channel));
+        if (incoming.finished() && outgoing.finished())
+          return Coordinator::Step::kDone;
+        return received || sent ? Coordinator::Step::kMoved
+                                : Coordinator::Step::kWaiting;
       });
 }
 

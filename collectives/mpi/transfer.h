@@ -3,8 +3,9 @@
 
 #include "absl/status/status.h"
 #include "collectives/call.h"
-#include "collectives/mpi/carrier.h"
-#include "collectives/mpi/job.h"
+#include "collectives/distributed/coordinator.h"
+#include "collectives/mpi/data_channel.h"
+#include "collectives/mpi/mpi_transport.h"
 
 namespace pardev::internal::mpi {
 
@@ -17,8 +18,8 @@ struct TransferScratch {
 
 // Does a send, a receive or both for the local `rank`, over host memory.
 // Blocks.
-absl::Status Transfer(Job& job, int rank, const Call* send, const Call* receive,
-                      TransferScratch& scratch);
+absl::Status Transfer(Coordinator& coordinator, int rank, const Call* send,
+                      const Call* receive, TransferScratch& scratch);
 
 }  // namespace pardev::internal::mpi
 

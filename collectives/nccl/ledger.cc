@@ -29,7 +29,7 @@ Ledger::Ledger(std::vector<std::string> labels)
 
 bool Ledger::Serve(std::shared_ptr<Group> group) {
   const std::scoped_lock lock(mutex_);
-  if (!cause_.ok()) return false;
+  if (cause_.failed()) return false;
   group_ = std::move(group);
   return true;
 }
@@ -39,7 +39,7 @@ absl::Status Ledger::Open(int account, cuda::Stream& stream,
                           const Deadline& deadline, Kind kind) {
   Account& mine = accounts_[account];
   std::unique_lock lock(mine.mutex);
-  if (failing_.load()) {
+  if (cause_.failed()) {
     lock.unlock();
     return status();
   }
@@ -120,9 +120,9 @@ void Ledger::Review(int account) {
 
 absl::Status Ledger::Fail(const absl::Status& error) {
   const std::scoped_lock lock(mutex_);
-  if (!cause_.ok()) return cause_;
-  cause_ = error;
-  failing_.store(true);
+  // The streams have been given the first, so not even CANCELLED gives way.
+  if (cause_.failed()) return cause_.status();
+  cause_.Record(error).IgnoreError();
   // The group first, so that whoever sees a stream fail finds it aborted.
   if (group_ != nullptr) group_->Abort(error).IgnoreError();
   for (Account& account : accounts_) {
@@ -135,13 +135,7 @@ absl::Status Ledger::Fail(const absl::Status& error) {
   }
   failed_.store(true);
   for (Account& account : accounts_) account.notifier.NotifyAll();
-  return cause_;
-}
-
-absl::Status Ledger::status() const {
-  if (!failing_.load()) return absl::OkStatus();
-  const std::scoped_lock lock(mutex_);
-  return cause_;
+  return error;
 }
 
 Ledger::Step Ledger::FirstUnfinished() {
@@ -189,7 +183,7 @@ bool Ledger::IsSettled() {
       return false;
     }
   }
-  return !failing_.load() || failed_.load();
+  return !cause_.failed() || failed_.load();
 }
 
 void Ledger::OnTimeout(const absl::Status& error) {

@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "collectives/group.h"
 #include "collectives/nccl/deadline.h"
+#include "device_thread/first_error.h"
 #include "device_thread/notifier.h"
 #include "gpu/stream.h"
 
@@ -67,7 +68,7 @@ class Ledger final : public cuda::StreamMonitor,
   // Returns the first error that it was given. Does not wait for NCCL.
   absl::Status Fail(const absl::Status& error);
   bool failed() const { return failed_.load(); }
-  absl::Status status() const;
+  absl::Status status() const { return cause_.status(); }
 
   // The first step with work that has not ended, or had not when this failed.
   Step FirstUnfinished();
@@ -120,12 +121,11 @@ class Ledger final : public cuda::StreamMonitor,
 
   const std::vector<std::string> labels_;
   std::vector<Account> accounts_;
-  std::atomic<bool> failing_ = false;  // No more work is accepted.
+  FirstError cause_;  // Once it has one, no more work is accepted.
   std::atomic<bool> failed_ = false;
   std::atomic<uint64_t> signs_of_life_ = 0;
 
   mutable std::mutex mutex_;  // Taken before an account's.
-  absl::Status cause_;
   std::shared_ptr<Group> group_;
 };
 

@@ -6,13 +6,13 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
-#include "gpu/shared_library.h"
+#include "device_thread/shared_library.h"
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal::nccl {
 namespace {
 
-absl::Status CheckVersion(const cuda::SharedLibrary& file) {
+absl::Status CheckVersion(const SharedLibrary& file) {
   decltype(&ncclGetVersion) get_version = nullptr;
   PARDEV_RETURN_IF_ERROR(file.Find("ncclGetVersion", get_version));
   int version = 0;
@@ -46,8 +46,8 @@ absl::Status Library::Check(ncclResult_t result,
 
 absl::StatusOr<Library> OpenLibrary() {
   PARDEV_ASSIGN_OR_RETURN(
-      const cuda::SharedLibrary file,
-      cuda::SharedLibrary::Open("libnccl.so.2", "PARDEV_NCCL_LIBRARY"));
+      const SharedLibrary file,
+      SharedLibrary::Open("libnccl.so.2", "PARDEV_NCCL_LIBRARY"));
   PARDEV_RETURN_IF_ERROR(CheckVersion(file));
   Library library = {};
   absl::Status status;

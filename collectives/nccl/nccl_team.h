@@ -16,9 +16,9 @@
 #include "pardev/collectives/nccl_communicator.h"
 
 namespace pardev::internal {
-namespace mpi {
-class Job;
-}  // namespace mpi
+namespace distributed {
+class Coordinator;
+}  // namespace distributed
 
 // Which reductions are left to NCCL. For the rest it moves the bytes, and our
 // kernel combines them in rank order.
@@ -52,33 +52,20 @@ class NcclTeamMaker {
 
   // The rest is for GPUs that are part of a job.
 
-  // MakeTeam, with the communicators of the last Connect. If those have failed,
-  // so has the team.
-  virtual Team MakeTeamIn(const std::shared_ptr<mpi::Job>& job,
-                          absl::Duration timeout) = 0;
+  // MakeTeam, with the communicators of the last Reconnect. If those have
+  // failed, so has the team.
+  virtual Team MakeTeamIn(
+      const std::shared_ptr<distributed::Coordinator>& coordinator,
+      absl::Duration timeout) = 0;
 
   // What tells each GPU from the others on its host.
   virtual absl::StatusOr<std::vector<std::string>> BusIds() const = 0;
 
-  // The id of the communicators, if they can still be used.
-  virtual std::optional<NcclId> UsableId() const = 0;
-
-  // The first call that has not ended here, or had not when NCCL was aborted,
-  // as a number that all processes share. The largest if there is none.
-  virtual uint64_t FirstUnfinished() = 0;
-
-  // Says that the calls so far have ended in all processes.
-  virtual void Confirm() = 0;
-
-  // Aborts the communicators. Another process's abort may have fed garbage to
-  // the calls from `first_unfinished` on, so those fail even if they have
-  // ended.
-  virtual void Abort(uint64_t first_unfinished) = 0;
-
-  // Starts to make new communicators for later teams, after an Abort. Does not
-  // block, and a failure shows in those teams.
-  virtual void Connect(const NcclId& id, const mpi::Job& job,
-                       absl::Duration timeout) = 0;
+  // Once a round has begun: blocks until NCCL can be used in all processes, if
+  // need be with new communicators. True if it made some, so that the team must
+  // be replaced.
+  virtual absl::StatusOr<bool> Reconnect(distributed::Coordinator& coordinator,
+                                         absl::Duration timeout) = 0;
 
   // Blocks until the work enqueued so far has ended, or `group` is aborted.
   virtual absl::Status AwaitWork(const Group& group) = 0;

@@ -40,6 +40,7 @@
 #include "collectives/nccl/operation.h"
 #include "collectives/team.h"
 #include "device_thread/errors.h"
+#include "device_thread/first_error.h"
 #include "device_thread/fork_guard.h"
 #include "gpu/device.h"
 #include "gpu/stream.h"
@@ -60,11 +61,11 @@ absl::Status Destroyed() {
       "it destroyed its communicator; make the call on every rank");
 }
 
-// How much a farewell says of why the group broke up.
-int Weight(const absl::Status& cause) {
-  if (cause.ok()) return 0;
-  if (cause == Destroyed()) return 1;
-  return absl::IsCancelled(cause) ? 2 : 3;
+// A rank that merely destroyed its communicator says least of why the group
+// broke up.
+bool ExplainsMore(const absl::Status& cause, const absl::Status& other) {
+  if (cause == Destroyed()) return other.ok();
+  return Outranks(cause, other == Destroyed() ? absl::OkStatus() : other);
 }
 
 class ProcessBackend final : public Backend {
@@ -104,7 +105,9 @@ class ProcessBackend final : public Backend {
   absl::string_view name() const override {
     return BackendName(BackendKind::kNccl);
   }
-  bool spans_processes() const override { return true; }
+  bool uses_gpu_memory() const override { return true; }
+
+  LocalTransfers* local_transfers() override { return nullptr; }
 
   absl::Status Prepare(const Call& call, std::byte* /*note*/) override {
     return Exclusively([&] {
@@ -137,13 +140,9 @@ class ProcessBackend final : public Backend {
     });
   }
 
-  absl::Status PrepareTransfer(const Call* send, const Call* receive) override {
+  absl::Status BeginTransfer(const Call* send, const Call* receive) override {
     set_algorithm("nccl_native");
     return Exclusively([&] { return Transfer(send, receive); });
-  }
-
-  absl::Status Receive(const Call& /*send*/, const Call& /*receive*/) override {
-    return absl::InternalError("no sender is in this process");
   }
 
  private:
@@ -183,7 +182,9 @@ class ProcessBackend final : public Backend {
             Message::Announcing(&call, nullptr, arithmetic_), ForPeers(call)));
     ++number_;
     const auto gravest = std::ranges::max_element(
-        messages, {}, [](const Message& m) { return Weight(m.cause()); });
+        messages, [](const Message& a, const Message& b) {
+          return ExplainsMore(b.cause(), a.cause());
+        });
     if (const absl::Status cause = gravest->cause(); !cause.ok()) {
       const auto peer = static_cast<int>(gravest - messages.begin());
       return group_->Abort(

@@ -53,7 +53,9 @@ ByteRange ShareOf(size_t bytes, int index, int parts) {
   return SplitOnLines(bytes, kCacheAlignment, index, parts);
 }
 
-class alignas(kCacheAlignment) SharedMemoryBackend final : public Backend {
+class alignas(kCacheAlignment) SharedMemoryBackend final
+    : public Backend,
+      public LocalTransfers {
  public:
   explicit SharedMemoryBackend(int size)
       : max_note_bytes_(
@@ -92,9 +94,11 @@ class alignas(kCacheAlignment) SharedMemoryBackend final : public Backend {
       set_algorithm("pull");
       Pull(call, meeting, /*from_notes=*/false);
     }
-    meeting.Adjourn();
+    meeting.Barrier();
     return absl::OkStatus();
   }
+
+  LocalTransfers* local_transfers() override { return this; }
 
   absl::Status Receive(const Call& send, const Call& receive) override {
     set_algorithm("pull");

@@ -13,7 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
-#include "collectives/mpi/join.h"
+#include "collectives/distributed/join.h"
 #include "device_thread/errors.h"
 #include "device_thread/fork_guard.h"
 #include "hosts/eager/builtin_ops.h"
@@ -187,8 +187,8 @@ absl::StatusOr<std::shared_ptr<ParallelDevice>> Context::CreateParallelDevice(
     return absl::OkStatus();
   }();
   if (!found.ok()) {
-    return internal::mpi::RefuseToJoin(options.processes, found,
-                                       options.timeout);
+    return internal::distributed::RefuseToJoin(options.processes, found,
+                                               options.timeout);
   }
   PARDEV_ASSIGN_OR_RETURN(
       std::shared_ptr<ParallelDevice> device,

@@ -4,4 +4,4 @@ pardev_library(tensorflow
           op_traits.cc parallel_handle.cc proto_message.cc registration.cc
           replica_runner.cc shortcuts.cc tensorflow_device.cc
   PUBLIC pardev::parallel_device
-  PRIVATE absl::cleanup ${CMAKE_DL_LIBS})
+  PRIVATE absl::cleanup)

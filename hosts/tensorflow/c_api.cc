@@ -1,39 +1,14 @@
 #include "hosts/tensorflow/c_api.h"
 
-#include <dlfcn.h>
-
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
-#include "absl/status/statusor.h"
-#include "absl/strings/str_cat.h"
-#include "pardev/device_thread/status_macros.h"
+#include "device_thread/errors.h"
+#include "device_thread/shared_library.h"
 
 namespace pardev::internal::tf {
-namespace {
-
-// Python keeps its library's symbols out of the global scope.
-absl::StatusOr<void*> FindLoadedLibrary() {
-  if (dlsym(RTLD_DEFAULT, "TFE_Execute") != nullptr) return RTLD_DEFAULT;
-  for (const char* file : {"libtensorflow_cc.so.2", "libtensorflow.so.2"}) {
-    if (void* library = dlopen(file, RTLD_LAZY | RTLD_NOLOAD)) return library;
-  }
-  return absl::FailedPreconditionError(
-      "this process has not loaded TensorFlow 2; link libtensorflow, or import "
-      "tensorflow first");
-}
-
-template <typename Function>
-absl::Status Find(void* library, const char* name, Function*& function) {
-  function = reinterpret_cast<Function*>(dlsym(library, name));
-  if (function != nullptr) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      absl::StrCat("the loaded TensorFlow has no function ", name,
-                   "; pardev needs 2.19 or later"));
-}
-
-}  // namespace
 
 Api api = {};
 
@@ -41,14 +16,25 @@ absl::Status BindApi() {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   if (api.TFE_Execute != nullptr) return absl::OkStatus();
-  PARDEV_ASSIGN_OR_RETURN(void* const library, FindLoadedLibrary());
+  // Python keeps its library's symbols out of the global scope.
+  const std::optional<SharedLibrary> library = SharedLibrary::FindLoaded(
+      "TFE_Execute", {"libtensorflow_cc.so.2", "libtensorflow.so.2"},
+      SharedLibrary::Scope::kLocal);
+  if (!library) {
+    return absl::FailedPreconditionError(
+        "this process has not loaded TensorFlow 2; link libtensorflow, or "
+        "import "
+        "tensorflow first");
+  }
   Api found = {};
   absl::Status status;
 #define PARDEV_FIND(result, name, ...) \
-  status.Update(Find(library, #name, found.name));
+  status.Update(library->Find(#name, found.name));
   PARDEV_TENSORFLOW_FUNCTIONS(PARDEV_FIND)
 #undef PARDEV_FIND
-  if (status.ok()) api = found;
+  if (!status.ok())
+    return WithContext(status, "pardev needs TensorFlow 2.19 or later");
+  api = found;
   return status;
 }
 

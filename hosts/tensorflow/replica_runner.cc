@@ -18,7 +18,7 @@
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "device_thread/fork_guard.h"
-#include "device_thread/worker.h"
+#include "device_thread/work_queue.h"
 #include "hosts/tensorflow/c_api.h"
 #include "hosts/tensorflow/component.h"
 #include "pardev/device_thread/status_macros.h"
@@ -97,7 +97,7 @@ ReplicaRunner::ReplicaRunner(std::shared_ptr<Component> component)
 
 ReplicaRunner::~ReplicaRunner() {
   if (fork_guard_.forked()) {
-    Abandon(std::move(worker_));
+    Abandon(std::move(kernel_thread_));
     return;
   }
   RunnerRegistry& registry = AllRunners();
@@ -172,10 +172,10 @@ void ReplicaRunner::AttachReplica(Replica& replica) {
 void ReplicaRunner::DetachReplica() {
   std::unique_lock lock(mutex_);
   replica_ = nullptr;
-  if (worker_ == nullptr) return;
-  const uint64_t last = worker_->started();
+  if (kernel_thread_ == nullptr) return;
+  const uint64_t last = WorkQueue::Of(*kernel_thread_).started();
   lock.unlock();
-  worker_->WaitFor(last, absl::InfiniteDuration());
+  WorkQueue::Of(*kernel_thread_).WaitFor(last, absl::InfiniteDuration());
 }
 
 absl::Status ReplicaRunner::Schedule(absl::string_view token,
@@ -192,18 +192,20 @@ absl::Status ReplicaRunner::Schedule(absl::string_view token,
         "a function with a collective must be called on the parallel device "
         "that it was traced for");
   }
-  if (runner->worker_ == nullptr) {
+  if (runner->kernel_thread_ == nullptr) {
     PARDEV_ASSIGN_OR_RETURN(
-        runner->worker_,
-        Worker::Create({.name = "pardev:kernel"}, kMaxQueuedKernels));
+        runner->kernel_thread_,
+        WorkQueue::StartThread({.name = "pardev:kernel"}, kMaxQueuedKernels));
   }
-  if (!runner->worker_->HasRoom()) {
+  if (!WorkQueue::Of(*runner->kernel_thread_).HasRoom()) {
     return absl::FailedPreconditionError(
         "the function's collectives have no order; give them control "
         "dependencies");
   }
-  runner->worker_->Push([job = std::move(job), replica = runner->replica_](
-                            int /*index*/) { job(*replica); });
+  WorkQueue::Of(*runner->kernel_thread_)
+      .Push([job = std::move(job), replica = runner->replica_](int /*index*/) {
+        job(*replica);
+      });
   return absl::OkStatus();
 }
 

@@ -12,7 +12,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "device_thread/fork_guard.h"
-#include "device_thread/worker.h"
+#include "device_thread/work_queue.h"
 #include "hosts/tensorflow/c_api.h"
 #include "hosts/tensorflow/component.h"
 #include "pardev/parallel_device/replica.h"
@@ -93,7 +93,7 @@ class ReplicaRunner {
 
   std::mutex mutex_;  // Guards these two.
   Replica* replica_ = nullptr;
-  std::unique_ptr<Worker> worker_;
+  std::unique_ptr<DeviceThread> kernel_thread_;
 };
 
 }  // namespace pardev::internal::tf

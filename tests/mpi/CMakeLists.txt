@@ -23,7 +23,7 @@ endfunction()
 
 function(pardev_mpi_suite name processes filter)
   pardev_mpi_test(${name}/${processes} ${CMAKE_CURRENT_SOURCE_DIR}/launch ${processes}
-    $<TARGET_FILE:mpi_test> --gtest_brief=1 --gtest_filter=${filter})
+    $<TARGET_FILE:mpi_test> --gtest_filter=${filter})
 endfunction()
 
 # These tests of the failure suite have their ranks share variables, or need a
@@ -46,7 +46,7 @@ if(PARDEV_HAS_CUDA AND PARDEV_NCCL_INCLUDE_DIR)
   pardev_set_test_options(mpi_gpu_test)
   target_include_directories(mpi_gpu_test SYSTEM PRIVATE ${PARDEV_NCCL_INCLUDE_DIR})
   pardev_mpi_test(NcclDouble/2 ${CMAKE_CURRENT_SOURCE_DIR}/launch 2
-    $<TARGET_FILE:mpi_gpu_test> --gtest_brief=1
+    $<TARGET_FILE:mpi_gpu_test>
     --gtest_filter=*ErrorsTest*:SpanningGpusTest*-${in_one_process})
 endif()
 

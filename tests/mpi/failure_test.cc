@@ -19,7 +19,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
-#include "collectives/mpi/launch_environment.h"
+#include "collectives/distributed/launch_environment.h"
 #include "parallel_device/local_op.h"
 #include "pardev/collectives/process_group.h"
 #include "tests/mpi/world.h"
@@ -63,7 +63,8 @@ class SpanningTest : public ParallelDeviceTest {
   static int Index() { return World().index(); }
   static int Last() { return World().size() - 1; }
   static std::string Place(int process) {
-    return absl::StrCat("process ", process, " on ", internal::mpi::HostName());
+    return absl::StrCat("process ", process, " on ",
+                        internal::distributed::HostName());
   }
   static std::string Label(int rank) {
     return absl::StrCat("rank ", rank, " (CPU:", rank == 1 ? 1 : 0, " in ",

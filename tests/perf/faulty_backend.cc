@@ -24,7 +24,7 @@ std::unique_ptr<Backend> CreateFaultyBackend(int size) asm(
 
 namespace {
 
-class FaultyBackend final : public Backend {
+class FaultyBackend final : public Backend, public LocalTransfers {
  public:
   explicit FaultyBackend(int size) : real_(CreateRealBackend(size)) {}
 
@@ -41,9 +41,11 @@ class FaultyBackend final : public Backend {
     return status;
   }
 
+  LocalTransfers* local_transfers() override { return this; }
+
   absl::Status Receive(const Call& send, const Call& receive) override {
     Remember(receive);
-    absl::Status status = real_->Receive(send, receive);
+    absl::Status status = real_->local_transfers()->Receive(send, receive);
     if (send.peer == 1) Spoil(receive);
     return status;
   }

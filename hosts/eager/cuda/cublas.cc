@@ -18,10 +18,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "device_thread/fork_guard.h"
+#include "device_thread/shared_library.h"
 #include "gpu/buffer.h"
 #include "gpu/per_thread.h"
 #include "gpu/runtime.h"
-#include "gpu/shared_library.h"
 #include "gpu/stream.h"
 #include "gpu/transfer.h"
 #include "gpu/waiting.h"
@@ -35,8 +35,8 @@ struct Library {
   static absl::StatusOr<Library> Load() {
     const std::string name = absl::StrCat("libcublas.so.", CUBLAS_VER_MAJOR);
     PARDEV_ASSIGN_OR_RETURN(
-        const cuda::SharedLibrary file,
-        cuda::SharedLibrary::Open(name.c_str(), "PARDEV_CUBLAS_LIBRARY"));
+        const SharedLibrary file,
+        SharedLibrary::Open(name.c_str(), "PARDEV_CUBLAS_LIBRARY"));
     Library api;
     PARDEV_RETURN_IF_ERROR(file.Find("cublasCreate_v2", api.create));
     PARDEV_RETURN_IF_ERROR(file.Find("cublasSetStream_v2", api.set_stream));

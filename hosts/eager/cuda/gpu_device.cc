@@ -18,6 +18,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "device_thread/errors.h"
+#include "device_thread/first_error.h"
 #include "gpu/buffer.h"
 #include "gpu/per_thread.h"
 #include "gpu/stream.h"

@@ -51,6 +51,9 @@ class Communicator {
   // The back end that moves the data, such as "shared_memory".
   absl::string_view backend() const;
 
+  // Whether calls take pointers to GPU memory, rather than to host memory.
+  bool uses_gpu_memory() const;
+
   // How the back end moved the data of this rank's last call, such as
   // "one_shot". For people to read: the names may change between releases.
   absl::string_view last_algorithm() const;

@@ -11,6 +11,9 @@
 #include "pardev/collectives/communicator.h"
 
 namespace pardev {
+namespace internal::distributed {
+class Connector;
+}  // namespace internal::distributed
 
 // Names the processes that a parallel device is to span. A plain value, which
 // owns nothing. MPI is loaded at run time, and only if it is needed.
@@ -45,9 +48,12 @@ class ProcessGroup {
   std::optional<int> mpi_communicator() const { return mpi_communicator_; }
 
  private:
+  friend class internal::distributed::Connector;
+
   int index_ = 0;
   int size_ = 1;
   std::optional<int> mpi_communicator_;
+  internal::distributed::Connector* connector_ = nullptr;
 };
 
 struct MpiOptions {

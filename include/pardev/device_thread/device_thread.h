@@ -14,6 +14,9 @@
 #include "absl/time/time.h"
 
 namespace pardev {
+namespace internal {
+class WorkQueue;
+}  // namespace internal
 
 // How long a wait lasts unless the caller says otherwise.
 inline constexpr absl::Duration kDefaultTimeout = absl::Minutes(10);
@@ -30,8 +33,9 @@ struct ThreadOptions {
   std::optional<int> numa_node;
 };
 
-// One thread that runs closures in the order in which they were started.
-// Thread-safe. After fork(), every call in the child fails.
+// One thread that runs closures in the order in which they were started. A
+// parallel device has one for each replica. Thread-safe. After fork(), every
+// call in the child fails.
 class DeviceThread {
  public:
   // Long work should return soon after its token asks it to stop. An exception
@@ -65,10 +69,14 @@ class DeviceThread {
   void Cancel();
 
  private:
+  friend class internal::WorkQueue;
   struct State;
 
-  explicit DeviceThread(std::unique_ptr<State> state);
+  static absl::StatusOr<std::unique_ptr<DeviceThread>> Create(
+      const ThreadOptions& options, int capacity, int index);
+  DeviceThread(int capacity, int index);
 
+  std::shared_ptr<internal::WorkQueue> queue_;  // Shared with the thread.
   std::unique_ptr<State> state_;
 };
 

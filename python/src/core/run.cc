@@ -16,6 +16,7 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "device_thread/errors.h"
+#include "device_thread/first_error.h"
 #include "device_thread/stopwatch.h"
 #include "parallel_device/launch.h"
 #include "pardev/parallel_device/parallel_device.h"

@@ -21,7 +21,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
-#include "collectives/mpi/join.h"
+#include "collectives/distributed/join.h"
 #include "device_thread/poller.h"
 #include "hosts/eager/cpu/cpu_device.h"
 #include "parallel_device/launch.h"
@@ -139,8 +139,8 @@ std::shared_ptr<Session> Session::Create(
     for (const std::string& name : components) {
       absl::StatusOr<std::shared_ptr<Device>> found = context->FindDevice(name);
       if (!found.ok()) {
-        return internal::mpi::RefuseToJoin(options.processes, found.status(),
-                                           options.timeout);
+        return internal::distributed::RefuseToJoin(
+            options.processes, found.status(), options.timeout);
       }
       devices.push_back(*std::move(found));
     }

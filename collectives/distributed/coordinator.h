@@ -1,0 +1,201 @@
+#ifndef PARDEV_COLLECTIVES_DISTRIBUTED_COORDINATOR_H_
+#define PARDEV_COLLECTIVES_DISTRIBUTED_COORDINATOR_H_
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <ctime>
+#include <limits>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "collectives/call.h"
+#include "collectives/distributed/agreement.h"
+#include "collectives/distributed/matcher.h"
+#include "collectives/distributed/membership.h"
+#include "collectives/distributed/straggler_probe.h"
+#include "collectives/distributed/transport.h"
+#include "collectives/group.h"
+#include "device_thread/fork_guard.h"
+
+namespace pardev::internal::distributed {
+
+// One process's side of the failure rules across processes, for every back end.
+// Thread-safe.
+//
+// Work comes in rounds, such as executions, which all processes number alike.
+// Each call of a round is put to a vote, and so is its end. Messages carry
+// their round, so whatever a failed one leaves behind never meets the next.
+//
+// A failure spreads as a notice that names the first call which will not
+// happen. A process that learns of it casts no more votes in that round, and
+// lowers the number to its own next call. So a process that has voted learns
+// either that all have, or that one never will, and all come to the same
+// verdict. Only a process that does not answer makes the others leave without
+// one.
+class Coordinator {
+ public:
+  Coordinator(std::shared_ptr<Transport> transport, Membership membership);
+  Coordinator(const Coordinator&) = delete;
+  Coordinator& operator=(const Coordinator&) = delete;
+
+  // Processes that wait for this one, now or later, fail. Does not block.
+  ~Coordinator();
+
+  Transport& transport() const { return *transport_; }
+  const Membership& membership() const { return membership_; }
+
+  // Starts `round`, after all earlier ones have ended in this process.
+  void Begin(uint64_t round, absl::string_view name, absl::Duration timeout);
+
+  // Whether this is the first round, or the one before it failed.
+  bool follows_a_failure() const { return follows_a_failure_; }
+
+  // Makes `group`, which has had `calls` collectives, the round's local ranks.
+  // If either fails, so does the other.
+  void Bind(const std::shared_ptr<Group>& group, uint64_t calls);
+  void OnAbort(const Group& group, const absl::Status& cause);
+
+  // Fails `round`, which need not have begun, in every process. Does not block.
+  void Fail(uint64_t round, const absl::Status& cause);
+
+  // Handles the messages that have arrived, as every wait here does.
+  void Poll();
+
+  // OK, or why `round` has failed.
+  absl::Status StatusOf(uint64_t round);
+
+  // Whether a thread is in a wait here, which has a deadline of its own, and
+  // how many of those have ended.
+  bool is_waiting() const { return waiters_.load() != 0; }
+  uint64_t waits() const { return waits_.load(); }
+
+  // Those from here to Commit are for one thread at a time. Those that return
+  // a status block, and an error from them has failed the round.
+
+  // Waits until every process has made `call`. `enclose` may write up to
+  // kEnclosureBytes for the others, and returns how many.
+  absl::Status Agree(const Signature& call,
+                     absl::FunctionRef<size_t(std::byte*)> enclose);
+  const std::byte* EnclosureOf(int process) const {
+    return agreement_.EnclosureOf(process);
+  }
+
+  // Waits until every process has come to the step called `name`.
+  absl::Status Barrier(absl::string_view name);
+
+  // Data on its way cannot be called back, so a channel on which a call was
+  // given up is replaced. After either call above, this is the number of the
+  // channel to use: the same in every process, and larger if one has given a
+  // call up.
+  int generation() const { return generation_; }
+
+  // After either: calls `move` under the lock. It starts to move data on the
+  // current channel, and may wait for that with `await`, which polls `done`. An
+  // error gives the call up, and the transport may use its memory for ever.
+  using AwaitData =
+      absl::FunctionRef<absl::Status(absl::FunctionRef<bool()> done)>;
+  absl::Status MoveData(absl::FunctionRef<absl::Status(AwaitData await)> move);
+
+  // Does `work`, a part of a call that the other processes may have entered. If
+  // it throws, they may send what this one never receives, and even succeed. So
+  // later calls get a new channel. Call it without the lock.
+  template <typename Work>
+  absl::Status RenewChannelOnException(Work work) {
+    absl::Cleanup on_exception = [this] {
+      const Lock lock = transport_->Acquire();
+      WantNewChannel();
+    };
+    absl::Status status = work();
+    std::move(on_exception).Cancel();
+    return status;
+  }
+
+  // Waits until the ranks of every process have returned, and ends the round.
+  absl::Status Commit();
+
+  // Runs a transfer of the local `rank`; either call may be null. `advance` is
+  // polled under the transport's lock.
+  enum class Step : uint8_t { kWaiting, kMoved, kDone };
+  using Advance = absl::FunctionRef<absl::StatusOr<Step>(const TransferSides&)>;
+  absl::Status Transfer(int rank, const Call* send, const Call* receive,
+                        Advance advance);
+
+ private:
+  using Lock = Transport::Lock;
+
+  // How long a wait in a failed round goes on for a verdict, or for data.
+  static constexpr absl::Duration kGrace = absl::Milliseconds(500);
+
+  static constexpr uint64_t kNoLimit = std::numeric_limits<uint64_t>::max();
+
+  struct Failure {
+    absl::Status cause;
+    uint64_t limit = kNoLimit;  // The first call that will not happen.
+    bool in_doubt = false;      // Whether some process may be out of reach.
+  };
+
+  // All below need the lock.
+  const Failure* CurrentFailure() const;
+  absl::Status Record(uint64_t round, const absl::Status& cause,
+                      uint64_t limit = kNoLimit, bool in_doubt = false);
+  void WantNewChannel();
+  absl::Status GiveUp(const absl::Status& cause);
+
+  bool HandleMessage();
+  void Answer(const Message::Header& question);
+  void ReviewOffers();
+  absl::Status CheckNoDesertion();
+  absl::Status CheckOpen();
+  absl::Status CheckNoDeath() const;
+  absl::Status CatchUp();
+
+  absl::Status Await(Lock& lock, absl::FunctionRef<bool()> done,
+                     absl::FunctionRef<absl::Status(absl::Duration)> check);
+  absl::Status AwaitCall(Lock& lock, absl::FunctionRef<bool()> done);
+  absl::Status TimeoutError() const;
+  absl::Status Vote(Lock& lock, absl::string_view name, const Signature* call,
+                    absl::FunctionRef<size_t(std::byte*)> enclose);
+  absl::Status AwaitTransfer(Lock& lock, int rank,
+                             absl::FunctionRef<bool()> moved);
+
+  const ForkGuard fork_guard_;
+  std::shared_ptr<Transport> transport_;
+  const Membership membership_;
+  std::atomic<int> waiters_ = 0;
+  std::atomic<uint64_t> waits_ = 0;
+
+  // The transport's lock guards the rest.
+  Agreement agreement_;
+  Matcher matcher_;
+  std::optional<StragglerProbe> straggler_probe_;
+  std::map<uint64_t, Failure> failures_;  // By round, from the current one on.
+  timespec caught_up_ = {};
+
+  // Of the current round.
+  uint64_t round_ = 0;
+  std::string name_;
+  absl::Duration timeout_;
+  uint64_t votes_ = 0;  // Cast so far.
+  bool committed_ = false;
+  bool follows_a_failure_ = true;
+  std::weak_ptr<Group> group_;
+  uint64_t calls_before_ = 0;  // The group's count of calls, less votes_.
+
+  // Votes carry the first, and each process takes the largest.
+  int generation_ = 1;
+  int generation_used_ = 0;
+};
+
+}  // namespace pardev::internal::distributed
+
+#endif  // PARDEV_COLLECTIVES_DISTRIBUTED_COORDINATOR_H_

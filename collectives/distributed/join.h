@@ -1,0 +1,71 @@
+// How processes come together, whichever transport connects them.
+
+#ifndef PARDEV_COLLECTIVES_DISTRIBUTED_JOIN_H_
+#define PARDEV_COLLECTIVES_DISTRIBUTED_JOIN_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "collectives/distributed/coordinator.h"
+#include "collectives/distributed/membership.h"
+#include "collectives/distributed/message.h"
+#include "pardev/collectives/process_group.h"
+
+namespace pardev::internal::distributed {
+
+// Makes the transports of one kind. A ProcessGroup points to one.
+class Connector {
+ public:
+  virtual ~Connector() = default;
+
+  // Blocks until every process has called it, or for `timeout` at any step. It
+  // must exchange versions before anything else, and then the membership.
+  virtual absl::StatusOr<std::shared_ptr<Coordinator>> Connect(
+      const ProcessGroup& processes, const JoinRequest& request,
+      absl::Duration timeout) = 0;
+
+  // Process `index` of `size` that this connects. It must outlive their
+  // joining.
+  ProcessGroup MakeGroup(int index, int size);
+
+  // Of a group of several processes.
+  static Connector& Of(const ProcessGroup& processes) {
+    return *processes.connector_;
+  }
+};
+
+// As Transport::AllGather, before there is a transport.
+using Exchange = absl::FunctionRef<absl::Status(absl::Span<std::byte> bytes,
+                                                absl::Span<const int> parts)>;
+
+// The protocol's first message, whose four bytes never change their meaning.
+// FAILED_PRECONDITION in every process unless all have one version.
+absl::Status ExchangeVersions(const ProcessGroup& processes, Exchange exchange,
+                              uint32_t version = kProtocolVersion);
+
+// Fails in every process if one brings a refusal, or their options differ.
+absl::StatusOr<Membership> ExchangeMembership(const ProcessGroup& processes,
+                                              const JoinRequest& request,
+                                              Exchange exchange);
+
+// Blocks until each of several `processes` has called it, for `timeout` or a
+// minute, whichever is longer. If any brings a refusal, all get that error.
+// The coordinator is left in round 0, which the caller fails or commits.
+absl::StatusOr<std::shared_ptr<Coordinator>> Join(const ProcessGroup& processes,
+                                                  const JoinRequest& request,
+                                                  absl::Duration timeout);
+
+// Fails the other processes' Join with `error`, and returns the reason that
+// they get. Just returns `error` for one process alone.
+absl::Status RefuseToJoin(const ProcessGroup& processes,
+                          const absl::Status& error, absl::Duration timeout);
+
+}  // namespace pardev::internal::distributed
+
+#endif  // PARDEV_COLLECTIVES_DISTRIBUTED_JOIN_H_

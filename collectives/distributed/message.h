@@ -1,0 +1,103 @@
+// What processes tell each other beside the data of collectives.
+
+#ifndef PARDEV_COLLECTIVES_DISTRIBUTED_MESSAGE_H_
+#define PARDEV_COLLECTIVES_DISTRIBUTED_MESSAGE_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "absl/strings/string_view.h"
+#include "collectives/call.h"
+#include "pardev/collectives/tensor_spec.h"
+
+namespace pardev::internal::distributed {
+
+// Raise it with any change to a message, a record of membership.h, or the order
+// in which they are sent.
+inline constexpr uint32_t kProtocolVersion = 1;
+
+// The most data that may travel with a vote.
+inline constexpr size_t kEnclosureBytes = 3072;
+
+// The longest text in a vote. Others may have kEnclosureBytes.
+inline constexpr size_t kNameBytes = 64;
+
+enum class MessageType : uint8_t {
+  kVote,      // The sender's ranks have all made call `number`.
+  kNotice,    // The round has failed, and call `number` will not happen.
+  kQuestion,  // Has the receiver got to call `number`?
+  kAnswer,    // The text names the sender's ranks that have not.
+  kOffer,     // A rank has begun a send or a receive, after `number` calls.
+  kProbe,     // A rank waits for a transfer, perhaps in a cycle.
+  kGoodbye,   // The sender will send nothing more.
+};
+
+// Plain bytes, of which only the first size() are sent. It is small enough that
+// a transport sends it without waiting for the receiver. The body has a
+// signature, a text and an enclosure, each optional, and set in that order.
+class Message {
+ public:
+  struct Header {
+    uint64_t round = 0;
+    uint64_t number = 0;
+    uint32_t nonce = 0;  // For the transport, which sets the next too.
+    int32_t source = 0;  // A process.
+    // A vote's generation, a notice's code, or the tag that an offer asks for.
+    int32_t value = 0;
+    int32_t from = 0;  // In an offer or a probe, the waiting rank,
+    int32_t to = 0;    // and the rank that it waits for.
+    MessageType type = MessageType::kVote;
+    bool in_doubt = false;  // In a notice: some process may be out of reach.
+  };
+
+  // Empties the body.
+  void Reset(const Header& new_header) {
+    header = new_header;
+    signature_words_ = text_bytes_ = enclosure_bytes_ = 0;
+  }
+
+  void SetSignature(const Signature& signature);
+  // Cuts `text` to `limit` bytes.
+  void SetText(absl::string_view text, size_t limit = kEnclosureBytes);
+  void SetEnclosureSize(size_t bytes) { enclosure_bytes_ = bytes; }
+
+  size_t enclosure_size() const { return enclosure_bytes_; }
+
+  bool has_signature() const { return signature_words_ != 0; }
+  // These refer to the message.
+  Signature signature() const;
+  absl::string_view text() const {
+    return {reinterpret_cast<const char*>(words_ + signature_words_),
+            text_bytes_};
+  }
+  std::byte* enclosure() {
+    return reinterpret_cast<std::byte*>(words_ + EnclosureWord());
+  }
+
+  // Whether the signatures and the texts are the very same.
+  bool SaysTheSameAs(const Message& other) const;
+
+  size_t size() const {
+    return sizeof(Message) - sizeof(words_) +
+           (EnclosureWord() * sizeof(int64_t)) + enclosure_bytes_;
+  }
+
+  Header header;
+
+ private:
+  size_t EnclosureWord() const {
+    return signature_words_ + ((text_bytes_ + 7) / 8);
+  }
+
+  uint16_t signature_words_ = 0;
+  uint16_t text_bytes_ = 0;
+  uint32_t enclosure_bytes_ = 0;
+  int64_t words_[1 + kMaxRank + ((kNameBytes + kEnclosureBytes) / 8)];
+};
+
+using MessagePtr = std::unique_ptr<Message>;
+
+}  // namespace pardev::internal::distributed
+
+#endif  // PARDEV_COLLECTIVES_DISTRIBUTED_MESSAGE_H_

@@ -1,0 +1,23 @@
+#ifndef PARDEV_COLLECTIVES_DISTRIBUTED_REMOTE_AGREEMENT_H_
+#define PARDEV_COLLECTIVES_DISTRIBUTED_REMOTE_AGREEMENT_H_
+
+#include <memory>
+
+#include "absl/time/time.h"
+#include "collectives/distributed/coordinator.h"
+#include "collectives/group.h"
+#include "collectives/team.h"
+
+namespace pardev::internal::distributed {
+
+// A new group of this process's ranks of `job`, which it keeps alive. The job
+// votes on its calls, and hears of its abort.
+std::shared_ptr<Group> CreateGroupIn(std::shared_ptr<Coordinator> coordinator);
+
+// Those ranks with the back end of the coordinator's transport.
+Team CreateHostTeam(const std::shared_ptr<Coordinator>& coordinator,
+                    bool deterministic, absl::Duration timeout);
+
+}  // namespace pardev::internal::distributed
+
+#endif  // PARDEV_COLLECTIVES_DISTRIBUTED_REMOTE_AGREEMENT_H_

@@ -1,0 +1,119 @@
+// What the protocol needs of the way in which processes reach each other.
+
+#ifndef PARDEV_COLLECTIVES_DISTRIBUTED_TRANSPORT_H_
+#define PARDEV_COLLECTIVES_DISTRIBUTED_TRANSPORT_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "collectives/backend.h"
+#include "collectives/distributed/message.h"
+
+namespace pardev::internal::distributed {
+
+class Coordinator;
+
+// A process's neighbours are 1, 2 and 3 places ahead of it, then 4, 8 and 12,
+// and so on. News that each passes to its neighbours reaches everyone in a step
+// per power of this, and gets round a process that has stopped.
+inline constexpr int kRadix = 4;
+
+// A process is closed or dead only once all that will come from it has been
+// received. A transport that cannot see a death leaves the process alive.
+enum class PeerState : uint8_t { kAlive, kClosed, kDead };
+
+// The memory of plain records, for an AllGather.
+template <typename Record>
+absl::Span<std::byte> BytesOf(std::vector<Record>& records) {
+  return {reinterpret_cast<std::byte*>(records.data()),
+          records.size() * sizeof(Record)};
+}
+
+// One process's connection to the others of a group. Unless it says otherwise,
+// a call needs the lock and does not block.
+class Transport {
+ public:
+  using Lock = std::unique_lock<std::mutex>;
+
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
+
+  Lock Acquire() { return Lock(mutex_); }
+
+  int index() const { return index_; }
+  int size() const { return size_; }
+
+  // How many places ahead each neighbour is, nearest first.
+  absl::Span<const int> distances() const { return distances_; }
+  int Ahead(int distance) const { return (index_ + distance) % size_; }
+  int Behind(int distance) const { return (index_ + size_ - distance) % size_; }
+
+  // Messages come from a pool, and go back to it.
+  MessagePtr Compose(const Message::Header& header);
+  MessagePtr Copy(const Message& message);
+  void Recycle(MessagePtr message) { spare_.push_back(std::move(message)); }
+
+  void SendToNeighbours(const Message& message);
+
+  // An error once this process has begun to exit. Only Close may follow.
+  virtual absl::Status CheckOpen() const = 0;
+
+  // OK, or the first error, after which nothing more is sent or received.
+  virtual absl::Status status() const = 0;
+
+  // Messages from one process to another arrive in order. Sets their source.
+  virtual void Send(int process, MessagePtr message) = 0;
+
+  // The next message, or null.
+  virtual MessagePtr Receive() = 0;
+
+  // Whether the votes sent so far will arrive without this process's help.
+  virtual bool HasSentVotes() = 0;
+
+  // Known at least of the processes whose neighbour this one is.
+  virtual PeerState StateOf(int process) const = 0;
+
+  // For a transport whose teardown depends on how the rounds went: all
+  // processes have voted in `round`; or it has failed, perhaps with one out of
+  // reach.
+  virtual void OnAgreement(uint64_t /*round*/) {}
+  virtual void OnFailure(uint64_t /*round*/, bool /*peer_suspected*/) {}
+
+  // Tells the neighbours that this process will send nothing more.
+  virtual void Close() = 0;
+
+  // The last two are called without the lock.
+
+  // Fills in the other processes' `parts` of `bytes`, which lie end to end. For
+  // a call that has been agreed; it blocks as Coordinator::MoveData does.
+  virtual absl::Status AllGather(Coordinator& coordinator,
+                                 absl::Span<std::byte> bytes,
+                                 absl::Span<const int> parts) = 0;
+
+  // What moves the host memory of the local `rank`.
+  virtual std::unique_ptr<Backend> CreateBackend(Coordinator& coordinator,
+                                                 int rank,
+                                                 bool deterministic) = 0;
+
+ protected:
+  // `mutex` must outlive the transport, and may serve others too.
+  Transport(int index, int size, std::mutex& mutex);
+
+ private:
+  const int index_;
+  const int size_;
+  std::mutex& mutex_;
+  std::vector<int> distances_;
+  std::vector<MessagePtr> spare_;
+};
+
+}  // namespace pardev::internal::distributed
+
+#endif  // PARDEV_COLLECTIVES_DISTRIBUTED_TRANSPORT_H_

@@ -1,0 +1,214 @@
+#include "collectives/mpi/mpi_transport.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "collectives/distributed/message.h"
+#include "collectives/mpi/data_channel.h"
+#include "collectives/mpi/library.h"
+#include "collectives/mpi/mpi_backend.h"
+#include "collectives/mpi/session.h"
+#include "device_thread/fork_guard.h"
+#include "pardev/device_thread/status_macros.h"
+
+namespace pardev::internal::mpi {
+namespace {
+
+constexpr int kMessageTag = 0;  // Transfers use the others.
+
+}  // namespace
+
+MpiTransport::MpiTransport(Session& session, Handle communicator, int index,
+                           int size, uint32_t nonce)
+    : Transport(index, size, session.mutex()),
+      session_(session),
+      library_(session.library()),
+      communicator_(communicator),
+      nonce_(nonce),
+      left_(size),
+      suspicions_heard_(size) {}
+
+absl::Status MpiTransport::CheckOpen() const {
+  return session_.ended() ? Session::EndedError() : absl::OkStatus();
+}
+
+void MpiTransport::OnFailure(uint64_t round, bool peer_suspected) {
+  MarkUnfreeable();
+  if (peer_suspected) Suspect(round);
+}
+
+void MpiTransport::Send(int process, MessagePtr message) {
+  if (!status_.ok() || left_[process]) return;
+  const auto size = static_cast<int>(message->size());
+  Sending& sending = sending_.emplace_back(Sending{std::move(message)});
+  sending.message->header.nonce = nonce_;
+  sending.message->header.source = index();
+  status_ = library_.Check(
+      library_.isend(sending.message.get(), size, library_.byte, process,
+                     kMessageTag, communicator_, &sending.request),
+      "sending a message");
+}
+
+bool MpiTransport::HasCompleted(Handle& request) {
+  if (!status_.ok()) return false;
+  const absl::StatusOr<bool> completed = library_.Test(request);
+  if (!completed.ok()) status_ = completed.status();
+  return completed.value_or(false);
+}
+
+void MpiTransport::RetireSends() {
+  std::erase_if(sending_, [&](Sending& sending) {
+    if (!HasCompleted(sending.request)) return false;
+    Recycle(std::move(sending.message));
+    return true;
+  });
+}
+
+MessagePtr MpiTransport::Receive() {
+  while (status_.ok()) {
+    if (incoming_ == nullptr) {
+      incoming_ = Compose({});
+      status_ =
+          library_.Check(library_.irecv(incoming_.get(), sizeof(Message),
+                                        library_.byte, library_.any_source,
+                                        kMessageTag, communicator_, &receive_),
+                         "receiving a message");
+    }
+    // Only now, since MPI would copy a message that came with no receive
+    // posted.
+    if (!sending_.empty()) RetireSends();
+    if (!HasCompleted(receive_)) break;
+    MessagePtr message = std::move(incoming_);
+    if (message->header.nonce != nonce_) continue;
+    if (message->header.in_doubt) {
+      Suspect(message->header.round);
+      uint64_t& heard = suspicions_heard_[message->header.source];
+      heard = std::max(heard, message->header.round);
+    }
+    if (message->header.type != MessageType::kGoodbye) return message;
+    left_[message->header.source] = true;
+  }
+  return nullptr;
+}
+
+bool MpiTransport::has_suspect() const {
+  return suspected_in_ >= trusted_in_ &&
+         std::ranges::any_of(distances(), [&](int distance) {
+           const int process = Behind(distance);
+           return !left_[process] && suspicions_heard_[process] < suspected_in_;
+         });
+}
+
+bool MpiTransport::HasSentVotes() {
+  if (!sending_.empty()) RetireSends();
+  return std::ranges::none_of(sending_, [](const Sending& sending) {
+    return sending.message->header.type == MessageType::kVote;
+  });
+}
+
+void MpiTransport::SayGoodbye() {
+  if (std::exchange(closed_, true)) return;
+  // Those that have left still listen for this.
+  std::vector<bool> left = std::exchange(left_, std::vector<bool>(size()));
+  SendToNeighbours(*Compose({.type = MessageType::kGoodbye}));
+  left_ = std::move(left);
+  RetireSends();
+}
+
+void MpiTransport::Close() {
+  if (data_ != nullptr && !data_->ready) Abandon(std::move(data_));
+  if (session_.ended()) return;
+  // Data of a failed call could reach the next communicator in its place.
+  if (data_ != nullptr && !unfreeable_) library_.comm_free(&data_->handle);
+  SayGoodbye();
+  session_.ReleaseClosedTransports();
+}
+
+bool MpiTransport::Drain() {
+  while (Receive() != nullptr) {
+  }
+  return !status_.ok() || (sending_.empty() &&
+                           std::ranges::all_of(distances(), [&](int distance) {
+                             return left_[Behind(distance)];
+                           }));
+}
+
+bool MpiTransport::Release() {
+  if (!status_.ok()) return false;
+  if (incoming_ != nullptr) {
+    library_.cancel(&receive_);
+    if (!HasCompleted(receive_)) return false;
+  }
+  if (!sending_.empty()) return false;
+  if (!unfreeable_) library_.comm_free(&communicator_);
+  return true;
+}
+
+absl::Status MpiTransport::AwaitRequests(Coordinator::AwaitData await,
+                                         absl::Span<Handle> requests) {
+  absl::Status error;
+  PARDEV_RETURN_IF_ERROR(await([&] {
+    for (; !requests.empty(); requests.remove_prefix(1)) {
+      const absl::StatusOr<bool> completed = library_.Test(requests.front());
+      error = completed.status();
+      if (!completed.value_or(false)) return !error.ok();
+    }
+    return true;
+  }));
+  return error;
+}
+
+// Every process makes the same number of copies in the end, so they pair up
+// however often some have stopped waiting for one.
+absl::Status MpiTransport::RenewDataCommunicator(int generation,
+                                                 Coordinator::AwaitData await) {
+  while (data_generation_ < generation || !data_->ready) {
+    if (data_ == nullptr || data_->ready) {
+      data_ = std::make_unique<DataCommunicator>();
+      ++data_generation_;
+      PARDEV_RETURN_IF_ERROR(library_.Check(
+          library_.comm_idup(communicator_, &data_->handle, &data_->request),
+          "making a communicator"));
+    }
+    PARDEV_RETURN_IF_ERROR(AwaitRequests(await, {&data_->request, 1}));
+    data_->ready = true;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status MpiTransport::Perform(
+    Coordinator& coordinator, int requests,
+    absl::FunctionRef<int(Handle, Handle*)> start) {
+  return coordinator.MoveData([&](Coordinator::AwaitData await) {
+    PARDEV_RETURN_IF_ERROR(
+        RenewDataCommunicator(coordinator.generation(), await));
+    Handle handles[kMaxRequests] = {};
+    PARDEV_RETURN_IF_ERROR(
+        library_.Check(start(data_->handle, handles), "moving data"));
+    return AwaitRequests(await, {handles, static_cast<size_t>(requests)});
+  });
+}
+
+absl::Status MpiTransport::AllGather(Coordinator& coordinator,
+                                     absl::Span<std::byte> bytes,
+                                     absl::Span<const int> parts) {
+  DataChannel channel(coordinator);
+  channel.out().Lay(size(), [&](int process) { return parts[process]; });
+  std::ranges::copy(bytes, channel.out()[0]);
+  PARDEV_RETURN_IF_ERROR(channel.AllGather());
+  std::copy_n(channel.out()[0], bytes.size(), bytes.begin());
+  return absl::OkStatus();
+}
+
+std::unique_ptr<Backend> MpiTransport::CreateBackend(Coordinator& coordinator,
+                                                     int rank,
+                                                     bool deterministic) {
+  return CreateMpiBackend(coordinator, rank, deterministic);
+}
+
+}  // namespace pardev::internal::mpi

@@ -1,0 +1,91 @@
+#ifndef PARDEV_COLLECTIVES_NCCL_CLIQUE_H_
+#define PARDEV_COLLECTIVES_NCCL_CLIQUE_H_
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "collectives/call.h"
+#include "collectives/cuda/stream_use.h"
+#include "collectives/nccl/deadline.h"
+#include "collectives/nccl/ledger.h"
+#include "collectives/nccl/link.h"
+#include "collectives/nccl/turn.h"
+#include "pardev/collectives/nccl_communicator.h"
+
+namespace pardev::internal::nccl {
+
+// A process's place in a communicator that others share.
+struct Placement {
+  NcclId id;
+  int first_rank;
+  int size;
+};
+
+// This process's ranks of one NCCL communicator, counted from 0. It serves team
+// after team, until its ledger fails. Thread-safe.
+class Clique {
+ public:
+  Clique(std::vector<int> gpus, std::vector<std::string> labels,
+         const std::optional<Placement>& placement = std::nullopt)
+      : gpus_(std::move(gpus)),
+        placement_(placement),
+        ledger_(std::make_shared<Ledger>(std::move(labels))),
+        turn_(std::make_shared<Turn>(gpus_, ledger_)),
+        links_(gpus_.size()),
+        uses_(gpus_.size()) {}
+
+  ~Clique() {
+    for (const std::unique_ptr<Link>& link : links_) {
+      if (link != nullptr) link->ShutDown();
+    }
+  }
+
+  int gpu(int rank) const { return gpus_[rank]; }
+  Ledger& ledger() const { return *ledger_; }
+  Link& link(int rank) const { return *links_[rank]; }
+  Turn& turn() const { return *turn_; }
+  StreamUse& use(int rank) { return uses_[rank]; }
+
+  const std::optional<Placement>& placement() const { return placement_; }
+
+  // Set once a peer may have enqueued a transfer that this process has not.
+  std::atomic<bool>& out_of_step() { return out_of_step_; }
+
+  // Makes all ranks connect, whether or not their replicas have come.
+  absl::Status Start(absl::Duration timeout);
+
+  // A rank's work is enqueued between these two, under one claim.
+  absl::Status Open(int rank, const Turn::Claim& claim,
+                    const Deadline& deadline, Ledger::Kind kind);
+
+  absl::Status Close(int rank, const Turn::Claim& claim);
+
+  // Enqueues both ends of a matched transfer. The lock gives the transfers one
+  // order on all streams; otherwise a ring of them would deadlock on the GPUs.
+  absl::Status Transfer(const Call& send, const Call& receive,
+                        const Deadline& deadline);
+
+ private:
+  absl::Status CreateLinks(absl::Duration timeout);
+
+  const std::vector<int> gpus_;
+  const std::optional<Placement> placement_;
+  const std::shared_ptr<Ledger> ledger_;
+  const std::shared_ptr<Turn> turn_;
+  std::vector<std::unique_ptr<Link>> links_;
+  std::vector<StreamUse> uses_;
+  std::atomic<bool> started_ = false;
+  std::atomic<bool> out_of_step_ = false;
+  std::mutex mutex_;
+};
+
+}  // namespace pardev::internal::nccl
+
+#endif  // PARDEV_COLLECTIVES_NCCL_CLIQUE_H_

@@ -1,0 +1,175 @@
+#include "collectives/nccl/clique_backend.h"
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "collectives/distributed/coordinator.h"
+#include "collectives/nccl/mover.h"
+#include "collectives/nccl/operation.h"
+#include "device_thread/errors.h"
+#include "gpu/buffer.h"
+#include "gpu/transfer.h"
+#include "pardev/collectives/backend_kind.h"
+#include "pardev/device_thread/status_macros.h"
+
+namespace pardev::internal::nccl {
+namespace {
+
+class CliqueBackend final : public Backend, public LocalTransfers {
+ public:
+  CliqueBackend(std::shared_ptr<Clique> clique, std::shared_ptr<Group> group,
+                distributed::Coordinator* coordinator, int rank,
+                NcclArithmetic arithmetic)
+      : clique_(std::move(clique)),
+        group_(std::move(group)),
+        coordinator_(coordinator),
+        rank_(rank),
+        mover_(group_->first_rank() + rank, group_->global_size(), arithmetic) {
+  }
+
+  absl::string_view name() const override {
+    return BackendName(BackendKind::kNccl);
+  }
+
+  bool uses_gpu_memory() const override { return true; }
+
+  absl::Status Prepare(const Call& call, std::byte* /*note*/) override {
+    set_algorithm("none");
+    if (!MovesData(call)) return absl::OkStatus();
+    return CatchExceptions([&] {
+      PARDEV_RETURN_IF_ERROR(GetReady(call.input, WrittenBy(call)));
+      return mover_.Prepare(call, use().stream());
+    });
+  }
+
+  absl::Status Move(const Call& call, Meeting& meeting) override {
+    if (!MovesData(call)) return absl::OkStatus();
+    set_algorithm(mover_.algorithm());
+    std::optional<Turn::Claim> claim;  // Until every rank has launched.
+    Commit([&] {
+      const Deadline deadline = Deadline::ForWork(group_, timeout(), call);
+      PARDEV_RETURN_IF_ERROR(
+          clique_->Open(rank_, claim.emplace(clique_->turn()), deadline,
+                        Ledger::Kind::kCollective));
+      use().DependOn(clique_->use((rank_ + 1) % meeting.size()));
+      cuda::CommitUse(use().stream(), WrittenBy(call), use().position());
+      PARDEV_RETURN_IF_ERROR(
+          mover_.Move(call, meeting, clique_->link(rank_), deadline));
+      return clique_->Close(rank_, *claim);
+    }).IgnoreError();
+    // A CUDA call that waited for this rank's kernel, cudaMalloc say, could
+    // hold a lock that a peer needs to launch its own. So none goes on until
+    // all have.
+    meeting.Barrier();
+    return ledger().status();
+  }
+
+  LocalTransfers* local_transfers() override {
+    return coordinator_ == nullptr ? this : nullptr;
+  }
+
+  absl::Status BeginTransfer(const Call* send, const Call* receive) override {
+    set_algorithm("nccl_native");
+    const std::byte* input = send != nullptr ? send->input : nullptr;
+    const std::byte* output = receive != nullptr ? receive->output : nullptr;
+    return CatchExceptions([&] {
+      if (input != nullptr || output != nullptr) {
+        PARDEV_RETURN_IF_ERROR(GetReady(input, output));
+      }
+      return coordinator_ != nullptr ? TransferBetweenProcesses(send, receive)
+                                     : absl::OkStatus();
+    });
+  }
+
+  absl::Status Receive(const Call& send, const Call& receive) override {
+    if (!MovesData(receive)) return absl::OkStatus();
+    return Commit([&] {
+      if (receive.peer != rank_) {
+        return clique_->Transfer(send, receive,
+                                 Deadline::ForWork(group_, timeout(), receive));
+      }
+      cuda::CommitUse(use().stream(), receive.output, use().position());
+      return cuda::Copy(use().stream(), receive.output, send.input,
+                        receive.bytes);
+    });
+  }
+
+  absl::Status FinishSend(const Call& /*send*/) override {
+    return ledger().status();
+  }
+
+ private:
+  Ledger& ledger() const { return clique_->ledger(); }
+  StreamUse& use() const { return clique_->use(rank_); }
+
+  absl::Status GetReady(const void* input, const void* output) {
+    PARDEV_RETURN_IF_ERROR(
+        use().Prepare(clique_->gpu(rank_), input, output, *group_, timeout()));
+    if (connected_) return absl::OkStatus();
+    PARDEV_RETURN_IF_ERROR(clique_->Start(timeout()));
+    PARDEV_RETURN_IF_ERROR(clique_->link(rank_).AwaitConnection(
+        Deadline::ForPeers(group_, timeout(), "connecting")));
+    connected_ = true;
+    return absl::OkStatus();
+  }
+
+  // Each end enqueues its own part, with both halves as one group.
+  absl::Status TransferBetweenProcesses(const Call* send, const Call* receive) {
+    const auto match = [](const distributed::TransferSides& halves) {
+      return halves.send.is_unmatched() || halves.receive.is_unmatched()
+                 ? distributed::Coordinator::Step::kWaiting
+                 : distributed::Coordinator::Step::kDone;
+    };
+    if (absl::Status matched =
+            coordinator_->Transfer(rank_, send, receive, match);
+        !matched.ok()) {
+      clique_->out_of_step() = true;
+      return matched;
+    }
+    return Commit([&] {
+      const auto operations = TransferOperations(send, receive);
+      void* const output = receive != nullptr ? receive->output : nullptr;
+      if (operations.empty()) return absl::OkStatus();
+      const Deadline deadline = Deadline::ForWork(
+          group_, timeout(), receive != nullptr ? *receive : *send);
+      const Turn::Claim claim(clique_->turn());
+      PARDEV_RETURN_IF_ERROR(
+          clique_->Open(rank_, claim, deadline, Ledger::Kind::kTransfer));
+      cuda::CommitUse(use().stream(), output, use().position());
+      PARDEV_RETURN_IF_ERROR(
+          clique_->link(rank_).Enqueue(operations, use().stream(), deadline));
+      return clique_->Close(rank_, claim);
+    });
+  }
+
+  // Peers may already have enqueued work that only an abort would end.
+  template <typename Step>
+  absl::Status Commit(Step step) {
+    const absl::Status status = CatchExceptions(step);
+    return status.ok() ? status : ledger().Fail(status);
+  }
+
+  const std::shared_ptr<Clique> clique_;
+  const std::shared_ptr<Group> group_;
+  distributed::Coordinator* const
+      coordinator_;  // Or null. The group keeps it alive.
+  const int rank_;
+  Mover mover_;
+  bool connected_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> CreateCliqueBackend(
+    std::shared_ptr<Clique> clique, std::shared_ptr<Group> group,
+    distributed::Coordinator* coordinator, int rank,
+    NcclArithmetic arithmetic) {
+  return std::make_unique<CliqueBackend>(std::move(clique), std::move(group),
+                                         coordinator, rank, arithmetic);
+}
+
+}  // namespace pardev::internal::nccl

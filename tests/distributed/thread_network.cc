@@ -1,0 +1,307 @@
+#include "tests/distributed/thread_network.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "collectives/backend.h"
+#include "collectives/distributed/coordinator.h"
+#include "collectives/distributed/transport.h"
+#include "collectives/shared_memory/reduce_kernel.h"
+#include "device_thread/poller.h"
+#include "pardev/device_thread/status_macros.h"
+
+namespace pardev::internal::distributed {
+namespace {
+
+// A coordinator's generations, from 1, are the channels of collectives.
+constexpr int kJoinChannel = 0;
+constexpr int kTransferChannel = -1;
+
+}  // namespace
+
+class ThreadNetwork::ThreadTransport final : public Transport {
+ public:
+  ThreadTransport(ThreadNetwork& network, int index)
+      : Transport(index, network.size_, network.transport_mutexes_[index]),
+        network_(network),
+        states_(size(), PeerState::kAlive) {}
+
+  absl::Status CheckOpen() const override { return absl::OkStatus(); }
+
+  absl::Status status() const override {
+    return network_.IsDead(index())
+               ? absl::AbortedError("this process has been killed")
+               : absl::OkStatus();
+  }
+
+  void Send(int process, MessagePtr message) override {
+    message->header.source = index();
+    network_.Send(index(), process, std::move(message), PeerState::kAlive);
+  }
+
+  MessagePtr Receive() override {
+    for (int i = 0; i < size(); ++i) {
+      next_sender_ = (next_sender_ + 1) % size();
+      std::optional<Packet> packet = network_.Receive(next_sender_, index());
+      if (!packet) continue;
+      states_[next_sender_] = packet->state;
+      if (packet->message != nullptr) return std::move(packet->message);
+    }
+    return nullptr;
+  }
+
+  bool HasSentVotes() override { return status().ok(); }
+  PeerState StateOf(int process) const override { return states_[process]; }
+
+  void Close() override {
+    for (const int distance : distances())
+      network_.Send(index(), Ahead(distance), nullptr, PeerState::kClosed);
+  }
+
+  // As in MPI, the calls on a channel match by their order alone.
+  absl::Status AllGather(Coordinator& coordinator, absl::Span<std::byte> bytes,
+                         absl::Span<const int> parts) override {
+    return coordinator.MoveData([&](Coordinator::AwaitData await) {
+      const int channel = coordinator.generation();
+      const uint64_t number = ++calls_[channel];
+      std::vector<bool> done;
+      return await([&] {
+        return network_.Gather(index(), channel, number, bytes.data(), parts,
+                               done);
+      });
+    });
+  }
+
+  std::unique_ptr<Backend> CreateBackend(Coordinator& coordinator, int rank,
+                                         bool deterministic) override;
+
+ private:
+  ThreadNetwork& network_;
+  std::vector<PeerState> states_;
+  std::map<int, uint64_t> calls_;  // By channel.
+  int next_sender_ = 0;
+};
+
+class ThreadNetwork::ThreadBackend final : public Backend {
+ public:
+  ThreadBackend(ThreadNetwork& network, Coordinator& coordinator, int rank)
+      : network_(network),
+        coordinator_(coordinator),
+        membership_(coordinator.membership()),
+        rank_(rank) {}
+
+  absl::string_view name() const override { return "threads"; }
+  LocalTransfers* local_transfers() override { return nullptr; }
+
+  absl::Status Prepare(const Call& call, std::byte* note) override {
+    const Buffers own = {call.input, call.output};
+    std::memcpy(note, &own, sizeof(own));
+    return absl::OkStatus();
+  }
+
+  absl::Status Move(const Call& call, Meeting& meeting) override {
+    if (!MovesData(call)) return absl::OkStatus();
+    if (call.kind != CallKind::kAllReduce &&
+        call.kind != CallKind::kAllGather) {
+      return absl::UnimplementedError("not in the test transport");
+    }
+    return meeting.RunOnLeader([&] { return GatherAndReduce(call, meeting); });
+  }
+
+  absl::Status BeginTransfer(const Call* send, const Call* receive) override {
+    const int own = membership_.first_rank() + rank_;
+    bool sent = send == nullptr;
+    bool received = receive == nullptr;
+    return coordinator_.Transfer(
+        rank_, send, receive, [&](const TransferSides& sides) {
+          if (!sent && sides.send.matched) {
+            network_.Post(membership_.index(),
+                          membership_.ProcessOf(send->peer),
+                          {kTransferChannel, own, send->peer, sides.send.tag},
+                          {send->input, send->input + send->bytes});
+            sent = true;
+          }
+          if (!received && sides.receive.matched) {
+            received = network_.Take(
+                {kTransferChannel, receive->peer, own, sides.receive.tag},
+                receive->output);
+          }
+          return sent && received ? Coordinator::Step::kDone
+                                  : Coordinator::Step::kWaiting;
+        });
+  }
+
+ private:
+  struct Buffers {
+    const std::byte* input;
+    std::byte* output;
+  };
+
+  absl::Status GatherAndReduce(const Call& call, const Meeting& meeting) {
+    std::vector<size_t> offsets = {0};
+    std::vector<int> parts(membership_.processes());
+    for (int rank = 0; rank < membership_.ranks(); ++rank) {
+      const size_t bytes = Reduces(call.kind)
+                               ? call.bytes
+                               : meeting.RowsOf(rank).size * call.row_bytes;
+      offsets.push_back(offsets.back() + bytes);
+      parts[membership_.ProcessOf(rank)] += static_cast<int>(bytes);
+    }
+    Bytes all(offsets.back());
+    std::vector<std::byte*> outputs;
+    for (int rank = 0; rank < meeting.size(); ++rank) {
+      Buffers buffers = {};
+      std::memcpy(&buffers, meeting.NoteOf(rank), sizeof(buffers));
+      const size_t* offset = &offsets[membership_.first_rank() + rank];
+      std::copy_n(buffers.input, offset[1] - offset[0], all.data() + offset[0]);
+      outputs.push_back(buffers.output);
+    }
+    PARDEV_RETURN_IF_ERROR(
+        coordinator_.transport().AllGather(coordinator_, BytesOf(all), parts));
+    if (!Reduces(call.kind)) {
+      for (std::byte* output : outputs) std::ranges::copy(all, output);
+      return absl::OkStatus();
+    }
+    std::vector<const std::byte*> inputs(membership_.ranks());
+    for (size_t rank = 0; rank < inputs.size(); ++rank)
+      inputs[rank] = &all[offsets[rank]];
+    ReduceElements({call.dtype, call.reduction, inputs, outputs,
+                    call.bytes / ElementSize(call.dtype)});
+    return absl::OkStatus();
+  }
+
+  ThreadNetwork& network_;
+  Coordinator& coordinator_;
+  const Membership& membership_;
+  const int rank_;
+};
+
+std::unique_ptr<Backend> ThreadNetwork::ThreadTransport::CreateBackend(
+    Coordinator& coordinator, int rank, bool /*deterministic*/) {
+  return std::make_unique<ThreadBackend>(network_, coordinator, rank);
+}
+
+ThreadNetwork::ThreadNetwork(int size, absl::Duration max_delay, uint64_t seed)
+    : size_(size),
+      max_delay_(max_delay),
+      versions_(size, kProtocolVersion),
+      transport_mutexes_(size),
+      random_(seed),
+      links_(size * size),
+      cut_off_(size),
+      messages_left_(size, std::numeric_limits<int>::max()) {}
+
+absl::StatusOr<std::shared_ptr<Coordinator>> ThreadNetwork::Connect(
+    const ProcessGroup& processes, const JoinRequest& request,
+    absl::Duration timeout) {
+  const int index = processes.index();
+  uint64_t number = 0;
+  const auto exchange = [&](absl::Span<std::byte> bytes,
+                            absl::Span<const int> parts) {
+    std::vector<bool> done;
+    ++number;
+    for (Poller poller;
+         !Gather(index, kJoinChannel, number, bytes.data(), parts, done);) {
+      if (!poller.Pause(timeout))
+        return absl::DeadlineExceededError("not all have joined");
+    }
+    return absl::OkStatus();
+  };
+  PARDEV_RETURN_IF_ERROR(
+      ExchangeVersions(processes, exchange, versions_[index]));
+  PARDEV_ASSIGN_OR_RETURN(Membership membership,
+                          ExchangeMembership(processes, request, exchange));
+  return std::make_shared<Coordinator>(
+      std::make_shared<ThreadTransport>(*this, index), std::move(membership));
+}
+
+void ThreadNetwork::SetCutOff(int process, bool cut_off) {
+  const std::scoped_lock lock(mutex_);
+  cut_off_[process] = cut_off;
+}
+
+void ThreadNetwork::KillAfter(int process, int messages) {
+  const std::scoped_lock lock(mutex_);
+  messages_left_[process] = messages;
+  if (messages == 0) Kill(process);
+}
+
+bool ThreadNetwork::IsDead(int process) {
+  const std::scoped_lock lock(mutex_);
+  return messages_left_[process] == 0;
+}
+
+bool ThreadNetwork::IsLost(int from, int to) const {
+  return cut_off_[from] || cut_off_[to] || messages_left_[from] == 0 ||
+         messages_left_[to] == 0;
+}
+
+void ThreadNetwork::Enqueue(int from, int to, MessagePtr message,
+                            PeerState state) {
+  const auto delay =
+      absl::ToChronoNanoseconds(max_delay_ * (random_() % 101) / 100);
+  links_[(from * size_) + to].push_back(
+      {Clock::now() + delay, std::move(message), state});
+}
+
+void ThreadNetwork::Kill(int process) {
+  for (int to = 0; to < size_; ++to) {
+    if (to != process) Enqueue(process, to, nullptr, PeerState::kDead);
+  }
+}
+
+void ThreadNetwork::Send(int from, int to, MessagePtr message,
+                         PeerState state) {
+  const std::scoped_lock lock(mutex_);
+  if (IsLost(from, to)) return;
+  Enqueue(from, to, std::move(message), state);
+  if (state == PeerState::kAlive && --messages_left_[from] == 0) Kill(from);
+}
+
+std::optional<ThreadNetwork::Packet> ThreadNetwork::Receive(int from, int to) {
+  const std::scoped_lock lock(mutex_);
+  std::deque<Packet>& link = links_[(from * size_) + to];
+  if (link.empty() || link.front().due > Clock::now() ||
+      messages_left_[to] == 0)
+    return std::nullopt;
+  Packet packet = std::move(link.front());
+  link.pop_front();
+  return packet;
+}
+
+void ThreadNetwork::Post(int from, int to, const DataKey& key, Bytes bytes) {
+  const std::scoped_lock lock(mutex_);
+  if (!IsLost(from, to)) data_.emplace(key, std::move(bytes));
+}
+
+bool ThreadNetwork::Take(const DataKey& key, std::byte* to) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = data_.lower_bound(key);
+  if (found == data_.end() || found->first != key) return false;
+  std::ranges::copy(found->second, to);
+  data_.erase(found);
+  return true;
+}
+
+bool ThreadNetwork::Gather(int process, int channel, uint64_t number,
+                           std::byte* bytes, absl::Span<const int> parts,
+                           std::vector<bool>& done) {
+  const bool is_first_poll = done.empty();
+  done.resize(size_);
+  for (int peer = 0; peer < size_; bytes += parts[peer++]) {
+    for (int to = 0; is_first_poll && peer == process && to < size_; ++to) {
+      if (to != process)
+        Post(process, to, {channel, process, to, number},
+             {bytes, bytes + parts[peer]});
+    }
+    done[peer] = done[peer] || peer == process ||
+                 Take({channel, peer, process, number}, bytes);
+  }
+  return std::ranges::count(done, true) == size_;
+}
+
+}  // namespace pardev::internal::distributed
