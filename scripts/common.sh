@@ -3,6 +3,14 @@
 
 root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 
+build_packages=(build-essential cmake ninja-build pkg-config libabsl-dev libhwy-dev
+  libhwloc-dev librandom123-dev libcli11-dev nlohmann-json3-dev zlib1g-dev libgtest-dev
+  libgmock-dev dataset-fashion-mnist spin libopenmpi-dev openmpi-bin iproute2)
+# shellcheck disable=SC2034 # For the callers, as is the next.
+lint_packages=(clang-format-22 clang-tidy-22 libdnnl-dev shellcheck)
+# shellcheck disable=SC2034
+fuzz_packages=(clang libclang-rt-dev pkg-config libabsl-dev nlohmann-json3-dev zlib1g-dev)
+
 # Installs those of the named Debian packages that are missing.
 install_packages() {
   local package missing=() sudo=()
@@ -23,12 +31,7 @@ install_packages() {
     --no-install-recommends "${missing[@]}" >&2
 }
 
-install_build_packages() {
-  install_packages build-essential cmake ninja-build pkg-config \
-    libabsl-dev libhwy-dev libhwloc-dev librandom123-dev \
-    libcli11-dev nlohmann-json3-dev zlib1g-dev libgtest-dev libgmock-dev \
-    dataset-fashion-mnist spin libopenmpi-dev openmpi-bin iproute2
-}
+install_build_packages() { install_packages "${build_packages[@]}"; }
 
 # Puts nvcc on PATH. If the machine has none, installs a toolkit in build/cuda.
 install_cuda() {
@@ -61,7 +64,7 @@ install_venv() {
   echo "Installing Python packages in $1" >&2
   install_packages python3-venv
   python3 -m venv "$1"
-  "$1/bin/pip" install --quiet -r "$2" >&2
+  "$1/bin/pip" install --quiet --no-compile -r "$2" >&2
   cp "$2" "$1/installed.txt"
 }
 
@@ -73,6 +76,16 @@ install_python() {
   python=$root/build/venv/bin/python
   # shellcheck disable=SC2034 # For the caller.
   python_options=(-DPARDEV_PYTHON=ON -DPython_EXECUTABLE="$python")
+}
+
+install_torch() {
+  install_venv "$root/build/torch-venv" "$root/scripts/torch-requirements.txt"
+}
+
+# Usage: check_skips [--sanitized] REPORT...
+# Only where all that the tests need is meant to be installed, as in CI.
+check_skips() {
+  [[ -z ${PARDEV_CHECK_SKIPS-} ]] || "$root/scripts/check_skips" "$@"
 }
 
 use_ccache() {

@@ -6,6 +6,13 @@ if(PARDEV_URL)
   include(FetchContent)
   FetchContent_Declare(pardev GIT_REPOSITORY ${PARDEV_URL} GIT_TAG ${PARDEV_COMMIT})
   FetchContent_MakeAvailable(pardev)
+  add_library(only_public OBJECT only_public.cc)
+  target_link_libraries(only_public PRIVATE pardev::pardev)
+  file(WRITE only_public.cc [[
+#if __has_include("device_thread/notifier.h") || __has_include("pardev/device_thread/notifier.h")
+#error "a private header is exposed"
+#endif
+]])
 else()
   find_package(pardev 0.1 REQUIRED)
 

@@ -42,11 +42,14 @@ class FailureTest : public ::testing::TestWithParam<Layout> {
   void SetUp() override {
     for (const char* name : GetParam().devices) {
       const auto device = context_->FindDevice(name);
-      if (!device.ok()) GTEST_SKIP() << device.status();
+      // A machine may have fewer GPUs. Any other error is a fault.
+      if (absl::IsNotFound(device.status())) GTEST_SKIP() << device.status();
+      ASSERT_TRUE(device.ok()) << device.status();
     }
     if (GetParam().backend == BackendKind::kNccl) {
       const absl::Status loads = internal::CheckNcclLoads();
-      if (!loads.ok()) GTEST_SKIP() << loads;
+      if (absl::IsUnimplemented(loads)) GTEST_SKIP() << loads;  // Not built.
+      ASSERT_TRUE(loads.ok()) << loads;
     }
   }
 
