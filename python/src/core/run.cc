@@ -176,7 +176,8 @@ class Run : public std::enable_shared_from_this<Run> {
 
  private:
   struct Slot {
-    ReplicaThread* thread = nullptr;  // While it is inside the function.
+    ReplicaThread* thread = nullptr;     // While it is inside the function.
+    const PyReplica* replica = nullptr;  // Valid as long.
     nb::object result;
   };
 
@@ -193,6 +194,7 @@ class Run : public std::enable_shared_from_this<Run> {
     Slot& slot = replicas_[local_rank];
     ReplicaThread thread(local_rank);
     slot.thread = &thread;
+    slot.replica = nb::inst_ptr<PyReplica>(argument);
     const absl::Cleanup leave = [&] { slot.thread = nullptr; };
     slot.result = Call(function_, {argument.ptr()});
   }
@@ -202,7 +204,8 @@ class Run : public std::enable_shared_from_this<Run> {
     bool cleaning_up = false;
     for (const Slot& slot : replicas_) {
       if (slot.thread == nullptr) continue;
-      if (!forced_ && slot.thread->IsCleaningUp()) {
+      if (!forced_ &&
+          (slot.replica->has_seen_stop() || slot.thread->IsCleaningUp())) {
         cleaning_up = true;
       } else if (!slot.thread->interrupted()) {
         slot.thread->Interrupt();
