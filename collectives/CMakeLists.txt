@@ -1,7 +1,9 @@
 pardev_library(collectives
-  SOURCES agreement.cc backend.cc backend_kind.cc call.cc communicator.cc dtype.cc endpoint.cc
-          group.cc local_barrier.cc mailboxes.cc process_group.cc reduction.cc rendezvous.cc roster.cc
-          team.cc team_maker.cc tensor_spec.cc shared_memory/shared_memory_backend.cc
+  SOURCES agreement.cc backend.cc backend_kind.cc call.cc communicator.cc
+          communicator_factory.cc communicator_set.cc dtype.cc endpoint.cc
+          local_barrier.cc local_group.cc mailboxes.cc process_group.cc
+          rank_table.cc reduction.cc rendezvous.cc tensor_spec.cc
+          shared_memory/shared_memory_backend.cc
   PUBLIC pardev::device_thread absl::inlined_vector absl::span
   PRIVATE absl::cleanup absl::fixed_array hwy::hwy)
 

@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "collectives/call.h"
-#include "collectives/roster.h"
+#include "collectives/rank_table.h"
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal {
@@ -34,47 +34,48 @@ absl::string_view Difference(const Signature& a, const Signature& b) {
   return DataDifference(a, b);
 }
 
-absl::Status Disagreement(const Roster& roster, absl::string_view what,
+absl::Status Disagreement(const RankTable& rank_table, absl::string_view what,
                           int rank_a, const Signature& a, int rank_b,
                           const Signature& b) {
   return absl::InvalidArgumentError(absl::StrCat(
-      "the ranks disagree on the ", what, ": ", roster.Label(rank_a),
-      " called ", a.ToString(), ", but ", roster.Label(rank_b), " called ",
+      "the ranks disagree on the ", what, ": ", rank_table.Label(rank_a),
+      " called ", a.ToString(), ", but ", rank_table.Label(rank_b), " called ",
       b.ToString(), "; make matching calls, in the same order, on every rank"));
 }
 
 }  // namespace
 
-absl::Status CheckSameCall(const Roster& roster, int rank_a, const Signature& a,
-                           int rank_b, const Signature& b) {
+absl::Status CheckSameCall(const RankTable& rank_table, int rank_a,
+                           const Signature& a, int rank_b, const Signature& b) {
   const absl::string_view what = Difference(a, b);
   if (what.empty()) return absl::OkStatus();
-  return Disagreement(roster, what, rank_a, a, rank_b, b);
+  return Disagreement(rank_table, what, rank_a, a, rank_b, b);
 }
 
 // Each rank sized its output from its own idea of everyone's rows.
 absl::Status CheckGatheredRows(
-    const Roster& roster, absl::FunctionRef<Signature(int rank)> signature_of) {
+    const RankTable& rank_table,
+    absl::FunctionRef<Signature(int rank)> signature_of) {
   int64_t total_rows = 0;
-  for (int rank = 0; rank < roster.size(); ++rank) {
+  for (int rank = 0; rank < rank_table.size(); ++rank) {
     total_rows += signature_of(rank).rows();
   }
   int64_t first_row = 0;
-  for (int rank = 0; rank < roster.size(); ++rank) {
+  for (int rank = 0; rank < rank_table.size(); ++rank) {
     const Signature signature = signature_of(rank);
     if (signature.first_row != first_row ||
         signature.total_rows != total_rows) {
       int other = 0;
-      while (other + 1 < roster.size() &&
+      while (other + 1 < rank_table.size() &&
              signature_of(other).rows() == signature.rows()) {
         ++other;
       }
       return absl::InvalidArgumentError(absl::StrCat(
-          "the ranks disagree on the rows: ", roster.Label(rank), " called ",
-          signature.ToString(), " and expects to start at row ",
+          "the ranks disagree on the rows: ", rank_table.Label(rank),
+          " called ", signature.ToString(), " and expects to start at row ",
           signature.first_row, " of ", signature.total_rows,
           ", but it starts at row ", first_row, " of ", total_rows, " (",
-          roster.Label(other), " called ", signature_of(other).ToString(),
+          rank_table.Label(other), " called ", signature_of(other).ToString(),
           "); pass the result of AllGatherRows as `rows`"));
     }
     first_row += signature.rows();
@@ -83,36 +84,37 @@ absl::Status CheckGatheredRows(
 }
 
 absl::Status CheckAgreement(
-    const Roster& roster, absl::FunctionRef<Signature(int rank)> signature_of) {
+    const RankTable& rank_table,
+    absl::FunctionRef<Signature(int rank)> signature_of) {
   const Signature first = signature_of(0);
-  for (int rank = 1; rank < roster.size(); ++rank) {
+  for (int rank = 1; rank < rank_table.size(); ++rank) {
     PARDEV_RETURN_IF_ERROR(
-        CheckSameCall(roster, 0, first, rank, signature_of(rank)));
+        CheckSameCall(rank_table, 0, first, rank, signature_of(rank)));
   }
   if (first.kind != CallKind::kAllGather) return absl::OkStatus();
-  return CheckGatheredRows(roster, signature_of);
+  return CheckGatheredRows(rank_table, signature_of);
 }
 
-absl::Status CheckTransfer(const Roster& roster, const Signature& send,
+absl::Status CheckTransfer(const RankTable& rank_table, const Signature& send,
                            const Signature& receive) {
   const absl::string_view what = DataDifference(send, receive);
   if (what.empty()) return absl::OkStatus();
-  return Disagreement(roster, what, receive.peer, send, send.peer, receive);
+  return Disagreement(rank_table, what, receive.peer, send, send.peer, receive);
 }
 
-absl::Status DesertionError(const Roster& roster, int waiter,
-                            const Signature& call, int deserter) {
+absl::Status PeerExitedError(const RankTable& rank_table, int waiter,
+                             const Signature& call, int exited_rank) {
   return absl::FailedPreconditionError(absl::StrCat(
-      roster.Label(waiter), " called ", call.ToString(), ", but ",
-      roster.Label(deserter),
+      rank_table.Label(waiter), " called ", call.ToString(), ", but ",
+      rank_table.Label(exited_rank),
       " returned without joining it; make the call on every rank"));
 }
 
-absl::Status DeadlockError(const Roster& roster, int waiter,
+absl::Status DeadlockError(const RankTable& rank_table, int waiter,
                            const Signature& call) {
   return absl::InvalidArgumentError(absl::StrCat(
-      "deadlock: ", roster.Label(waiter), " waits in ", call.ToString(),
-      " for ", roster.Label(call.peer),
+      "deadlock: ", rank_table.Label(waiter), " waits in ", call.ToString(),
+      " for ", rank_table.Label(call.peer),
       ", whose own transfer waits for it in turn; use SendReceive for an "
       "exchange or a ring"));
 }

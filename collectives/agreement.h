@@ -6,32 +6,34 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "collectives/call.h"
-#include "collectives/roster.h"
+#include "collectives/rank_table.h"
 
 namespace pardev::internal {
 
 // INVALID_ARGUMENT, naming two ranks and their calls, unless the signatures of
 // all ranks make one collective. Every rank gets the same answer.
 absl::Status CheckAgreement(
-    const Roster& roster, absl::FunctionRef<Signature(int rank)> signature_of);
+    const RankTable& rank_table,
+    absl::FunctionRef<Signature(int rank)> signature_of);
 
 // The two parts of that check: whether two ranks made the same call, and
 // whether the ranks of an all-gather agree on where everyone's rows go.
-absl::Status CheckSameCall(const Roster& roster, int rank_a, const Signature& a,
-                           int rank_b, const Signature& b);
+absl::Status CheckSameCall(const RankTable& rank_table, int rank_a,
+                           const Signature& a, int rank_b, const Signature& b);
 absl::Status CheckGatheredRows(
-    const Roster& roster, absl::FunctionRef<Signature(int rank)> signature_of);
+    const RankTable& rank_table,
+    absl::FunctionRef<Signature(int rank)> signature_of);
 
 // The same for a send and the receive that it meets.
-absl::Status CheckTransfer(const Roster& roster, const Signature& send,
+absl::Status CheckTransfer(const RankTable& rank_table, const Signature& send,
                            const Signature& receive);
 
-// `waiter` is in `call`, and `deserter` will make no more calls.
-absl::Status DesertionError(const Roster& roster, int waiter,
-                            const Signature& call, int deserter);
+// `waiter` is in `call`, and `exited_rank` will make no more calls.
+absl::Status PeerExitedError(const RankTable& rank_table, int waiter,
+                             const Signature& call, int exited_rank);
 
 // `waiter` is in the transfer `call`, whose peer waits for it in turn.
-absl::Status DeadlockError(const Roster& roster, int waiter,
+absl::Status DeadlockError(const RankTable& rank_table, int waiter,
                            const Signature& call);
 
 }  // namespace pardev::internal

@@ -10,13 +10,13 @@
 
 namespace pardev::internal {
 
-Shard Meeting::RowsOf(int global_rank) const {
+Shard CallContext::RowsOf(int global_rank) const {
   if (group_.others() != nullptr) return group_.gathered_rows()[global_rank];
   const Signature signature = SignatureOf(global_rank);
   return {signature.first_row, signature.rows()};
 }
 
-absl::Status Meeting::RunOnLeader(absl::FunctionRef<absl::Status()> work) {
+absl::Status CallContext::RunOnLeader(absl::FunctionRef<absl::Status()> work) {
   const uint64_t step = NextStep();
   if (rank_ != 0) {
     return group_.barrier().AwaitLeader(step) ? absl::OkStatus()

@@ -12,16 +12,16 @@
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "collectives/call.h"
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 #include "pardev/collectives/tensor_spec.h"
 
 namespace pardev::internal {
 
 // One rank's view of a collective that every rank has entered and agrees on.
 // Its ranks are those of the group, in this process.
-class Meeting {
+class CallContext {
  public:
-  Meeting(Group& group, int rank, uint64_t number)
+  CallContext(LocalGroup& group, int rank, uint64_t number)
       : group_(group), rank_(rank), number_(number) {}
 
   int rank() const { return rank_; }
@@ -31,8 +31,8 @@ class Meeting {
   Signature SignatureOf(int rank) const {
     return group_.rendezvous().SignatureOf(rank, number_);
   }
-  const std::byte* NoteOf(int rank) const {
-    return group_.rendezvous().NoteOf(rank, number_);
+  const std::byte* PayloadOf(int rank) const {
+    return group_.rendezvous().PayloadOf(rank, number_);
   }
 
   // Where an all-gather puts the rows of a rank, counted over all processes.
@@ -53,7 +53,7 @@ class Meeting {
  private:
   uint64_t NextStep() { return (number_ << 3) + ++steps_; }
 
-  Group& group_;
+  LocalGroup& group_;
   int rank_;
   uint64_t number_;
   uint64_t steps_ = 0;
@@ -81,18 +81,20 @@ class Backend {
   virtual absl::string_view name() const = 0;
 
   // Before the ranks meet: does whatever may fail, and writes what the peers
-  // need to `note`, which has Rendezvous::kNoteBytes. They may yet disagree.
-  virtual absl::Status Prepare(const Call& call, std::byte* note) = 0;
+  // need to `payload`, which has Rendezvous::kPayloadBytes. They may yet
+  // disagree.
+  virtual absl::Status Prepare(const Call& call, std::byte* payload) = 0;
 
   // In a job, on the first rank, once the local ranks have met: may write data
   // to `room` that goes with the process's vote. Returns how many bytes.
-  virtual size_t Enclose(const Call& /*call*/, const Meeting& /*meeting*/,
-                         std::byte* /*room*/) {
+  virtual size_t WriteInlinePayload(const Call& /*call*/,
+                                    const CallContext& /*context*/,
+                                    std::byte* /*room*/) {
     return 0;
   }
 
   // Moves the data of a collective.
-  virtual absl::Status Move(const Call& call, Meeting& meeting) = 0;
+  virtual absl::Status Move(const Call& call, CallContext& context) = 0;
 
   // Whether calls take pointers to GPU memory, rather than to host memory.
   virtual bool uses_gpu_memory() const { return false; }

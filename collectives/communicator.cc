@@ -111,9 +111,9 @@ absl::StatusOr<std::vector<int64_t>> Communicator::AllGatherRows(
   std::vector<int64_t> rows(size());
   Call call = MakeCall(CallKind::kAllGatherRows, nullptr, nullptr, spec);
   PARDEV_RETURN_IF_ERROR(endpoint_->Collective(call));
-  const internal::Meeting meeting = endpoint_->meeting();
+  const internal::CallContext context = endpoint_->context();
   for (int peer = 0; peer < size(); ++peer) {
-    rows[peer] = meeting.RowsOf(peer).size;
+    rows[peer] = context.RowsOf(peer).size;
   }
   return rows;
 }

@@ -14,9 +14,9 @@
 #include "collectives/agreement.h"
 #include "collectives/backend.h"
 #include "collectives/call.h"
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 #include "collectives/mailboxes.h"
-#include "collectives/other_processes.h"
+#include "collectives/remote_peers.h"
 #include "collectives/rendezvous.h"
 #include "device_thread/errors.h"
 #include "device_thread/float_mode.h"
@@ -25,9 +25,9 @@
 
 namespace pardev::internal {
 
-using Presence = Rendezvous::Presence;
+using SlotState = Rendezvous::SlotState;
 
-Endpoint::Endpoint(std::shared_ptr<Group> group, int rank,
+Endpoint::Endpoint(std::shared_ptr<LocalGroup> group, int rank,
                    std::unique_ptr<Backend> backend, absl::Duration timeout)
     : group_(std::move(group)),
       rank_(rank),
@@ -67,14 +67,14 @@ absl::Status Endpoint::Refuse(const Signature& call,
                               const absl::Status& error) {
   return group_->Abort(CatchExceptions([&] {
     return WithContext(error, absl::StrCat(call.ToString(), " on ",
-                                           group_->roster().Label(rank_)));
+                                           group_->rank_table().Label(rank_)));
   }));
 }
 
 absl::Status Endpoint::Admit(Call& call) {
   // After a failure, peers may still be reading this rank's slots.
   PARDEV_RETURN_IF_ERROR(group_->status());
-  group_->roster().Enter(rank_, call.kind);
+  group_->rank_table().Enter(rank_, call.kind);
   const absl::Status status =
       CheckCall(call, global_rank(), group_->global_size());
   return status.ok() ? status : Refuse(call, status);
@@ -82,8 +82,8 @@ absl::Status Endpoint::Admit(Call& call) {
 
 absl::Status Endpoint::RunCollective(Call& call) {
   PARDEV_RETURN_IF_ERROR(Admit(call));
-  std::byte* note = group_->rendezvous().Post(rank_, ++number_, call);
-  if (absl::Status status = backend_->Prepare(call, note); !status.ok()) {
+  std::byte* payload = group_->rendezvous().Post(rank_, ++number_, call);
+  if (absl::Status status = backend_->Prepare(call, payload); !status.ok()) {
     return Refuse(call, status);
   }
   arrived_ = group_->rendezvous().Arrive(rank_, number_);
@@ -91,11 +91,11 @@ absl::Status Endpoint::RunCollective(Call& call) {
   group_->rendezvous().PrefetchSlot(rank_, number_ + 1, call.bytes);
   group_->mailboxes().NotifyUnmatched();
   PARDEV_RETURN_IF_ERROR(AwaitPeers(call));
-  Meeting current = meeting();
-  OtherProcesses* const others = group_->others();
+  CallContext current = context();
+  RemotePeers* const others = group_->others();
   absl::Status agreed =
       others == nullptr ? CheckPeersAgree(call) : current.RunOnLeader([&] {
-        return others->ObtainConsent(*group_, call, current, *backend_);
+        return others->Agree(*group_, call, current, *backend_);
       });
   MarkMet();
   if (!agreed.ok()) return agreed;
@@ -106,33 +106,33 @@ absl::Status Endpoint::RunCollective(Call& call) {
 
 absl::Status Endpoint::AwaitPeers(const Call& call) {
   int first_missing = 0;
-  Attendance attendance = TakeAttendance(first_missing);
-  if (attendance == Attendance::kComplete) {
+  ArrivalState arrival = CheckArrivals(first_missing);
+  if (arrival == ArrivalState::kComplete) {
     group_->arrivals().NotifyAll();  // The last rank to arrive gets here.
     return absl::OkStatus();
   }
   const auto decided = [&] {
-    attendance = TakeAttendance(first_missing);
-    return attendance != Attendance::kOpen;
+    arrival = CheckArrivals(first_missing);
+    return arrival != ArrivalState::kOpen;
   };
   group_->arrivals().Wait(decided, timeout_, group_->may_spin());
-  if (attendance == Attendance::kComplete) return absl::OkStatus();
+  if (arrival == ArrivalState::kComplete) return absl::OkStatus();
 
-  if (attendance == Attendance::kOpen) {
+  if (arrival == ArrivalState::kOpen) {
     const absl::Status timeout = CatchExceptions([&] {
-      const std::string missing = group_->roster().Labels([&](int rank) {
-        return group_->rendezvous().PresenceOf(rank, number_) !=
-               Presence::kArrived;
+      const std::string missing = group_->rank_table().Labels([&](int rank) {
+        return group_->rendezvous().StateOf(rank, number_) !=
+               SlotState::kArrived;
       });
       return missing.empty() ? absl::OkStatus() : TimeoutError(call, missing);
     });
     if (timeout.ok()) return absl::OkStatus();
     group_->Abort(timeout).IgnoreError();
     // The last rank may have arrived first, and be using this one's buffers.
-    if (TakeAttendance(first_missing) == Attendance::kComplete) {
+    if (CheckArrivals(first_missing) == ArrivalState::kComplete) {
       return absl::OkStatus();
     }
-  } else if (attendance == Attendance::kDeserted && !group_->aborted()) {
+  } else if (arrival == ArrivalState::kPeerExited && !group_->aborted()) {
     // The group was whole after that rank left, so it did not leave because of
     // an abort, as others may have by now.
     return group_->Abort(
@@ -141,31 +141,30 @@ absl::Status Endpoint::AwaitPeers(const Call& call) {
   return group_->status();
 }
 
-Endpoint::Attendance Endpoint::TakeAttendance(int& first_missing) const {
-  Attendance attendance = Attendance::kComplete;
+Endpoint::ArrivalState Endpoint::CheckArrivals(int& first_missing) const {
+  ArrivalState arrival = ArrivalState::kComplete;
   for (int rank = first_missing; rank < group_->size(); ++rank) {
-    const Presence presence =
-        rank == rank_ && arrived_
-            ? Presence::kArrived
-            : group_->rendezvous().PresenceOf(rank, number_);
-    if (presence == Presence::kShutOut) return Attendance::kAborted;
-    if (presence == Presence::kExpected) {
-      if (HasDeserted(rank)) {
+    const SlotState slot_state =
+        rank == rank_ && arrived_ ? SlotState::kArrived
+                                  : group_->rendezvous().StateOf(rank, number_);
+    if (slot_state == SlotState::kClosed) return ArrivalState::kAborted;
+    if (slot_state == SlotState::kExpected) {
+      if (HasExited(rank)) {
         first_missing = rank;
-        return Attendance::kDeserted;
+        return ArrivalState::kPeerExited;
       }
-      attendance = Attendance::kOpen;
-    } else if (attendance == Attendance::kComplete) {
+      arrival = ArrivalState::kOpen;
+    } else if (arrival == ArrivalState::kComplete) {
       first_missing = rank + 1;
     }
   }
-  return attendance;
+  return arrival;
 }
 
-bool Endpoint::HasDeserted(int rank) const {
+bool Endpoint::HasExited(int rank) const {
   // In this order, since a rank may arrive, finish and leave at any moment.
-  return group_->roster().HasLeft(rank, round_) &&
-         group_->rendezvous().PresenceOf(rank, number_) != Presence::kArrived;
+  return group_->rank_table().HasLeft(rank, round_) &&
+         group_->rendezvous().StateOf(rank, number_) != SlotState::kArrived;
 }
 
 absl::Status Endpoint::CheckPeersAgree(const Call& call) const {
@@ -177,7 +176,7 @@ absl::Status Endpoint::CheckPeersAgree(const Call& call) const {
   }
   if (identical) return absl::OkStatus();
   const absl::Status status = CatchExceptions([&] {
-    return CheckAgreement(group_->roster(), [&](int rank) {
+    return CheckAgreement(group_->rank_table(), [&](int rank) {
       return rendezvous.SignatureOf(rank, number_);
     });
   });
@@ -230,7 +229,7 @@ absl::Status Endpoint::RunTransfer(Call* send, Call* receive) {
 }
 
 // Returns false, with the group aborted, if `call` was withdrawn. `other` is
-// the other half of a SendReceive, or null.
+// the other side of a SendReceive, or null.
 bool Endpoint::AwaitMatch(const Call& call, const Call* other) {
   const Call* hopeless = nullptr;
   const auto decided = [&] {
@@ -243,8 +242,9 @@ bool Endpoint::AwaitMatch(const Call& call, const Call* other) {
       decided, timeout_, group_->may_spin());
   if (!group_->aborted() && (hopeless != nullptr || !in_time)) {
     const absl::Status cause = CatchExceptions([&] {
-      return in_time ? AbsenceError(*hopeless, hopeless->peer)
-                     : TimeoutError(call, group_->roster().Label(call.peer));
+      return in_time
+                 ? AbsenceError(*hopeless, hopeless->peer)
+                 : TimeoutError(call, group_->rank_table().Label(call.peer));
     });
     group_->Abort(cause).IgnoreError();
   }
@@ -259,20 +259,19 @@ bool Endpoint::IsUnmatched(const Call& call) const {
 // A peer in the next collective stays there until this rank joins it.
 bool Endpoint::CannotMatch(const Call* call) const {
   return call != nullptr &&
-         (group_->roster().HasLeft(call->peer, round_) ||
-          group_->rendezvous().PresenceOf(call->peer, number_ + 1) ==
-              Presence::kArrived) &&
+         (group_->rank_table().HasLeft(call->peer, round_) ||
+          group_->rendezvous().StateOf(call->peer, number_ + 1) ==
+              SlotState::kArrived) &&
          IsUnmatched(*call);
 }
 
 absl::Status Endpoint::AbsenceError(const Call& call, int peer) const {
-  const Roster& roster = group_->roster();
+  const RankTable& rank_table = group_->rank_table();
   // Not HasLeft, which a peer in another collective has too after an abort.
-  if (group_->rendezvous().PresenceOf(peer, number_ + 1) !=
-      Presence::kArrived) {
-    return DesertionError(roster, rank_, call, peer);
+  if (group_->rendezvous().StateOf(peer, number_ + 1) != SlotState::kArrived) {
+    return PeerExitedError(rank_table, rank_, call, peer);
   }
-  return CheckSameCall(roster, rank_, call, peer,
+  return CheckSameCall(rank_table, rank_, call, peer,
                        group_->rendezvous().SignatureOf(peer, number_ + 1));
 }
 
@@ -280,7 +279,7 @@ absl::Status Endpoint::TimeoutError(const Call& call,
                                     const std::string& missing) const {
   return absl::DeadlineExceededError(absl::StrCat(
       call.ToString(), " timed out after ", absl::FormatDuration(timeout_),
-      " waiting for ", missing, "; ", group_->roster().LastCalls(round_),
+      " waiting for ", missing, "; ", group_->rank_table().LastCalls(round_),
       "; find what holds that rank up, or raise the timeout"));
 }
 

@@ -9,7 +9,7 @@
 #include "absl/time/time.h"
 #include "collectives/backend.h"
 #include "collectives/call.h"
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 #include "device_thread/notifier.h"
 
 namespace pardev::internal {
@@ -34,7 +34,7 @@ class CallObserver {
 // even the building of an error's message is guarded.
 class alignas(kCacheAlignment) Endpoint {
  public:
-  Endpoint(std::shared_ptr<Group> group, int rank,
+  Endpoint(std::shared_ptr<LocalGroup> group, int rank,
            std::unique_ptr<Backend> backend, absl::Duration timeout);
   Endpoint(const Endpoint&) = delete;
   Endpoint& operator=(const Endpoint&) = delete;
@@ -44,14 +44,14 @@ class alignas(kCacheAlignment) Endpoint {
 
   int global_rank() const { return group_->first_rank() + rank_; }
   uint64_t collectives() const { return number_; }  // Entered so far.
-  Group& group() const { return *group_; }
+  LocalGroup& group() const { return *group_; }
   const Backend& backend() const { return *backend_; }
 
-  // Applies to the calls that follow. See Roster::Leave for rounds. `observer`
-  // may be null, and is not owned.
+  // Applies to the calls that follow. See RankTable::Leave for rounds.
+  // `observer` may be null, and is not owned.
   void SetRound(uint64_t round, absl::Duration timeout,
                 CallObserver* observer) {
-    if (round != round_) group_->roster().BeginRound(rank_, round);
+    if (round != round_) group_->rank_table().BeginRound(rank_, round);
     round_ = round;
     timeout_ = timeout;
     backend_->set_timeout(timeout);
@@ -61,7 +61,7 @@ class alignas(kCacheAlignment) Endpoint {
   absl::Status Collective(Call& call);
 
   // The last collective, which must have succeeded.
-  Meeting meeting() const { return {*group_, rank_, number_}; }
+  CallContext context() const { return {*group_, rank_, number_}; }
 
   // Either call may be null.
   absl::Status Transfer(Call* send, Call* receive);
@@ -70,7 +70,7 @@ class alignas(kCacheAlignment) Endpoint {
   absl::Status Refuse(const Signature& call, const absl::Status& error);
 
  private:
-  enum class Attendance : uint8_t { kComplete, kOpen, kAborted, kDeserted };
+  enum class ArrivalState : uint8_t { kComplete, kOpen, kAborted, kPeerExited };
 
   template <typename Body>
   absl::Status Observe(const Signature& call, Body body);
@@ -79,9 +79,10 @@ class alignas(kCacheAlignment) Endpoint {
   absl::Status Admit(Call& call);
   absl::Status RunCollective(Call& call);
   absl::Status AwaitPeers(const Call& call);
-  // Moves `first_missing` past the ranks that have arrived, or to a deserter.
-  Attendance TakeAttendance(int& first_missing) const;
-  bool HasDeserted(int rank) const;
+  // Moves `first_missing` past the ranks that have arrived, or to one that has
+  // exited.
+  ArrivalState CheckArrivals(int& first_missing) const;
+  bool HasExited(int rank) const;
   absl::Status CheckPeersAgree(const Call& call) const;
 
   absl::Status RunTransfer(Call* send, Call* receive);
@@ -92,7 +93,7 @@ class alignas(kCacheAlignment) Endpoint {
   absl::Status AbsenceError(const Call& call, int peer) const;
   absl::Status TimeoutError(const Call& call, const std::string& missing) const;
 
-  std::shared_ptr<Group> group_;
+  std::shared_ptr<LocalGroup> group_;
   int rank_;
   std::unique_ptr<Backend> backend_;
   absl::Duration timeout_;

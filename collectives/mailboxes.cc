@@ -47,7 +47,7 @@ absl::Status Mailboxes::TryMatch(int sender, int receiver) {
       send.call->peer != receiver || receive.call->peer != sender) {
     return absl::OkStatus();
   }
-  PARDEV_RETURN_IF_ERROR(CheckTransfer(roster_, *send.call, *receive.call));
+  PARDEV_RETURN_IF_ERROR(CheckTransfer(rank_table_, *send.call, *receive.call));
   // The send first: once the receive is matched, the receiver may complete it.
   send.state = State::kMatched;
   receive.state = State::kMatched;
@@ -67,7 +67,8 @@ absl::Status Mailboxes::CheckNoCycle(int rank) const {
     for (const Request& request : boxes_[waiter].requests) {
       if (request.state != State::kPosted) continue;
       const int peer = request.call->peer;
-      if (peer == rank) return DeadlockError(roster_, waiter, *request.call);
+      if (peer == rank)
+        return DeadlockError(rank_table_, waiter, *request.call);
       if (!reached[peer]) frontier.push_back(peer);
       reached[peer] = true;
     }

@@ -8,7 +8,7 @@
 
 #include "absl/status/status.h"
 #include "collectives/call.h"
-#include "collectives/roster.h"
+#include "collectives/rank_table.h"
 #include "device_thread/notifier.h"
 
 namespace pardev::internal {
@@ -20,8 +20,8 @@ class Mailboxes {
  public:
   enum class State : uint8_t { kIdle, kPosted, kMatched };
 
-  explicit Mailboxes(const Roster& roster)
-      : roster_(roster), boxes_(roster.size()) {}
+  explicit Mailboxes(const RankTable& rank_table)
+      : rank_table_(rank_table), boxes_(rank_table.size()) {}
 
   // Posts either call or both; they must outlive the transfer. INVALID_ARGUMENT
   // if one disagrees with its counterpart or closes a cycle of waiting ranks.
@@ -69,7 +69,7 @@ class Mailboxes {
   absl::Status TryMatch(int sender, int receiver);
   absl::Status CheckNoCycle(int rank) const;
 
-  const Roster& roster_;
+  const RankTable& rank_table_;
   std::vector<Box> boxes_;
   std::atomic<int> unmatched_ = 0;
   std::mutex mutex_;  // Guards every change to or from kPosted.

@@ -12,6 +12,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "collectives/communicator_set.h"
 #include "collectives/distributed/coordinator.h"
 #include "collectives/distributed/join.h"
 #include "collectives/distributed/launch_environment.h"
@@ -19,7 +20,6 @@
 #include "collectives/mpi/bootstrap.h"
 #include "collectives/mpi/library.h"
 #include "collectives/mpi/session.h"
-#include "collectives/team.h"
 #include "pardev/collectives/communicator.h"
 #include "pardev/device_thread/status_macros.h"
 
@@ -97,12 +97,12 @@ CreateMpiCommunicators(const ProcessGroup& processes, int local_ranks,
           processes,
           {.names = *std::move(names), .deterministic = options.deterministic},
           timeout));
-  internal::Team team =
-      distributed::CreateHostTeam(coordinator, options.deterministic, timeout);
+  internal::CommunicatorSet comms = distributed::CreateHostCommunicatorSet(
+      coordinator, options.deterministic, timeout);
   PARDEV_RETURN_IF_ERROR(coordinator->Commit());
   coordinator->Begin(1, "", timeout);
-  coordinator->Bind(team.group, 0);
-  return std::move(team.communicators);
+  coordinator->Bind(comms.group, 0);
+  return std::move(comms.communicators);
 }
 
 }  // namespace pardev

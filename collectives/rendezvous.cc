@@ -22,8 +22,8 @@ std::byte* Rendezvous::Post(int rank, uint64_t number,
 }
 
 void Rendezvous::Close() {
-  for (Seat& seat : seats_) {
-    for (Slot& slot : seat.slots) slot.state.fetch_or(kClosed);
+  for (RankSlots& rank_slots : ranks_) {
+    for (Slot& slot : rank_slots.slots) slot.state.fetch_or(kClosedBit);
   }
 }
 
@@ -42,7 +42,7 @@ Signature Rendezvous::SignatureOf(int rank, uint64_t number) const {
   return signature;
 }
 
-const std::byte* Rendezvous::NoteOf(int rank, uint64_t number) const {
+const std::byte* Rendezvous::PayloadOf(int rank, uint64_t number) const {
   const Slot& slot = SlotOf(rank, number);
   return reinterpret_cast<const std::byte*>(slot.words + slot.SignatureWords());
 }
@@ -58,8 +58,9 @@ bool Rendezvous::HasPosted(int rank, uint64_t number,
 }
 
 void Rendezvous::PrefetchSlot(int rank, uint64_t number, size_t bytes) const {
-  PrefetchForWrite(&SlotOf(rank, number),
-                   offsetof(Slot, words) + (bytes <= kNoteBytes ? bytes : 0));
+  PrefetchForWrite(
+      &SlotOf(rank, number),
+      offsetof(Slot, words) + (bytes <= kPayloadBytes ? bytes : 0));
 }
 
 }  // namespace pardev::internal

@@ -20,21 +20,21 @@ namespace pardev::internal {
 //
 // A rank arrives by a compare-and-swap on its own slot, and Close marks every
 // slot so that no later swap succeeds. Each rank therefore either arrives or
-// never will, and all ranks come to the same verdict: a call goes ahead exactly
-// if everyone arrived. Only then may a rank read its peers' slots.
+// never will, and all ranks come to the same decision: a call goes ahead
+// exactly if everyone arrived. Only then may a rank read its peers' slots.
 //
 // Odd and even calls use different slots. A rank that posts call n + 2 has seen
 // everyone arrive at n + 1, so nobody still reads its slot for n.
 class Rendezvous {
  public:
   // What a back end may post beside the signature: pointers, or small data.
-  static constexpr size_t kNoteBytes = 2048;
+  static constexpr size_t kPayloadBytes = 2048;
 
-  enum class Presence : uint8_t { kArrived, kExpected, kShutOut };
+  enum class SlotState : uint8_t { kArrived, kExpected, kClosed };
 
-  explicit Rendezvous(int size) : seats_(size) {}
+  explicit Rendezvous(int size) : ranks_(size) {}
 
-  // Writes the signature, and returns the 8-byte aligned place for the note.
+  // Writes the signature, and returns the 8-byte aligned place for the payload.
   std::byte* Post(int rank, uint64_t number, const Signature& signature);
 
   // Publishes what was posted, or returns false if Close came first. A rank had
@@ -48,10 +48,11 @@ class Rendezvous {
   // A hint that `rank` will post call `number`, on about `bytes` of data.
   void PrefetchSlot(int rank, uint64_t number, size_t bytes) const;
 
-  Presence PresenceOf(int rank, uint64_t number) const {
+  SlotState StateOf(int rank, uint64_t number) const {
     const uint64_t state = SlotOf(rank, number).state.load();
-    if (state >> 1 == number) return Presence::kArrived;
-    return (state & kClosed) != 0 ? Presence::kShutOut : Presence::kExpected;
+    if (state >> 1 == number) return SlotState::kArrived;
+    return (state & kClosedBit) != 0 ? SlotState::kClosed
+                                     : SlotState::kExpected;
   }
 
   // From any thread.
@@ -59,13 +60,13 @@ class Rendezvous {
 
   // What a rank posted.
   Signature SignatureOf(int rank, uint64_t number) const;
-  const std::byte* NoteOf(int rank, uint64_t number) const;
+  const std::byte* PayloadOf(int rank, uint64_t number) const;
 
   // Whether `rank` posted the header and shape of `signature`.
   bool HasPosted(int rank, uint64_t number, const Signature& signature) const;
 
  private:
-  static constexpr uint64_t kClosed = 1;
+  static constexpr uint64_t kClosedBit = 1;
 
   struct Header {
     static Header Of(const Signature& signature) {
@@ -87,24 +88,24 @@ class Rendezvous {
       return header.dimensions + (header.kind == CallKind::kAllGather ? 2 : 0);
     }
 
-    std::atomic<uint64_t> state = 0;  // The call's number << 1 | kClosed.
+    std::atomic<uint64_t> state = 0;  // The call's number << 1 | kClosedBit.
     Header header = {};
-    // The shape, an all-gather's first and total rows, and the note.
-    int64_t words[kMaxRank + 2 + (kNoteBytes / sizeof(int64_t))] = {};
+    // The shape, an all-gather's first and total rows, and the payload.
+    int64_t words[kMaxRank + 2 + (kPayloadBytes / sizeof(int64_t))] = {};
   };
 
-  struct Seat {
+  struct RankSlots {
     Slot slots[2];
   };
 
   Slot& SlotOf(int rank, uint64_t number) {
-    return seats_[rank].slots[number & 1];
+    return ranks_[rank].slots[number & 1];
   }
   const Slot& SlotOf(int rank, uint64_t number) const {
-    return seats_[rank].slots[number & 1];
+    return ranks_[rank].slots[number & 1];
   }
 
-  std::vector<Seat> seats_;
+  std::vector<RankSlots> ranks_;
 };
 
 }  // namespace pardev::internal

@@ -37,29 +37,31 @@ constexpr uint64_t kOneCaller = uint64_t{1} << 48;
 
 // A woken thread counts as awake from the moment that it is notified, since it
 // needs a CPU from then on.
-struct alignas(kCacheAlignment) Census {
+struct alignas(kCacheAlignment) AwakeCounts {
   std::atomic<int> awake_workers = 0;
   std::atomic<int> sleeping_callers = 0;
 };
-Census census;
+AwakeCounts awake_counts;
 
 thread_local bool is_worker = false;
 
 uint64_t ThisSleeper() { return is_worker ? kOneWorker : kOneCaller; }
 
-// Moves the `sleepers` of a Notifier's state into the census (+1) or out (-1).
+// Moves the `sleepers` of a Notifier's state into the awake counts (+1) or out
+// (-1).
 void CountAwake(uint64_t sleepers, int sign) {
   const int workers = static_cast<int>(sleepers % kOneCaller / kOneWorker);
   const int callers = static_cast<int>(sleepers / kOneCaller);
-  if (workers != 0) census.awake_workers += sign * workers;
-  if (callers != 0) census.sleeping_callers -= sign * callers;
+  if (workers != 0) awake_counts.awake_workers += sign * workers;
+  if (callers != 0) awake_counts.sleeping_callers -= sign * callers;
 }
 
 bool RunnableThreadsFitCpus() {
-  const bool caller_awake = !is_worker || census.sleeping_callers.load(
+  const bool caller_awake = !is_worker || awake_counts.sleeping_callers.load(
                                               std::memory_order_relaxed) <= 0;
-  const int runnable = census.awake_workers.load(std::memory_order_relaxed) +
-                       (caller_awake ? 1 : 0);
+  const int runnable =
+      awake_counts.awake_workers.load(std::memory_order_relaxed) +
+      (caller_awake ? 1 : 0);
   const int cpus = UsableCpuCount();
   return cpus > 1 && runnable <= cpus;
 }
@@ -92,18 +94,18 @@ void WorkerScope::Prepare() {
   UsableCpuCount();
   [[maybe_unused]] static const int registered =
       pthread_atfork(nullptr, nullptr, [] {
-        census.awake_workers = is_worker ? 1 : 0;
-        census.sleeping_callers = 0;
+        awake_counts.awake_workers = is_worker ? 1 : 0;
+        awake_counts.sleeping_callers = 0;
       });
 }
 
 WorkerScope::WorkerScope() {
   is_worker = true;
-  ++census.awake_workers;
+  ++awake_counts.awake_workers;
 }
 
 WorkerScope::~WorkerScope() {
-  --census.awake_workers;
+  --awake_counts.awake_workers;
   is_worker = false;
 }
 

@@ -15,15 +15,15 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
+#include "collectives/communicator_factory.h"
+#include "collectives/communicator_set.h"
 #include "collectives/cuda/replica_stream.h"
 #include "collectives/distributed/coordinator.h"
 #include "collectives/distributed/membership.h"
-#include "collectives/team.h"
-#include "collectives/team_maker.h"
 #include "device_thread/errors.h"
 #include "device_thread/notifier.h"
 #include "device_thread/work_queue.h"
-#include "parallel_device/launch.h"
+#include "parallel_device/execution_state.h"
 #include "parallel_device/task.h"
 #include "parallel_device/tracer.h"
 #include "parallel_device/watchdog.h"
@@ -42,12 +42,12 @@ absl::Status Launcher::Refuse(const absl::Status& error) {
   if (coordinator_ == nullptr || !CheckCaller().ok()) return error;
   const std::scoped_lock lock(mutex_);
   coordinator_->Fail(
-      ++launches_,
+      ++executions_,
       WithContext(error, absl::StrCat("could not start", Location())));
   return error;
 }
 
-absl::StatusOr<std::shared_ptr<Launch>> Launcher::Start(
+absl::StatusOr<std::shared_ptr<ExecutionState>> Launcher::Start(
     Task& task, const CallOptions& options) {
   return Enqueue(task, options, nullptr, task.is_local());
 }
@@ -63,18 +63,18 @@ absl::Status Launcher::RunLocally(Task& task) {
 absl::Status Launcher::RunAndWait(Task& task, const CallOptions& options,
                                   bool is_local) {
   bool borrowed = false;
-  PARDEV_ASSIGN_OR_RETURN(const std::shared_ptr<Launch> launch,
+  PARDEV_ASSIGN_OR_RETURN(const std::shared_ptr<ExecutionState> state,
                           Enqueue(task, options, &borrowed, is_local));
   if (borrowed) {
-    launch->RunReplica(0);
+    state->RunReplica(0);
     PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
     WorkQueue::Of(*threads_[0]).EndBorrow();
   }
-  launch->Wait();
-  return launch->status();
+  state->Wait();
+  return state->status();
 }
 
-absl::StatusOr<std::shared_ptr<Launch>> Launcher::Enqueue(
+absl::StatusOr<std::shared_ptr<ExecutionState>> Launcher::Enqueue(
     Task& task, const CallOptions& options, bool* borrowed, bool is_local) {
   PARDEV_RETURN_IF_ERROR(CheckCaller());
   const absl::Duration timeout = options.timeout.value_or(timeout_);
@@ -82,135 +82,137 @@ absl::StatusOr<std::shared_ptr<Launch>> Launcher::Enqueue(
     const absl::Status status = CheckTimeout(timeout);
     if (!status.ok()) return is_local ? status : Refuse(status);
   }
-  const Launch* const parent =
-      borrowed != nullptr ? Launch::Current() : nullptr;
-  auto launch = std::make_shared<Launch>(*this, task, timeout, parent);
+  const ExecutionState* const parent =
+      borrowed != nullptr ? ExecutionState::Current() : nullptr;
+  auto state = std::make_shared<ExecutionState>(*this, task, timeout, parent);
   if (parent != nullptr || options.stop_token.stop_possible()) {
     task.CancelOn(options.stop_token,
                   parent != nullptr ? parent->stop_token() : std::stop_token(),
-                  launch);
+                  state);
   }
 
   std::unique_lock lock(mutex_);
   DropFinished();
   if (pending_.size() >= max_pending_) {
-    if (absl::Status refusal = AwaitRoom(lock, *launch); !refusal.ok()) {
-      // Finishes the launch, so that no late canceller reaches the task.
-      launch->Fail(refusal);
-      launch->Wait();
+    if (absl::Status refusal = AwaitRoom(lock, *state); !refusal.ok()) {
+      // Finishes the execution, so that no late canceller reaches the task.
+      state->Fail(refusal);
+      state->Wait();
       return is_local ? refusal : Refuse(refusal);
     }
   }
   if (coordinator_ == nullptr) {
-    launch->set_number(++launches_);
-    if (pending_.empty() && TeamIsHealthy()) launch->Attach(&team_);
+    state->set_number(++executions_);
+    if (pending_.empty() && CommunicatorsAreHealthy()) state->Attach(&comms_);
   } else if (!is_local) {
-    launch->set_number(++launches_);
-    launch->JoinRound(*coordinator_);
+    state->set_number(++executions_);
+    state->JoinRound(*coordinator_);
   }
-  pending_.push_back({launch});
+  pending_.push_back({state});
   for (int rank = size() - 1; rank >= 0; --rank) {
     if (rank == 0 && borrowed != nullptr && caller_may_help_ &&
         WorkQueue::Of(*threads_[0]).TryBorrow()) {
       *borrowed = true;
     } else {
-      WorkQueue::Of(*threads_[rank]).Push([launch](int index) {
-        launch->RunReplica(index);
+      WorkQueue::Of(*threads_[rank]).Push([state](int index) {
+        state->RunReplica(index);
       });
     }
   }
   lock.unlock();
   Watch(timeout);
-  return launch;
+  return state;
 }
 
 absl::Status Launcher::AwaitRoom(std::unique_lock<std::mutex>& lock,
-                                 const Launch& launch) {
+                                 const ExecutionState& state) {
   while (pending_.size() >= max_pending_) {
-    const std::shared_ptr<Launch> oldest = pending_.front().launch;
+    const std::shared_ptr<ExecutionState> oldest = pending_.front().state;
     const Progress before = CurrentProgress();
     lock.unlock();
-    const bool finished = oldest->Wait(launch.timeout(), launch.stop_token());
-    PARDEV_RETURN_IF_ERROR(launch.status());
+    const bool finished = oldest->Wait(state.timeout(), state.stop_token());
+    PARDEV_RETURN_IF_ERROR(state.status());
     lock.lock();
     DropFinished();
     if (!finished && CurrentProgress() == before) {
       lock.unlock();
       return absl::DeadlineExceededError(absl::StrCat(
-          launch.task().name(), " could not start within ",
-          absl::FormatDuration(launch.timeout()), ": max_pending is ",
-          max_pending_, ", and the oldest execution is ", oldest->Whereabouts(),
-          "; cancel that one, or raise max_pending"));
+          state.task().name(), " could not start within ",
+          absl::FormatDuration(state.timeout()), ": max_pending is ",
+          max_pending_, ", and the oldest execution is ",
+          oldest->DescribeWait(), "; cancel that one, or raise max_pending"));
     }
   }
   return absl::OkStatus();
 }
 
-void Launcher::AwaitTurn(Launch& launch) {
-  Team retired;  // Outlives the lock, since its end may wait for GPUs.
+void Launcher::AwaitAttached(ExecutionState& state) {
+  // Outlives the lock, since its end may wait for GPUs.
+  CommunicatorSet retired;
   std::unique_lock lock(mutex_);
-  while (!launch.attached()) {
+  while (!state.attached()) {
     DropFinished();
-    const std::shared_ptr<Launch> oldest = pending_.front().launch;
-    if (oldest.get() == &launch && coordinator_ != nullptr) {
+    const std::shared_ptr<ExecutionState> oldest = pending_.front().state;
+    if (oldest.get() == &state && coordinator_ != nullptr) {
       lock.unlock();
-      AttachInRound(launch);
+      AttachInRound(state);
       return;
     }
-    if (oldest.get() == &launch) {
-      if (!TeamIsHealthy()) {
-        retired = std::exchange(team_, team_maker_->MakeTeam(timeout_));
+    if (oldest.get() == &state) {
+      if (!CommunicatorsAreHealthy()) {
+        retired = std::exchange(comms_, factory_->MakeSet(timeout_));
       }
-      launch.Attach(&team_);
+      state.Attach(&comms_);
       return;
     }
     lock.unlock();
     // The watchdog is this wait's deadline.
-    if (!oldest->Wait(absl::InfiniteDuration(), launch.stop_token())) return;
+    if (!oldest->Wait(absl::InfiniteDuration(), state.stop_token())) return;
     lock.lock();
   }
 }
 
-// Attaches the oldest launch of a device that spans processes, or fails it.
-void Launcher::AttachInRound(Launch& launch) {
-  Team retired;  // Outlives the locks.
+// Attaches the oldest execution of a device that spans processes, or fails it.
+void Launcher::AttachInRound(ExecutionState& state) {
+  CommunicatorSet retired;  // Outlives the locks.
   const std::scoped_lock round_lock(round_mutex_);
-  if (launch.attached() || launch.failed()) return;
-  coordinator_->Begin(launch.number(), launch.task().name(), launch.timeout());
+  if (state.attached() || state.failed()) return;
+  coordinator_->Begin(state.number(), state.task().name(), state.timeout());
   const absl::StatusOr<bool> reconnected =
-      CatchExceptions([&] { return team_maker_->Reconnect(launch.timeout()); });
+      CatchExceptions([&] { return factory_->Reconnect(state.timeout()); });
   if (!reconnected.ok()) {
-    launch.FailFromJob(reconnected.status());
+    state.FailFromCoordinator(reconnected.status());
     return;
   }
   const std::scoped_lock lock(mutex_);
-  if (*reconnected || !TeamIsHealthy()) {
-    retired = std::exchange(team_, team_maker_->MakeTeam(timeout_));
+  if (*reconnected || !CommunicatorsAreHealthy()) {
+    retired = std::exchange(comms_, factory_->MakeSet(timeout_));
   }
-  coordinator_->Bind(team_.group, team_.endpoints[0]->collectives());
-  launch.Attach(&team_);
+  coordinator_->Bind(comms_.group, comms_.endpoints[0]->collectives());
+  state.Attach(&comms_);
 }
 
 absl::Status Launcher::EndRound() {
-  PARDEV_RETURN_IF_ERROR(team_maker_->EndRound(team_));
+  PARDEV_RETURN_IF_ERROR(factory_->EndRound(comms_));
   return coordinator_->Commit();
 }
 
 void Launcher::CancelAll() {
   if (fork_guard_.forked()) return;
-  const std::vector<std::shared_ptr<Launch>> launches = PendingLaunches();
+  const std::vector<std::shared_ptr<ExecutionState>> executions =
+      PendingExecutions();
   // Newest first, so that none starts when the one before it gives way.
-  std::for_each(launches.rbegin(), launches.rend(),
-                [](const auto& launch) { launch->Cancel(); });
+  std::for_each(executions.rbegin(), executions.rend(),
+                [](const auto& state) { state->Cancel(); });
 }
 
 absl::Status Launcher::Drain() {
   PARDEV_RETURN_IF_ERROR(CheckCaller());
-  const std::stop_token stop = Launch::CurrentStopToken();
-  for (const std::shared_ptr<Launch>& launch : PendingLaunches()) {
-    // The watchdog stops a stalled launch, but its work may ignore that.
-    for (bool stopped = launch->failed();
-         !launch->Wait(launch->timeout(), stop); stopped = launch->failed()) {
+  const std::stop_token stop = ExecutionState::CurrentStopToken();
+  for (const std::shared_ptr<ExecutionState>& state : PendingExecutions()) {
+    // The watchdog stops a stalled execution, but its work may ignore that.
+    for (bool stopped = state->failed(); !state->Wait(state->timeout(), stop);
+         stopped = state->failed()) {
       if (stop.stop_requested()) {
         return absl::CancelledError(
             "the execution that waits was asked to stop");
@@ -218,8 +220,8 @@ absl::Status Launcher::Drain() {
       if (!stopped) continue;
       return absl::DeadlineExceededError(
           absl::StrCat("an execution that was asked to stop is still ",
-                       launch->Whereabouts(), " after ",
-                       absl::FormatDuration(launch->timeout()),
+                       state->DescribeWait(), " after ",
+                       absl::FormatDuration(state->timeout()),
                        "; make long work poll its stop token"));
     }
   }
@@ -228,26 +230,26 @@ absl::Status Launcher::Drain() {
 
 absl::Status Launcher::CheckCaller() const {
   PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
-  return Launch::CheckCallerIsOutside(this);
+  return ExecutionState::CheckCallerIsOutside(this);
 }
 
 void Launcher::DropFinished() {
-  while (!pending_.empty() && pending_.front().launch->finished()) {
+  while (!pending_.empty() && pending_.front().state->finished()) {
     pending_.pop_front();
   }
 }
 
-bool Launcher::TeamIsHealthy() const {
-  return team_.group != nullptr && !team_.group->aborted();
+bool Launcher::CommunicatorsAreHealthy() const {
+  return comms_.group != nullptr && !comms_.group->aborted();
 }
 
-std::vector<std::shared_ptr<Launch>> Launcher::PendingLaunches() {
+std::vector<std::shared_ptr<ExecutionState>> Launcher::PendingExecutions() {
   const std::scoped_lock lock(mutex_);
   DropFinished();
-  std::vector<std::shared_ptr<Launch>> launches;
-  launches.reserve(pending_.size());
-  for (const Pending& pending : pending_) launches.push_back(pending.launch);
-  return launches;
+  std::vector<std::shared_ptr<ExecutionState>> executions;
+  executions.reserve(pending_.size());
+  for (const Pending& pending : pending_) executions.push_back(pending.state);
+  return executions;
 }
 
 }  // namespace pardev::internal

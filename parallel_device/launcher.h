@@ -14,14 +14,13 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
+#include "collectives/communicator_factory.h"
+#include "collectives/communicator_set.h"
 #include "collectives/cuda/replica_stream.h"
-#include "collectives/roster.h"
-#include "collectives/team.h"
-#include "collectives/team_maker.h"
+#include "collectives/rank_table.h"
 #include "device_thread/fork_guard.h"
 #include "device_thread/notifier.h"
-#include "device_thread/work_queue.h"
-#include "parallel_device/launch.h"
+#include "parallel_device/execution_state.h"
 #include "parallel_device/task.h"
 #include "parallel_device/tracer.h"
 #include "parallel_device/watchdog.h"
@@ -33,9 +32,9 @@ namespace pardev::internal {
 // The one launch path of a parallel device: its threads, the order of its
 // executions, and its communicators. Thread-safe.
 //
-// Only the oldest unfinished launch may use the communicators. A later one
+// Only the oldest unfinished execution may use the communicators. A later one
 // could not complete a collective sooner anyway, and this way its calls never
-// pair with those of another launch, nor does another's failure touch it.
+// pair with those of another execution, nor does another's failure touch it.
 class Launcher {
  public:
   static absl::StatusOr<std::unique_ptr<Launcher>> Create(
@@ -52,7 +51,7 @@ class Launcher {
   }
   // " in process 1 on node7 (rank 1)", or "" if there is no other process.
   std::string Location() const;
-  BackendKind backend() const { return team_maker_->backend(); }
+  BackendKind backend() const { return factory_->backend(); }
   absl::Duration timeout() const { return timeout_; }
   const ForkGuard& fork_guard() const { return fork_guard_; }
 
@@ -62,12 +61,12 @@ class Launcher {
   // Null unless tracing.
   Tracer* tracer() const { return tracer_.get(); }
 
-  // Queues `task`, which must outlive the launch's end, on every replica.
-  absl::StatusOr<std::shared_ptr<Launch>> Start(Task& task,
-                                                const CallOptions& options);
+  // Queues `task`, which must outlive the execution's end, on every replica.
+  absl::StatusOr<std::shared_ptr<ExecutionState>> Start(
+      Task& task, const CallOptions& options);
 
   // Start, and a wait in which the caller stands in for the first replica's
-  // thread if it can. Returns the launch's status.
+  // thread if it can. Returns the execution's status.
   absl::Status Run(Task& task, const CallOptions& options);
 
   // Run, for a task without collectives that other processes know nothing of.
@@ -77,24 +76,24 @@ class Launcher {
   // which would otherwise pair it with the next. Returns `error`.
   absl::Status Refuse(const absl::Status& error);
 
-  // Blocks until `launch` is attached or has been asked to stop.
-  void AwaitTurn(Launch& launch);
+  // Blocks until `state` is attached or has been asked to stop.
+  void AwaitAttached(ExecutionState& state);
 
-  // For the attached launch of a job, whose replicas have returned. Blocks
+  // For the attached execution of a job, whose replicas have returned. Blocks
   // until those of every process have.
   absl::Status EndRound();
 
-  // "; " and each rank's last collective in launch `number`.
+  // "; " and each rank's last collective in execution `number`.
   std::string LastCalls(uint64_t number);
 
   void CancelAll();
 
-  // Blocks until the launches so far have finished.
+  // Blocks until the executions so far have finished.
   absl::Status Drain();
 
  private:
   struct Pending {
-    std::shared_ptr<Launch> launch;
+    std::shared_ptr<ExecutionState> state;
     // Since the watchdog first saw it, or last saw the device make progress.
     std::optional<Stopwatch> quiet = {};
     // What that read when the timeout had first passed.
@@ -104,7 +103,7 @@ class Launcher {
   struct Progress {
     bool operator==(const Progress&) const = default;
 
-    uint64_t oldest_launch = 0;
+    uint64_t oldest_execution = 0;
     int unfinished_replicas = 0;
     uint64_t calls_entered = 0;
     uint64_t waits_ended = 0;  // For other processes.
@@ -117,34 +116,32 @@ class Launcher {
                             const ParallelDeviceOptions& options);
 
   // Sets `borrowed`, if it is not null, when rank 0 is left to the caller.
-  absl::StatusOr<std::shared_ptr<Launch>> Enqueue(Task& task,
-                                                  const CallOptions& options,
-                                                  bool* borrowed,
-                                                  bool is_local);
+  absl::StatusOr<std::shared_ptr<ExecutionState>> Enqueue(
+      Task& task, const CallOptions& options, bool* borrowed, bool is_local);
   absl::Status RunAndWait(Task& task, const CallOptions& options,
                           bool is_local);
-  void AttachInRound(Launch& launch);
+  void AttachInRound(ExecutionState& state);
   // Leaves `lock` unlocked if it fails.
   absl::Status AwaitRoom(std::unique_lock<std::mutex>& lock,
-                         const Launch& launch);
+                         const ExecutionState& state);
   absl::Status CheckCaller() const;
   void DropFinished();
-  bool TeamIsHealthy() const;
+  bool CommunicatorsAreHealthy() const;
   Progress CurrentProgress() const;
-  std::vector<std::shared_ptr<Launch>> PendingLaunches();
-  static absl::Duration PatrolInterval(absl::Duration timeout);
+  std::vector<std::shared_ptr<ExecutionState>> PendingExecutions();
+  static absl::Duration CheckInterval(absl::Duration timeout);
   void Watch(absl::Duration timeout);
-  absl::Duration Patrol();
+  absl::Duration CheckTimeouts();
   absl::Duration ExpireStalled();
 
   const ForkGuard fork_guard_;
   const absl::Duration timeout_;
-  const absl::Duration patrol_interval_;
+  const absl::Duration check_interval_;
   const size_t max_pending_;
   std::vector<std::string> names_;
   int first_rank_ = 0;
   int global_size_ = 0;
-  distributed::Coordinator* coordinator_ = nullptr;  // The team maker's.
+  distributed::Coordinator* coordinator_ = nullptr;  // The factory's.
   std::vector<std::string> warnings_;
   std::mutex round_mutex_;  // Serializes AttachInRound. Taken before mutex_.
   std::vector<std::unique_ptr<ReplicaStream>> streams_;
@@ -153,10 +150,10 @@ class Launcher {
 
   // Guards all below, and serializes the use of the threads' queues.
   alignas(kCacheAlignment) std::mutex mutex_;
-  uint64_t launches_ = 0;
+  uint64_t executions_ = 0;
   std::deque<Pending> pending_;  // Oldest first; some may have finished.
-  std::unique_ptr<TeamMaker> team_maker_;
-  Team team_;  // Made on first use, and after an abort.
+  std::unique_ptr<CommunicatorFactory> factory_;
+  CommunicatorSet comms_;  // Made on first use, and after an abort.
   Progress last_progress_;
   std::vector<std::unique_ptr<DeviceThread>> threads_;
   std::unique_ptr<Watchdog> watchdog_;

@@ -14,6 +14,7 @@
 #include "collectives/distributed/coordinator.h"
 #include "collectives/distributed/launch_environment.h"
 #include "device_thread/errors.h"
+#include "device_thread/work_queue.h"
 #include "parallel_device/launcher.h"
 #include "pardev/device_thread/status_macros.h"
 
@@ -34,13 +35,14 @@ std::string TraceFileOf(const ParallelDeviceOptions& options) {
       absl::StrCat(".", options.processes.index(), path.extension().string()));
 }
 
-TeamRequest TeamRequestOf(absl::Span<const std::shared_ptr<Device>> devices,
-                          const ParallelDeviceOptions& options) {
-  TeamRequest request = {.backend = options.backend,
-                         .deterministic = options.deterministic,
-                         .native_reductions = options.native_reductions,
-                         .processes = options.processes,
-                         .timeout = options.timeout};
+CommunicatorRequest CommunicatorRequestOf(
+    absl::Span<const std::shared_ptr<Device>> devices,
+    const ParallelDeviceOptions& options) {
+  CommunicatorRequest request = {.backend = options.backend,
+                                 .deterministic = options.deterministic,
+                                 .native_reductions = options.native_reductions,
+                                 .processes = options.processes,
+                                 .timeout = options.timeout};
   for (const std::shared_ptr<Device>& device : devices) {
     request.names.push_back(device->name());
     request.gpus.push_back(device->traits().cuda_device);
@@ -52,15 +54,16 @@ TeamRequest TeamRequestOf(absl::Span<const std::shared_ptr<Device>> devices,
 
 Launcher::Launcher(const ParallelDeviceOptions& options)
     : timeout_(options.timeout),
-      patrol_interval_(PatrolInterval(timeout_)),
+      check_interval_(CheckInterval(timeout_)),
       max_pending_(options.max_pending) {}
 
 absl::StatusOr<std::unique_ptr<Launcher>> Launcher::Create(
     absl::Span<const std::shared_ptr<Device>> devices,
     const ParallelDeviceOptions& options) {
   std::unique_ptr<Launcher> launcher(new Launcher(options));
-  TeamRequest request = TeamRequestOf(devices, options);
-  PARDEV_ASSIGN_OR_RETURN(launcher->team_maker_, TeamMaker::Create(request));
+  CommunicatorRequest request = CommunicatorRequestOf(devices, options);
+  PARDEV_ASSIGN_OR_RETURN(launcher->factory_,
+                          CommunicatorFactory::Create(request));
   launcher->TakePlace(std::move(request.names));
   const absl::Status started =
       CatchExceptions([&] { return launcher->StartThreads(devices, options); });
@@ -90,7 +93,7 @@ absl::Status Launcher::StartThreads(
       caller_may_help_ = device->traits().runs_on_any_thread && !gpu &&
                          AnyThreadWillDo(thread);
     }
-    // A full queue then starts with a finished launch, so Push hardly waits.
+    // A full queue then starts with a finished execution, so Push hardly waits.
     absl::StatusOr<std::unique_ptr<DeviceThread>> started =
         WorkQueue::StartThread(thread, options.max_pending + 1, rank);
     if (!started.ok()) return WithContext(started.status(), Label(rank));
@@ -101,12 +104,12 @@ absl::Status Launcher::StartThreads(
         tracer_, Tracer::Create(TraceFileOf(options), names_, first_rank_));
   }
   PARDEV_ASSIGN_OR_RETURN(watchdog_,
-                          Watchdog::Create([this] { return Patrol(); }));
+                          Watchdog::Create([this] { return CheckTimeouts(); }));
   return absl::OkStatus();
 }
 
 void Launcher::TakePlace(std::vector<std::string> names) {
-  coordinator_ = team_maker_->coordinator();
+  coordinator_ = factory_->coordinator();
   if (coordinator_ == nullptr) {
     names_ = std::move(names);
     global_size_ = size();

@@ -1,4 +1,4 @@
-// ParallelDevice's life and its launches. Its conversions are in packing.cc.
+// ParallelDevice's life and its executions. Its conversions are in packing.cc.
 
 #include "pardev/parallel_device/parallel_device.h"
 
@@ -17,12 +17,12 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "collectives/communicator_set.h"
 #include "collectives/distributed/join.h"
-#include "collectives/team.h"
 #include "device_thread/errors.h"
 #include "device_thread/first_error.h"
 #include "device_thread/fork_guard.h"
-#include "parallel_device/launch.h"
+#include "parallel_device/execution_state.h"
 #include "parallel_device/launcher.h"
 #include "parallel_device/local_op.h"
 #include "parallel_device/mirror.h"
@@ -223,10 +223,10 @@ absl::StatusOr<Tensors> ParallelDevice::RunTask(internal::Task& task,
 
 Execution ParallelDevice::StartTask(std::unique_ptr<internal::Task> task,
                                     const CallOptions& options) {
-  absl::StatusOr<std::shared_ptr<internal::Launch>> launch =
+  absl::StatusOr<std::shared_ptr<internal::ExecutionState>> state =
       launcher_->Start(*task, options);
-  if (!launch.ok()) return Execution(launch.status());
-  return {std::move(task), *std::move(launch)};
+  if (!state.ok()) return Execution(state.status());
+  return {std::move(task), *std::move(state)};
 }
 
 Execution ParallelDevice::StartExecute(Op op, absl::Span<const Tensor> inputs,

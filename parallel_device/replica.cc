@@ -8,8 +8,8 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "device_thread/notifier.h"
+#include "parallel_device/execution_state.h"
 #include "parallel_device/host_bytes.h"
-#include "parallel_device/launch.h"
 #include "parallel_device/launcher.h"
 #include "parallel_device/mirror.h"
 #include "parallel_device/tracer.h"
@@ -23,27 +23,27 @@
 
 namespace pardev {
 
-int Replica::size() const { return launch_.launcher().global_size(); }
+int Replica::size() const { return state_.launcher().global_size(); }
 
 Device& Replica::device() const {
-  return *launch_.task().device().replica_devices()[local_rank_];
+  return *state_.task().device().replica_devices()[local_rank_];
 }
 
 const std::stop_token& Replica::stop_token() const {
-  return launch_.stop_token();
+  return state_.stop_token();
 }
 
 void Replica::Fail(const absl::Status& error) {
-  launch_.FailReplica(local_rank_, error);
+  state_.FailReplica(local_rank_, error);
 }
 
 absl::StatusOr<Communicator*> Replica::communicator() {
-  return launch_.CommunicatorOf(local_rank_);
+  return state_.CommunicatorOf(local_rank_);
 }
 
 absl::StatusOr<Tensor> Replica::Local(const Tensor& tensor) const {
   PARDEV_RETURN_IF_ERROR(internal::CheckNotNull(tensor));
-  const ParallelDevice& parallel = launch_.task().device();
+  const ParallelDevice& parallel = state_.task().device();
   if (tensor->device().get() == &parallel) {
     return internal::ComponentOf(tensor, local_rank_);
   }
@@ -56,7 +56,7 @@ absl::StatusOr<Tensor> Replica::Local(const Tensor& tensor) const {
 
 absl::StatusOr<Tensors> Replica::Execute(const Op& op,
                                          absl::Span<const Tensor> inputs) {
-  const Device* const parallel = &launch_.task().device();
+  const Device* const parallel = &state_.task().device();
   absl::InlinedVector<Tensor, 4> components;
   for (size_t i = 0; i < inputs.size(); ++i) {
     PARDEV_RETURN_IF_ERROR(internal::CheckNotNull(inputs[i]));
@@ -66,7 +66,7 @@ absl::StatusOr<Tensors> Replica::Execute(const Op& op,
   }
   if (!components.empty()) inputs = components;
 
-  internal::Tracer* const tracer = launch_.launcher().tracer();
+  internal::Tracer* const tracer = state_.launcher().tracer();
   if (tracer == nullptr) return device().Dispatch(op, inputs, this);
   const internal::Clock::time_point start = internal::Clock::now();
   absl::StatusOr<Tensors> outputs = device().Dispatch(op, inputs, this);

@@ -8,9 +8,9 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
-#include "collectives/roster.h"
+#include "collectives/rank_table.h"
 #include "device_thread/errors.h"
-#include "parallel_device/launch.h"
+#include "parallel_device/execution_state.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/parallel_tensor.h"
@@ -30,15 +30,13 @@ absl::Status Task::RunReplica(Replica& replica) {
   return absl::OkStatus();
 }
 
-void Task::Canceller::operator()() const { launch->Cancel(); }
+void Task::Canceller::operator()() const { state->Cancel(); }
 
 void Task::CancelOn(const std::stop_token& caller,
                     const std::stop_token& parent,
-                    const std::shared_ptr<Launch>& launch) {
-  if (caller.stop_possible())
-    on_caller_stop_.emplace(caller, Canceller{launch});
-  if (parent.stop_possible())
-    on_parent_stop_.emplace(parent, Canceller{launch});
+                    const std::shared_ptr<ExecutionState>& state) {
+  if (caller.stop_possible()) on_caller_stop_.emplace(caller, Canceller{state});
+  if (parent.stop_possible()) on_parent_stop_.emplace(parent, Canceller{state});
 }
 
 absl::Status Task::PackResults() {

@@ -21,10 +21,10 @@ class ParallelDevice;
 
 namespace internal {
 
-class Launch;
+class ExecutionState;
 
-// Holds all that belongs to the user. Whoever joins the launch destroys it, so
-// no device thread ever runs the destructor of a closure or of the device.
+// Holds all that belongs to the user. Whoever joins the execution destroys it,
+// so no device thread ever runs the destructor of a closure or of the device.
 class Task {
  public:
   Task(const Task&) = delete;
@@ -43,10 +43,10 @@ class Task {
   // Does one replica's part, on that replica's thread. May throw.
   absl::Status RunReplica(Replica& replica);
 
-  // Cancels `launch` when the caller's token, or that of the execution in which
+  // Cancels `state` when the caller's token, or that of the execution in which
   // the caller runs, asks to stop.
   void CancelOn(const std::stop_token& caller, const std::stop_token& parent,
-                const std::shared_ptr<Launch>& launch);
+                const std::shared_ptr<ExecutionState>& state);
 
   // Once every replica has succeeded. Fails unless their results fit together.
   absl::Status PackResults();
@@ -60,7 +60,7 @@ class Task {
   struct Canceller {
     void operator()() const;
 
-    std::shared_ptr<Launch> launch;
+    std::shared_ptr<ExecutionState> state;
   };
 
   struct alignas(64) Results {

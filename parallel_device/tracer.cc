@@ -14,7 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "collectives/call.h"
-#include "collectives/roster.h"
+#include "collectives/rank_table.h"
 #include "device_thread/errors.h"
 #include "device_thread/notifier.h"
 #include "nlohmann/json.hpp"

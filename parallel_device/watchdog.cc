@@ -19,8 +19,9 @@ constexpr std::chrono::nanoseconds kLongestSleep = std::chrono::hours(24);
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Watchdog>> Watchdog::Create(Patrol patrol) {
-  std::unique_ptr<Watchdog> watchdog(new Watchdog(std::move(patrol)));
+absl::StatusOr<std::unique_ptr<Watchdog>> Watchdog::Create(
+    CheckTimeouts check) {
+  std::unique_ptr<Watchdog> watchdog(new Watchdog(std::move(check)));
   PARDEV_ASSIGN_OR_RETURN(watchdog->thread_,
                           Thread::Start(
                               {.name = "pardev:watchdog"},
@@ -37,7 +38,7 @@ Watchdog::~Watchdog() {
   thread_.reset();
 }
 
-void Watchdog::PatrolWithin(absl::Duration interval) {
+void Watchdog::CheckWithin(absl::Duration interval) {
   const int64_t nanoseconds = absl::ToInt64Nanoseconds(interval);
   if (promised_.load() <= nanoseconds) return;
   {
@@ -54,10 +55,10 @@ void Watchdog::Serve() {
     wake_.wait_for(lock,
                    std::min(std::chrono::nanoseconds(promised), kLongestSleep),
                    [&] { return stopping_ || promised_.load() != promised; });
-    // Work that this patrol misses then finds no promise, and asks again.
+    // Work that this check misses then finds no promise, and asks again.
     const int64_t asked = promised_.exchange(kNever);
     lock.unlock();
-    const int64_t next = absl::ToInt64Nanoseconds(patrol_());
+    const int64_t next = absl::ToInt64Nanoseconds(check_());
     lock.lock();
     // Stays on for one interval after a request, so that a stream of short
     // executions wakes this thread once per interval, not once each.

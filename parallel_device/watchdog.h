@@ -16,31 +16,31 @@
 
 namespace pardev::internal {
 
-// A thread that patrols while there is work to watch, and otherwise sleeps. It
-// enforces timeouts even when every other thread, the caller's too, is stuck in
-// a user's code, and spares the launch path a look at the clock.
+// A thread that checks timeouts while there is work to watch, and otherwise
+// sleeps. It enforces timeouts even when every other thread, the caller's too,
+// is stuck in a user's code, and spares the launch path a look at the clock.
 class Watchdog {
  public:
-  // Returns the time until the next patrol, which may be infinite.
-  using Patrol = absl::AnyInvocable<absl::Duration()>;
+  // Returns the time until the next check, which may be infinite.
+  using CheckTimeouts = absl::AnyInvocable<absl::Duration()>;
 
-  static absl::StatusOr<std::unique_ptr<Watchdog>> Create(Patrol patrol);
+  static absl::StatusOr<std::unique_ptr<Watchdog>> Create(CheckTimeouts check);
 
-  // Blocks until the current patrol, if any, returns.
+  // Blocks until the current check, if any, returns.
   ~Watchdog();
 
-  // Ensures that a patrol starts within `interval`. Cheap if one will anyway.
-  void PatrolWithin(absl::Duration interval);
+  // Ensures that a check starts within `interval`. Cheap if one will anyway.
+  void CheckWithin(absl::Duration interval);
 
  private:
   static constexpr int64_t kNever = std::numeric_limits<int64_t>::max();
 
-  explicit Watchdog(Patrol patrol) : patrol_(std::move(patrol)) {}
+  explicit Watchdog(CheckTimeouts check) : check_(std::move(check)) {}
 
   void Serve();
 
-  Patrol patrol_;
-  // A bound, in nanoseconds, on the time until the next patrol starts.
+  CheckTimeouts check_;
+  // A bound, in nanoseconds, on the time until the next check starts.
   std::atomic<int64_t> promised_ = kNever;
   std::mutex mutex_;
   std::condition_variable wake_;

@@ -78,7 +78,7 @@ absl::Status GradientAccumulator::Step(double rate_scale) {
   PARDEV_ASSIGN_OR_RETURN(
       const internal::ReducedGradients reduced,
       std::move(*buckets).Finish(std::exchange(examples_, 0)));
-  const internal::Census& all = reduced.census;
+  const internal::GradientPresence& all = reduced.presence;
   if (all.examples > 0 && !all.present.empty() &&
       std::ranges::none_of(all.present, std::identity())) {
     return absl::InvalidArgumentError(

@@ -20,7 +20,7 @@
 #include "pardev/parallel_device/tensor.h"
 #include "training/bucket_layout.h"
 #include "training/buffers.h"
-#include "training/census.h"
+#include "training/gradient_presence.h"
 #include "training/op_names.h"
 #include "training/running_statistics.h"
 
@@ -83,17 +83,18 @@ absl::StatusOr<ReducedGradients> GradientBuckets::Finish(int64_t examples) && {
     }
   }
   PARDEV_ASSIGN_OR_RETURN(
-      Census census,
-      TakeCensus(replica_, {present_, examples, std::ssize(blends_)}));
+      GradientPresence presence,
+      ReduceGradientPresence(replica_,
+                             {present_, examples, std::ssize(blends_)}));
   for (; reduced_ < buckets_.size(); ++reduced_) {
     if (std::ranges::any_of(
             layout_.buckets[reduced_].variables,
-            [&](size_t i) -> bool { return census.present[i]; })) {
+            [&](size_t i) -> bool { return presence.present[i]; })) {
       PARDEV_RETURN_IF_ERROR(FillAbsent(reduced_));
       PARDEV_RETURN_IF_ERROR(Reduce(reduced_));
     }
   }
-  return ReducedGradients{std::move(census), std::move(buckets_),
+  return ReducedGradients{std::move(presence), std::move(buckets_),
                           std::move(blends_)};
 }
 

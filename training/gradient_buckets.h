@@ -12,7 +12,7 @@
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
 #include "training/bucket_layout.h"
-#include "training/census.h"
+#include "training/gradient_presence.h"
 #include "training/gradient_sink.h"
 #include "training/running_statistics.h"
 
@@ -20,7 +20,7 @@ namespace pardev::internal {
 
 // The sums of all replicas' gradients.
 struct ReducedGradients {
-  Census census;
+  GradientPresence presence;
   // Each bucket, or if they were scattered this replica's shard of it. Possibly
   // null if none of its variables has a gradient; otherwise those are zeros.
   Tensors buckets;

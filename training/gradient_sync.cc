@@ -18,7 +18,7 @@
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
-#include "training/census.h"
+#include "training/gradient_presence.h"
 #include "training/op_names.h"
 #include "training/variables.h"
 
@@ -77,11 +77,11 @@ absl::StatusOr<Tensors> AllReduceGradients(Replica& replica,
                                            Reduction reduction) {
   PARDEV_RETURN_IF_ERROR(internal::CheckVariables(variables));
   PARDEV_RETURN_IF_ERROR(internal::CheckGradientCount(variables, gradients));
-  internal::Census own;
+  internal::GradientPresence own;
   for (const Tensor& gradient : gradients)
     own.present.push_back(gradient != nullptr);
-  PARDEV_ASSIGN_OR_RETURN(const internal::Census all,
-                          internal::TakeCensus(replica, own));
+  PARDEV_ASSIGN_OR_RETURN(const internal::GradientPresence all,
+                          internal::ReduceGradientPresence(replica, own));
   Tensors results(gradients.size());
   for (size_t i = 0; i < gradients.size(); ++i) {
     if (!all.present[i]) continue;

@@ -293,10 +293,10 @@ absl::Status Updater::ApplyBuckets(Replica& replica,
   if (replica.size() > 1) {
     PARDEV_ASSIGN_OR_RETURN(squares, replica.AllReduce(squares));
   }
-  const int64_t examples = reduced.census.examples;
+  const int64_t examples = reduced.presence.examples;
   Tensors gradients(variables.size());
   for (size_t i = 0; i < variables.size(); ++i) {
-    if (examples == 0 || !reduced.census.present[i]) continue;
+    if (examples == 0 || !reduced.presence.present[i]) continue;
     const BucketLayout::Place& place = layout->places[i];
     const BucketLayout::Piece piece = layout->PieceFor(i, replica);
     const Tensor& bucket = reduced.buckets[place.bucket];

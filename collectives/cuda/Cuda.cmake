@@ -1,6 +1,6 @@
 if(PARDEV_HAS_CUDA)
   target_sources(pardev_collectives PRIVATE
-    cuda/cuda_team.cc cuda/pointers.cc cuda/replica_stream.cc cuda/stream_use.cc
+    cuda/cuda_backend.cc cuda/pointers.cc cuda/replica_stream.cc cuda/stream_use.cc
     cuda/work_share.cc)
   pardev_cuda_kernels(pardev_collectives cuda/reduce.cu)
 else()

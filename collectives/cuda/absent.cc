@@ -7,9 +7,9 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
-#include "collectives/cuda/cuda_team.h"
+#include "collectives/communicator_set.h"
+#include "collectives/cuda/cuda_backend.h"
 #include "collectives/cuda/replica_stream.h"
-#include "collectives/team.h"
 #include "gpu/device.h"
 
 namespace pardev::internal {
@@ -19,9 +19,9 @@ absl::Status ConnectGpus(absl::Span<const int> gpus) {
 }
 
 // Never called, since ConnectGpus always fails.
-Team CreateCudaTeam(absl::Span<const int> /*gpus*/,
-                    const std::vector<std::string>& /*names*/,
-                    absl::Duration /*timeout*/, Completion /*completion*/) {
+CommunicatorSet CreateCudaCommunicatorSet(
+    absl::Span<const int> /*gpus*/, const std::vector<std::string>& /*names*/,
+    absl::Duration /*timeout*/, Completion /*completion*/) {
   return {};
 }
 

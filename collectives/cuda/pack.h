@@ -18,8 +18,8 @@ struct Run {
   size_t size;
 };
 
-// Cuts an array into runs of kPackBytes, the first and last of which may
-// be shorter, so that the others are aligned.
+// Cuts an array into runs of kPackBytes, the first and last of which may be
+// shorter, so that the others are aligned.
 template <typename T>
 class Runs {
  public:

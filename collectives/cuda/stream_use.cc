@@ -3,7 +3,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "collectives/cuda/pointers.h"
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 #include "gpu/buffer.h"
 #include "gpu/stream.h"
 #include "pardev/device_thread/status_macros.h"
@@ -11,7 +11,8 @@
 namespace pardev::internal {
 
 absl::Status StreamUse::Prepare(int gpu, const void* input, const void* output,
-                                const Group& group, absl::Duration timeout) {
+                                const LocalGroup& group,
+                                absl::Duration timeout) {
   PARDEV_ASSIGN_OR_RETURN(cuda::Stream* const current,
                           cuda::CurrentStream(gpu));
   if (stream_.get() != current) stream_ = current->shared_from_this();

@@ -6,7 +6,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "collectives/call.h"
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 #include "device_thread/notifier.h"
 #include "gpu/stream.h"
 
@@ -24,10 +24,10 @@ inline const void* WrittenBy(const Call& call) {
 class alignas(kCacheAlignment) StreamUse {
  public:
   // Takes the calling thread's stream, paces it, checks the buffers and orders
-  // it after their other users. After the meeting, any of these could wait for
-  // a peer that waits for this rank. An abort of `group` ends the wait.
+  // it after their other users. After the rendezvous, any of these could wait
+  // for a peer that waits for this rank. An abort of `group` ends the wait.
   absl::Status Prepare(int gpu, const void* input, const void* output,
-                       const Group& group, absl::Duration timeout);
+                       const LocalGroup& group, absl::Duration timeout);
 
   cuda::Stream& stream() const { return *stream_; }
 

@@ -37,15 +37,15 @@ struct Buffers {
 
 class Share {
  public:
-  Share(Stream& stream, const Call& call, const Meeting& meeting)
+  Share(Stream& stream, const Call& call, const CallContext& context)
       : stream_(stream),
         call_(call),
-        meeting_(meeting),
-        rank_(meeting.rank()),
-        size_(meeting.size()),
+        context_(context),
+        rank_(context.rank()),
+        size_(context.size()),
         buffers_(size_) {
     for (int rank = 0; rank < size_; ++rank) {
-      std::memcpy(&buffers_[rank], meeting.NoteOf(rank), sizeof(Buffers));
+      std::memcpy(&buffers_[rank], context.PayloadOf(rank), sizeof(Buffers));
     }
   }
 
@@ -128,7 +128,7 @@ class Share {
 
   absl::Status Gather() const {
     for (int step = 0; step < size_; ++step) {
-      const Signature part = meeting_.SignatureOf(PeerAt(step));
+      const Signature part = context_.SignatureOf(PeerAt(step));
       PARDEV_RETURN_IF_ERROR(Fetch(part.first_row * call_.row_bytes,
                                    buffers_[PeerAt(step)].input,
                                    part.rows() * call_.row_bytes));
@@ -161,7 +161,7 @@ class Share {
 
   Stream& stream_;
   const Call& call_;
-  const Meeting& meeting_;
+  const CallContext& context_;
   int rank_;
   int size_;
   absl::InlinedVector<Buffers, 8> buffers_;
@@ -169,14 +169,14 @@ class Share {
 
 }  // namespace
 
-void PostBuffers(const Call& call, std::byte* note) {
+void PostBuffers(const Call& call, std::byte* payload) {
   const Buffers buffers = {call.input, call.output};
-  std::memcpy(note, &buffers, sizeof(buffers));
+  std::memcpy(payload, &buffers, sizeof(buffers));
 }
 
 absl::Status EnqueueShare(Stream& stream, const Call& call,
-                          const Meeting& meeting, Backend& backend) {
-  const Share share(stream, call, meeting);
+                          const CallContext& context, Backend& backend) {
+  const Share share(stream, call, context);
   backend.set_algorithm(share.algorithm());
   return share.Enqueue();
 }

@@ -12,14 +12,14 @@
 
 namespace pardev::internal::cuda {
 
-// Writes the call's pointers to this rank's note.
-void PostBuffers(const Call& call, std::byte* note);
+// Writes the call's pointers to this rank's payload.
+void PostBuffers(const Call& call, std::byte* payload);
 
 // Enqueues this rank's share, which reads and writes its peers' buffers. No
 // share touches what another writes, so all may run at once, in place too.
 // Tells `backend` the algorithm.
 absl::Status EnqueueShare(Stream& stream, const Call& call,
-                          const Meeting& meeting, Backend& backend);
+                          const CallContext& context, Backend& backend);
 
 }  // namespace pardev::internal::cuda
 

@@ -32,10 +32,10 @@ const Message* Agreement::FindEarly(uint64_t round, uint64_t number) const {
 
 void Agreement::Cast(MessagePtr vote) {
   vote->header.source = transport_.index();
-  const size_t enclosed = vote->enclosure_size();
-  vote->SetEnclosureSize(0);
+  const size_t payload_bytes = vote->inline_payload_size();
+  vote->SetInlinePayloadSize(0);
   MessagePtr previous = std::exchange(own_, transport_.Copy(*vote));
-  vote->SetEnclosureSize(enclosed);
+  vote->SetInlinePayloadSize(payload_bytes);
   step_ = 0;
   BeginStep(std::move(vote));
   // Only now, while the votes travel.
@@ -105,10 +105,10 @@ absl::Status Agreement::Compare(const Message& vote) const {
   const Message& b = own_is_first ? vote : *own_;
   const int rank_a = membership_.FirstRankOf(a.header.source);
   const int rank_b = membership_.FirstRankOf(b.header.source);
-  const Roster& roster = membership_.roster();
+  const RankTable& rank_table = membership_.rank_table();
   if (a.has_signature() && b.has_signature()) {
-    PARDEV_RETURN_IF_ERROR(
-        CheckSameCall(roster, rank_a, a.signature(), rank_b, b.signature()));
+    PARDEV_RETURN_IF_ERROR(CheckSameCall(rank_table, rank_a, a.signature(),
+                                         rank_b, b.signature()));
   }
   if (a.text() != b.text()) {
     return absl::InvalidArgumentError(absl::StrCat(
@@ -119,14 +119,14 @@ absl::Status Agreement::Compare(const Message& vote) const {
   }
   if (a.has_signature() == b.has_signature()) return absl::OkStatus();
   return a.has_signature()
-             ? DesertionError(roster, rank_a, a.signature(), rank_b)
-             : DesertionError(roster, rank_b, b.signature(), rank_a);
+             ? PeerExitedError(rank_table, rank_a, a.signature(), rank_b)
+             : PeerExitedError(rank_table, rank_b, b.signature(), rank_a);
 }
 
-const std::byte* Agreement::EnclosureOf(int process) const {
+const std::byte* Agreement::InlinePayloadOf(int process) const {
   const int distance =
       (transport_.index() + transport_.size() - process) % transport_.size();
-  return counted_[distance - 1]->enclosure();
+  return counted_[distance - 1]->inline_payload();
 }
 
 }  // namespace pardev::internal::distributed

@@ -41,13 +41,13 @@ class Agreement {
   // error if it never will be.
   absl::StatusOr<bool> Count();
 
-  // The vote last cast, less its enclosure. Once agreed, its value is the
+  // The vote last cast, less its inline payload. Once agreed, its value is the
   // largest of all processes.
   const Message& own() const { return *own_; }
 
   // What `process` sent with its vote, if there are at most kRadix processes.
   // Valid until the next is cast.
-  const std::byte* EnclosureOf(int process) const;
+  const std::byte* InlinePayloadOf(int process) const;
 
  private:
   size_t EndOfStep() const;

@@ -16,14 +16,11 @@
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "collectives/agreement.h"
-#include "collectives/call.h"
 #include "collectives/distributed/message.h"
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 #include "collectives/rendezvous.h"
-#include "device_thread/errors.h"
 #include "device_thread/first_error.h"
 #include "device_thread/fork_guard.h"
-#include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal::distributed {
 
@@ -58,7 +55,8 @@ void Coordinator::Begin(uint64_t round, absl::string_view name,
   matcher_.SetRound(round);
 }
 
-void Coordinator::Bind(const std::shared_ptr<Group>& group, uint64_t calls) {
+void Coordinator::Bind(const std::shared_ptr<LocalGroup>& group,
+                       uint64_t calls) {
   const Lock lock = transport_->Acquire();
   group_ = group;
   calls_before_ = calls - votes_;
@@ -69,7 +67,7 @@ void Coordinator::Bind(const std::shared_ptr<Group>& group, uint64_t calls) {
   }
 }
 
-void Coordinator::OnAbort(const Group& group, const absl::Status& cause) {
+void Coordinator::OnAbort(const LocalGroup& group, const absl::Status& cause) {
   const Lock lock = transport_->Acquire();
   if (group_.lock().get() == &group) Record(round_, cause).IgnoreError();
 }
@@ -84,14 +82,14 @@ void Coordinator::Poll() {
   if (!transport_->CheckOpen().ok()) return;
   while (HandleMessage()) {
   }
-  const absl::Status status = CheckNoDesertion();
+  const absl::Status status = CheckNoPeerExited();
   if (!status.ok()) Record(round_, status).IgnoreError();
 }
 
-// So that a slow rank of this process does not delay that verdict.
-absl::Status Coordinator::CheckNoDesertion() {
+// So that a slow rank of this process does not delay that decision.
+absl::Status Coordinator::CheckNoPeerExited() {
   const Message* vote = agreement_.FindEarly(round_, votes_ + 1);
-  const std::shared_ptr<Group> group = group_.lock();
+  const std::shared_ptr<LocalGroup> group = group_.lock();
   if (vote == nullptr || group == nullptr || CurrentFailure() != nullptr ||
       vote->text() != name_) {
     return absl::OkStatus();
@@ -102,15 +100,15 @@ absl::Status Coordinator::CheckNoDesertion() {
     const int own = membership_.first_rank() + rank;
     if (vote->has_signature()) {
       // In this order, since it may have left because of an abort.
-      if (group->roster().HasLeft(rank, round_) && !group->aborted()) {
-        return DesertionError(membership_.roster(), theirs, vote->signature(),
-                              own);
+      if (group->rank_table().HasLeft(rank, round_) && !group->aborted()) {
+        return PeerExitedError(membership_.rank_table(), theirs,
+                               vote->signature(), own);
       }
-    } else if (group->rendezvous().PresenceOf(rank, next) ==
-               Rendezvous::Presence::kArrived) {
-      return DesertionError(membership_.roster(), own,
-                            group->rendezvous().SignatureOf(rank, next),
-                            theirs);
+    } else if (group->rendezvous().StateOf(rank, next) ==
+               Rendezvous::SlotState::kArrived) {
+      return PeerExitedError(membership_.rank_table(), own,
+                             group->rendezvous().SignatureOf(rank, next),
+                             theirs);
     }
   }
   return absl::OkStatus();
@@ -132,22 +130,22 @@ const Coordinator::Failure* Coordinator::CurrentFailure() const {
 
 // Passes on whatever is news, and returns the round's cause.
 absl::Status Coordinator::Record(uint64_t round, const absl::Status& cause,
-                                 uint64_t limit, bool in_doubt) {
+                                 uint64_t limit, bool peer_suspected) {
   if (round < round_ || (round == round_ && committed_)) return cause;
   limit = std::min(limit, round == round_ ? votes_ + 1 : 1);
   Failure& failure = failures_[round];
   const bool outranks = Outranks(cause, failure.cause);
-  const bool raises_doubt = in_doubt && !failure.in_doubt;
-  if (!outranks && !raises_doubt && limit >= failure.limit) {
+  const bool raises_suspicion = peer_suspected && !failure.peer_suspected;
+  if (!outranks && !raises_suspicion && limit >= failure.limit) {
     return failure.cause;
   }
   if (outranks) failure.cause = cause;
   failure.limit = std::min(failure.limit, limit);
-  failure.in_doubt |= in_doubt;
+  failure.peer_suspected |= peer_suspected;
 
   // A call that this process's own exit cuts short says nothing of the others.
   if (transport_->CheckOpen().ok()) {
-    transport_->OnFailure(round, in_doubt);
+    transport_->OnFailure(round, peer_suspected);
     // A silent process's neighbours must know, since only they miss its
     // goodbye.
     const MessagePtr notice =
@@ -155,7 +153,7 @@ absl::Status Coordinator::Record(uint64_t round, const absl::Status& cause,
                              .number = failure.limit,
                              .value = failure.cause.raw_code(),
                              .type = MessageType::kNotice,
-                             .in_doubt = failure.in_doubt});
+                             .peer_suspected = failure.peer_suspected});
     notice->SetText(failure.cause.message());
     transport_->SendToNeighbours(*notice);
   }
@@ -172,7 +170,7 @@ void Coordinator::WantNewChannel() {
 // Leaves a call that the other processes may yet enter, or are in.
 absl::Status Coordinator::GiveUp(const absl::Status& cause) {
   WantNewChannel();
-  return Record(round_, cause, votes_, /*in_doubt=*/true);
+  return Record(round_, cause, votes_, /*peer_suspected=*/true);
 }
 
 // False if there was none.
@@ -191,7 +189,7 @@ bool Coordinator::HandleMessage() {
   } else if (header.type == MessageType::kNotice) {
     const auto code = static_cast<absl::StatusCode>(header.value);
     Record(header.round, {code, message->text()}, header.number,
-           header.in_doubt)
+           header.peer_suspected)
         .IgnoreError();
   } else if (header.type == MessageType::kQuestion) {
     Answer(header);
@@ -210,16 +208,16 @@ void Coordinator::Answer(const Message::Header& question) {
                                            .type = MessageType::kAnswer});
   if (std::pair(question.round, question.number) > std::pair(round_, votes_)) {
     const auto group = question.round == round_ ? group_.lock() : nullptr;
-    std::string late = membership_.roster().Labels([&](int global_rank) {
+    std::string late = membership_.rank_table().Labels([&](int global_rank) {
       const int rank = global_rank - membership_.first_rank();
       if (rank < 0 || rank >= membership_.local_ranks()) return false;
-      return group == nullptr || (!group->roster().HasLeft(rank, round_) &&
-                                  group->rendezvous().PresenceOf(
-                                      rank, calls_before_ + votes_ + 1) !=
-                                      Rendezvous::Presence::kArrived);
+      return group == nullptr ||
+             (!group->rank_table().HasLeft(rank, round_) &&
+              group->rendezvous().StateOf(rank, calls_before_ + votes_ + 1) !=
+                  Rendezvous::SlotState::kArrived);
     });
     if (!late.empty() && group != nullptr) {
-      absl::StrAppend(&late, " [", group->roster().LastCalls(round_), "]");
+      absl::StrAppend(&late, " [", group->rank_table().LastCalls(round_), "]");
     }
     answer->SetText(late);
   }
@@ -228,7 +226,7 @@ void Coordinator::Answer(const Message::Header& question) {
 
 void Coordinator::ReviewOffers() {
   if (!matcher_.has_offers() || CurrentFailure() != nullptr) return;
-  const std::shared_ptr<Group> group = group_.lock();
+  const std::shared_ptr<LocalGroup> group = group_.lock();
   if (group == nullptr) return;
   const absl::Status status = matcher_.Review(*group, calls_before_);
   if (!status.ok()) Record(round_, status).IgnoreError();

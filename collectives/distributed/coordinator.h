@@ -24,7 +24,7 @@
 #include "collectives/distributed/membership.h"
 #include "collectives/distributed/straggler_probe.h"
 #include "collectives/distributed/transport.h"
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 #include "device_thread/fork_guard.h"
 
 namespace pardev::internal::distributed {
@@ -40,7 +40,7 @@ namespace pardev::internal::distributed {
 // happen. A process that learns of it casts no more votes in that round, and
 // lowers the number to its own next call. So a process that has voted learns
 // either that all have, or that one never will, and all come to the same
-// verdict. Only a process that does not answer makes the others leave without
+// decision. Only a process that does not answer makes the others leave without
 // one.
 class Coordinator {
  public:
@@ -62,8 +62,8 @@ class Coordinator {
 
   // Makes `group`, which has had `calls` collectives, the round's local ranks.
   // If either fails, so does the other.
-  void Bind(const std::shared_ptr<Group>& group, uint64_t calls);
-  void OnAbort(const Group& group, const absl::Status& cause);
+  void Bind(const std::shared_ptr<LocalGroup>& group, uint64_t calls);
+  void OnAbort(const LocalGroup& group, const absl::Status& cause);
 
   // Fails `round`, which need not have begun, in every process. Does not block.
   void Fail(uint64_t round, const absl::Status& cause);
@@ -82,12 +82,12 @@ class Coordinator {
   // Those from here to Commit are for one thread at a time. Those that return
   // a status block, and an error from them has failed the round.
 
-  // Waits until every process has made `call`. `enclose` may write up to
-  // kEnclosureBytes for the others, and returns how many.
+  // Waits until every process has made `call`. `write_payload` may write up to
+  // kInlinePayloadBytes for the others, and returns how many.
   absl::Status Agree(const Signature& call,
-                     absl::FunctionRef<size_t(std::byte*)> enclose);
-  const std::byte* EnclosureOf(int process) const {
-    return agreement_.EnclosureOf(process);
+                     absl::FunctionRef<size_t(std::byte*)> write_payload);
+  const std::byte* InlinePayloadOf(int process) const {
+    return agreement_.InlinePayloadOf(process);
   }
 
   // Waits until every process has come to the step called `name`.
@@ -133,28 +133,28 @@ class Coordinator {
  private:
   using Lock = Transport::Lock;
 
-  // How long a wait in a failed round goes on for a verdict, or for data.
+  // How long a wait in a failed round goes on for a decision, or for data.
   static constexpr absl::Duration kGrace = absl::Milliseconds(500);
 
   static constexpr uint64_t kNoLimit = std::numeric_limits<uint64_t>::max();
 
   struct Failure {
     absl::Status cause;
-    uint64_t limit = kNoLimit;  // The first call that will not happen.
-    bool in_doubt = false;      // Whether some process may be out of reach.
+    uint64_t limit = kNoLimit;    // The first call that will not happen.
+    bool peer_suspected = false;  // Whether some process may be out of reach.
   };
 
   // All below need the lock.
   const Failure* CurrentFailure() const;
   absl::Status Record(uint64_t round, const absl::Status& cause,
-                      uint64_t limit = kNoLimit, bool in_doubt = false);
+                      uint64_t limit = kNoLimit, bool peer_suspected = false);
   void WantNewChannel();
   absl::Status GiveUp(const absl::Status& cause);
 
   bool HandleMessage();
   void Answer(const Message::Header& question);
   void ReviewOffers();
-  absl::Status CheckNoDesertion();
+  absl::Status CheckNoPeerExited();
   absl::Status CheckOpen();
   absl::Status CheckNoDeath() const;
   absl::Status CatchUp();
@@ -164,7 +164,7 @@ class Coordinator {
   absl::Status AwaitCall(Lock& lock, absl::FunctionRef<bool()> done);
   absl::Status TimeoutError() const;
   absl::Status Vote(Lock& lock, absl::string_view name, const Signature* call,
-                    absl::FunctionRef<size_t(std::byte*)> enclose);
+                    absl::FunctionRef<size_t(std::byte*)> write_payload);
   absl::Status AwaitTransfer(Lock& lock, int rank,
                              absl::FunctionRef<bool()> moved);
 
@@ -188,7 +188,7 @@ class Coordinator {
   uint64_t votes_ = 0;  // Cast so far.
   bool committed_ = false;
   bool follows_a_failure_ = true;
-  std::weak_ptr<Group> group_;
+  std::weak_ptr<LocalGroup> group_;
   uint64_t calls_before_ = 0;  // The group's count of calls, less votes_.
 
   // Votes carry the first, and each process takes the largest.

@@ -27,7 +27,7 @@ constexpr absl::Duration kProbeDelay = absl::Milliseconds(20);
 // So many polls of a wait need no pause, nor a look at the clock.
 constexpr int kFirstPolls = 48;
 
-size_t EncloseNothing(std::byte* /*room*/) { return 0; }
+size_t NoInlinePayload(std::byte* /*room*/) { return 0; }
 
 }  // namespace
 
@@ -124,15 +124,15 @@ absl::Status Coordinator::TimeoutError() const {
       straggler_probe_->Result()));
 }
 
-absl::Status Coordinator::Vote(Lock& lock, absl::string_view name,
-                               const Signature* call,
-                               absl::FunctionRef<size_t(std::byte*)> enclose) {
+absl::Status Coordinator::Vote(
+    Lock& lock, absl::string_view name, const Signature* call,
+    absl::FunctionRef<size_t(std::byte*)> write_payload) {
   PARDEV_RETURN_IF_ERROR(CatchUp());
   MessagePtr vote = transport_->Compose(
       {.round = round_, .number = ++votes_, .value = generation_});
   if (call != nullptr) vote->SetSignature(*call);
   vote->SetText(name, kNameBytes);
-  vote->SetEnclosureSize(enclose(vote->enclosure()));
+  vote->SetInlinePayloadSize(write_payload(vote->inline_payload()));
   agreement_.Cast(std::move(vote));
 
   absl::Status objection;
@@ -152,24 +152,25 @@ absl::Status Coordinator::Vote(Lock& lock, absl::string_view name,
   return absl::OkStatus();
 }
 
-absl::Status Coordinator::Agree(const Signature& call,
-                                absl::FunctionRef<size_t(std::byte*)> enclose) {
+absl::Status Coordinator::Agree(
+    const Signature& call,
+    absl::FunctionRef<size_t(std::byte*)> write_payload) {
   return RenewChannelOnException([&] {
     Lock lock = transport_->Acquire();
-    return Vote(lock, name_, &call, enclose);
+    return Vote(lock, name_, &call, write_payload);
   });
 }
 
 absl::Status Coordinator::Barrier(absl::string_view name) {
   return RenewChannelOnException([&] {
     Lock lock = transport_->Acquire();
-    return Vote(lock, name, nullptr, EncloseNothing);
+    return Vote(lock, name, nullptr, NoInlinePayload);
   });
 }
 
 absl::Status Coordinator::Commit() {
   Lock lock = transport_->Acquire();
-  PARDEV_RETURN_IF_ERROR(Vote(lock, name_, nullptr, EncloseNothing));
+  PARDEV_RETURN_IF_ERROR(Vote(lock, name_, nullptr, NoInlinePayload));
   committed_ = true;
   return absl::OkStatus();
 }
@@ -218,7 +219,7 @@ absl::Status Coordinator::AwaitTransfer(Lock& lock, int rank,
       if (!side.matched) return failure->cause;
       if (!failed_at) failed_at = elapsed;
       if (elapsed - *failed_at <= kGrace) return absl::OkStatus();
-      return Record(round_, failure->cause, kNoLimit, /*in_doubt=*/true);
+      return Record(round_, failure->cause, kNoLimit, /*peer_suspected=*/true);
     }
     const int process = membership_.ProcessOf(side.call->peer);
     if (!side.matched && transport_->StateOf(process) == PeerState::kClosed) {
@@ -230,9 +231,9 @@ absl::Status Coordinator::AwaitTransfer(Lock& lock, int rank,
                   absl::DeadlineExceededError(absl::StrCat(
                       side.call->ToString(), " timed out after ",
                       absl::FormatDuration(timeout_), " waiting for ",
-                      membership_.roster().Label(side.call->peer),
+                      membership_.rank_table().Label(side.call->peer),
                       "; find what holds that rank up, or raise the timeout")),
-                  kNoLimit, /*in_doubt=*/true);
+                  kNoLimit, /*peer_suspected=*/true);
   });
 }
 

@@ -10,7 +10,7 @@
 #include "collectives/call.h"
 #include "collectives/distributed/message.h"
 #include "collectives/distributed/transport.h"
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 #include "collectives/rendezvous.h"
 #include "pardev/device_thread/status_macros.h"
 
@@ -25,16 +25,16 @@ void Matcher::SetRound(uint64_t round) {
 
 void Matcher::Post(int rank, const Call* send, const Call* receive,
                    uint64_t calls) {
-  Seat& seat = seats_[rank];
-  if (seat.tag == 0) seat.tag = ++last_tag_;
-  seat.sides = {{.call = send}, {.call = receive, .tag = seat.tag}};
-  ++seat.transfers;
+  RankState& state = states_[rank];
+  if (state.tag == 0) state.tag = ++last_tag_;
+  state.sides = {{.call = send}, {.call = receive, .tag = state.tag}};
+  ++state.transfers;
   for (const Call* call : {send, receive}) {
     if (call == nullptr) continue;
     MessagePtr offer =
         transport_.Compose({.round = round_,
                             .number = calls,
-                            .value = seat.tag,
+                            .value = state.tag,
                             .from = membership_.first_rank() + rank,
                             .to = call->peer,
                             .type = MessageType::kOffer});
@@ -44,13 +44,13 @@ void Matcher::Post(int rank, const Call* send, const Call* receive,
 }
 
 void Matcher::Withdraw(int rank, bool failed) {
-  Seat& seat = seats_[rank];
-  seat.sides = {};
-  seat.probes.clear();
-  if (failed) seat.tag = 0;
+  RankState& state = states_[rank];
+  state.sides = {};
+  state.probes.clear();
+  if (failed) state.tag = 0;
 }
 
-absl::Status Matcher::Review(Group& group, uint64_t calls_before) {
+absl::Status Matcher::Review(LocalGroup& group, uint64_t calls_before) {
   absl::Status status;
   for (MessagePtr& offer : offers_) {
     if (status.ok() && offer->header.round == round_) {
@@ -62,18 +62,19 @@ absl::Status Matcher::Review(Group& group, uint64_t calls_before) {
 }
 
 // Takes `offer` if it matches.
-absl::Status Matcher::Match(MessagePtr& offer, Group& group,
+absl::Status Matcher::Match(MessagePtr& offer, LocalGroup& group,
                             uint64_t calls_before) {
   const Message::Header& header = offer->header;
-  const Roster& roster = membership_.roster();
+  const RankTable& rank_table = membership_.rank_table();
   const Signature theirs = offer->signature();
   const bool is_send = theirs.kind == CallKind::kSend;
   const int rank = header.to - membership_.first_rank();
   TransferSide& side =
-      is_send ? seats_[rank].sides.receive : seats_[rank].sides.send;
+      is_send ? states_[rank].sides.receive : states_[rank].sides.send;
   if (side.is_unmatched() && side.call->peer == header.from) {
-    PARDEV_RETURN_IF_ERROR(is_send ? CheckTransfer(roster, theirs, *side.call)
-                                   : CheckTransfer(roster, *side.call, theirs));
+    PARDEV_RETURN_IF_ERROR(is_send
+                               ? CheckTransfer(rank_table, theirs, *side.call)
+                               : CheckTransfer(rank_table, *side.call, theirs));
     side.matched = true;
     if (!is_send) side.tag = header.value;
     transport_.Recycle(std::move(offer));
@@ -81,26 +82,26 @@ absl::Status Matcher::Match(MessagePtr& offer, Group& group,
   }
   // A rank in the next collective stays there until the offer's rank joins it.
   const uint64_t next = calls_before + header.number + 1;
-  if (group.rendezvous().PresenceOf(rank, next) ==
-      Rendezvous::Presence::kArrived) {
-    return CheckSameCall(roster, header.from, theirs, header.to,
+  if (group.rendezvous().StateOf(rank, next) ==
+      Rendezvous::SlotState::kArrived) {
+    return CheckSameCall(rank_table, header.from, theirs, header.to,
                          group.rendezvous().SignatureOf(rank, next));
   }
   // In this order, since it may have left because of an abort.
-  if (group.roster().HasLeft(rank, round_) && !group.aborted()) {
-    return DesertionError(roster, header.from, theirs, header.to);
+  if (group.rank_table().HasLeft(rank, round_) && !group.aborted()) {
+    return PeerExitedError(rank_table, header.from, theirs, header.to);
   }
   return absl::OkStatus();
 }
 
 void Matcher::Probe(int rank) {
-  Forward(rank, membership_.first_rank() + rank, seats_[rank].transfers);
+  Forward(rank, membership_.first_rank() + rank, states_[rank].transfers);
 }
 
 void Matcher::Forward(int rank, int origin, uint64_t transfer) {
-  Seat& seat = seats_[rank];
-  if (!seat.probes.emplace(origin, transfer).second) return;
-  for (const TransferSide& side : {seat.sides.send, seat.sides.receive}) {
+  RankState& state = states_[rank];
+  if (!state.probes.emplace(origin, transfer).second) return;
+  for (const TransferSide& side : {state.sides.send, state.sides.receive}) {
     if (!side.is_unmatched()) continue;
     MessagePtr probe =
         transport_.Compose({.round = round_,
@@ -119,17 +120,19 @@ void Matcher::Forward(int rank, int origin, uint64_t transfer) {
 absl::Status Matcher::Follow(const Message& probe) {
   const Message::Header& header = probe.header;
   const int rank = header.to - membership_.first_rank();
-  const Seat& seat = seats_[rank];
+  const RankState& state = states_[rank];
   const auto is_its_offer = [&](const MessagePtr& offer) {
     return offer->header.round == round_ && offer->header.from == header.from &&
            offer->header.to == header.to && offer->SaysTheSameAs(probe);
   };
   if (header.round != round_ || std::ranges::none_of(offers_, is_its_offer) ||
-      !(seat.sides.send.is_unmatched() || seat.sides.receive.is_unmatched())) {
+      !(state.sides.send.is_unmatched() ||
+        state.sides.receive.is_unmatched())) {
     return absl::OkStatus();
   }
-  if (header.value == header.to && header.number == seat.transfers) {
-    return DeadlockError(membership_.roster(), header.from, probe.signature());
+  if (header.value == header.to && header.number == state.transfers) {
+    return DeadlockError(membership_.rank_table(), header.from,
+                         probe.signature());
   }
   Forward(rank, header.value, header.number);
   return absl::OkStatus();

@@ -11,7 +11,7 @@
 #include "collectives/distributed/membership.h"
 #include "collectives/distributed/message.h"
 #include "collectives/distributed/transport.h"
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 
 namespace pardev::internal::distributed {
 
@@ -38,7 +38,7 @@ class Matcher {
   Matcher(const Membership& membership, Transport& transport)
       : membership_(membership),
         transport_(transport),
-        seats_(membership.local_ranks()) {}
+        states_(membership.local_ranks()) {}
 
   void SetRound(uint64_t round);
 
@@ -51,12 +51,12 @@ class Matcher {
   void Post(int rank, const Call* send, const Call* receive, uint64_t calls);
   // If `failed`, data may yet arrive under the rank's tag, so it gets another.
   void Withdraw(int rank, bool failed);
-  const TransferSides& SidesOf(int rank) const { return seats_[rank].sides; }
+  const TransferSides& SidesOf(int rank) const { return states_[rank].sides; }
 
   // Matches what it can. An error if an offer disagrees with its counterpart,
   // or is for a rank that has returned or is in a collective. `group` had had
   // `calls_before` collectives when the round began.
-  absl::Status Review(Group& group, uint64_t calls_before);
+  absl::Status Review(LocalGroup& group, uint64_t calls_before);
 
   // A rank that has waited for a while sends a probe along the chain of ranks
   // that wait for each other. If it comes back, Follow gives an error.
@@ -64,21 +64,22 @@ class Matcher {
   absl::Status Follow(const Message& probe);
 
  private:
-  struct Seat {
+  struct RankState {
     TransferSides sides;
     int tag = 0;
     uint64_t transfers = 0;
     std::set<std::pair<int, uint64_t>> probes;  // Passed on in this transfer.
   };
 
-  absl::Status Match(MessagePtr& offer, Group& group, uint64_t calls_before);
+  absl::Status Match(MessagePtr& offer, LocalGroup& group,
+                     uint64_t calls_before);
   void Forward(int rank, int origin, uint64_t transfer);
 
   const Membership& membership_;
   Transport& transport_;
   uint64_t round_ = 0;
   int last_tag_ = 0;
-  std::vector<Seat> seats_;
+  std::vector<RankState> states_;
   std::vector<MessagePtr> offers_;  // Unmatched, in order of arrival.
 };
 

@@ -108,7 +108,7 @@ absl::Status Membership::Check(absl::Span<const ProcessRecord> processes) {
 
 Membership::Membership(int index, absl::Span<const ProcessRecord> processes,
                        absl::Span<const RankRecord> ranks)
-    : index_(index), roster_(NamesOf(processes, ranks)) {
+    : index_(index), rank_table_(NamesOf(processes, ranks)) {
   const ProcessRecord& self = processes[index];
   int rivals = 0;
   int warned = 0;
@@ -138,7 +138,7 @@ absl::Status Membership::CheckGpus(absl::Span<const RankRecord> ranks) const {
   for (int rank = 0; rank < this->ranks(); ++rank) {
     if (ranks[rank].gpu[0] == '\0') {
       return absl::InvalidArgumentError(
-          absl::StrCat(roster_.Label(rank),
+          absl::StrCat(rank_table_.Label(rank),
                        " is in a process without NCCL, or with a device that "
                        "is not a GPU; leave the back end unset"));
     }
@@ -146,8 +146,8 @@ absl::Status Membership::CheckGpus(absl::Span<const RankRecord> ranks) const {
         users.try_emplace({hosts_[ProcessOf(rank)], ranks[rank].gpu}, rank);
     if (is_first) continue;
     return absl::InvalidArgumentError(
-        absl::StrCat("NCCL cannot put ", roster_.Label(user->second), " and ",
-                     roster_.Label(rank),
+        absl::StrCat("NCCL cannot put ", rank_table_.Label(user->second),
+                     " and ", rank_table_.Label(rank),
                      " on one GPU; use distinct GPUs, or another back end"));
   }
   return absl::OkStatus();
@@ -161,7 +161,7 @@ int Membership::ProcessOf(int rank) const {
 std::vector<std::string> Membership::LocalNames() const {
   std::vector<std::string> names(local_ranks());
   for (int i = 0; i < local_ranks(); ++i) {
-    names[i] = roster_.name(first_rank() + i);
+    names[i] = rank_table_.name(first_rank() + i);
   }
   return names;
 }

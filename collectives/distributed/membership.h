@@ -8,7 +8,7 @@
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
-#include "collectives/roster.h"
+#include "collectives/rank_table.h"
 #include "pardev/collectives/backend_kind.h"
 
 namespace pardev::internal::distributed {
@@ -29,7 +29,7 @@ struct JoinRequest {
   bool native_reductions = false;
 };
 
-// An application as it travels: one of these, and a RankRecord per rank.
+// A JoinRequest as it travels: one of these, and a RankRecord per rank.
 struct ProcessRecord {
   static ProcessRecord Of(const JoinRequest& request);
 
@@ -73,7 +73,7 @@ class Membership {
   int most_local_ranks() const { return most_local_ranks_; }
 
   // Of all ranks, whose names say where they are.
-  const Roster& roster() const { return roster_; }
+  const RankTable& rank_table() const { return rank_table_; }
   std::vector<std::string> LocalNames() const;
 
   // "process 1 on node7 (ranks 2 to 3)".
@@ -94,7 +94,7 @@ class Membership {
   absl::Status CheckGpus(absl::Span<const RankRecord> ranks) const;
 
   int index_;
-  Roster roster_;
+  RankTable rank_table_;
   std::vector<int> first_ranks_ = {0};  // And the end of the last process's.
   std::vector<std::string> hosts_;
   int most_local_ranks_ = 0;

@@ -39,7 +39,7 @@ void Message::SetText(absl::string_view text, size_t limit) {
     --text_bytes_;
   }
   if (text_bytes_ == 0) return;
-  words_[EnclosureWord() - 1] = 0;
+  words_[InlinePayloadWord() - 1] = 0;
   text.copy(reinterpret_cast<char*>(words_ + signature_words_), text_bytes_);
 }
 
@@ -55,7 +55,7 @@ Signature Message::signature() const {
 bool Message::SaysTheSameAs(const Message& other) const {
   return signature_words_ == other.signature_words_ &&
          text_bytes_ == other.text_bytes_ &&
-         std::equal(words_, words_ + EnclosureWord(), other.words_);
+         std::equal(words_, words_ + InlinePayloadWord(), other.words_);
 }
 
 }  // namespace pardev::internal::distributed

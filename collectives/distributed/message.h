@@ -18,9 +18,9 @@ namespace pardev::internal::distributed {
 inline constexpr uint32_t kProtocolVersion = 1;
 
 // The most data that may travel with a vote.
-inline constexpr size_t kEnclosureBytes = 3072;
+inline constexpr size_t kInlinePayloadBytes = 3072;
 
-// The longest text in a vote. Others may have kEnclosureBytes.
+// The longest text in a vote. Others may have kInlinePayloadBytes.
 inline constexpr size_t kNameBytes = 64;
 
 enum class MessageType : uint8_t {
@@ -35,7 +35,8 @@ enum class MessageType : uint8_t {
 
 // Plain bytes, of which only the first size() are sent. It is small enough that
 // a transport sends it without waiting for the receiver. The body has a
-// signature, a text and an enclosure, each optional, and set in that order.
+// signature, a text and an inline payload, each optional, and set in that
+// order.
 class Message {
  public:
   struct Header {
@@ -48,21 +49,22 @@ class Message {
     int32_t from = 0;  // In an offer or a probe, the waiting rank,
     int32_t to = 0;    // and the rank that it waits for.
     MessageType type = MessageType::kVote;
-    bool in_doubt = false;  // In a notice: some process may be out of reach.
+    // In a notice: some process may be out of reach.
+    bool peer_suspected = false;
   };
 
   // Empties the body.
   void Reset(const Header& new_header) {
     header = new_header;
-    signature_words_ = text_bytes_ = enclosure_bytes_ = 0;
+    signature_words_ = text_bytes_ = inline_payload_bytes_ = 0;
   }
 
   void SetSignature(const Signature& signature);
   // Cuts `text` to `limit` bytes.
-  void SetText(absl::string_view text, size_t limit = kEnclosureBytes);
-  void SetEnclosureSize(size_t bytes) { enclosure_bytes_ = bytes; }
+  void SetText(absl::string_view text, size_t limit = kInlinePayloadBytes);
+  void SetInlinePayloadSize(size_t bytes) { inline_payload_bytes_ = bytes; }
 
-  size_t enclosure_size() const { return enclosure_bytes_; }
+  size_t inline_payload_size() const { return inline_payload_bytes_; }
 
   bool has_signature() const { return signature_words_ != 0; }
   // These refer to the message.
@@ -71,8 +73,8 @@ class Message {
     return {reinterpret_cast<const char*>(words_ + signature_words_),
             text_bytes_};
   }
-  std::byte* enclosure() {
-    return reinterpret_cast<std::byte*>(words_ + EnclosureWord());
+  std::byte* inline_payload() {
+    return reinterpret_cast<std::byte*>(words_ + InlinePayloadWord());
   }
 
   // Whether the signatures and the texts are the very same.
@@ -80,20 +82,20 @@ class Message {
 
   size_t size() const {
     return sizeof(Message) - sizeof(words_) +
-           (EnclosureWord() * sizeof(int64_t)) + enclosure_bytes_;
+           (InlinePayloadWord() * sizeof(int64_t)) + inline_payload_bytes_;
   }
 
   Header header;
 
  private:
-  size_t EnclosureWord() const {
+  size_t InlinePayloadWord() const {
     return signature_words_ + ((text_bytes_ + 7) / 8);
   }
 
   uint16_t signature_words_ = 0;
   uint16_t text_bytes_ = 0;
-  uint32_t enclosure_bytes_ = 0;
-  int64_t words_[1 + kMaxRank + ((kNameBytes + kEnclosureBytes) / 8)];
+  uint32_t inline_payload_bytes_ = 0;
+  int64_t words_[1 + kMaxRank + ((kNameBytes + kInlinePayloadBytes) / 8)];
 };
 
 using MessagePtr = std::unique_ptr<Message>;

@@ -4,19 +4,21 @@
 #include <memory>
 
 #include "absl/time/time.h"
+#include "collectives/communicator_set.h"
 #include "collectives/distributed/coordinator.h"
-#include "collectives/group.h"
-#include "collectives/team.h"
+#include "collectives/local_group.h"
 
 namespace pardev::internal::distributed {
 
-// A new group of this process's ranks of `job`, which it keeps alive. The job
+// A new group of this process's ranks. It keeps `coordinator` alive, which
 // votes on its calls, and hears of its abort.
-std::shared_ptr<Group> CreateGroupIn(std::shared_ptr<Coordinator> coordinator);
+std::shared_ptr<LocalGroup> CreateGroupIn(
+    std::shared_ptr<Coordinator> coordinator);
 
 // Those ranks with the back end of the coordinator's transport.
-Team CreateHostTeam(const std::shared_ptr<Coordinator>& coordinator,
-                    bool deterministic, absl::Duration timeout);
+CommunicatorSet CreateHostCommunicatorSet(
+    const std::shared_ptr<Coordinator>& coordinator, bool deterministic,
+    absl::Duration timeout);
 
 }  // namespace pardev::internal::distributed
 

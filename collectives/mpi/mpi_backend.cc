@@ -12,7 +12,7 @@
 #include "collectives/call.h"
 #include "collectives/distributed/coordinator.h"
 #include "collectives/distributed/membership.h"
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 #include "collectives/mpi/data_channel.h"
 #include "collectives/mpi/reducer.h"
 #include "collectives/mpi/transfer.h"
@@ -25,15 +25,15 @@
 namespace pardev::internal::mpi {
 namespace {
 
-struct Note {
+struct Payload {
   const std::byte* input;
   std::byte* output;
 };
 
-Note NoteOf(const Meeting& meeting, int rank) {
-  Note note{};
-  std::memcpy(&note, meeting.NoteOf(rank), sizeof(note));
-  return note;
+Payload PayloadOf(const CallContext& context, int rank) {
+  Payload payload{};
+  std::memcpy(&payload, context.PayloadOf(rank), sizeof(payload));
+  return payload;
 }
 
 class alignas(kCacheAlignment) MpiBackend final : public Backend {
@@ -53,42 +53,42 @@ class alignas(kCacheAlignment) MpiBackend final : public Backend {
     return BackendName(BackendKind::kMpi);
   }
 
-  absl::Status Prepare(const Call& call, std::byte* note) override {
-    const Note buffers = {call.input, call.output};
-    std::memcpy(note, &buffers, sizeof(buffers));
+  absl::Status Prepare(const Call& call, std::byte* payload) override {
+    const Payload buffers = {call.input, call.output};
+    std::memcpy(payload, &buffers, sizeof(buffers));
     return absl::OkStatus();
   }
 
-  size_t Enclose(const Call& call, const Meeting& meeting,
-                 std::byte* room) override {
-    if (!Reduces(call.kind) || call.bytes == 0 || !reducer_.IsEnclosed(call)) {
+  size_t WriteInlinePayload(const Call& call, const CallContext& context,
+                            std::byte* room) override {
+    if (!Reduces(call.kind) || call.bytes == 0 || !reducer_.IsInline(call)) {
       return 0;
     }
-    for (int rank = 0; rank < meeting.size(); ++rank) {
-      std::memcpy(room + (rank * call.bytes), NoteOf(meeting, rank).input,
+    for (int rank = 0; rank < context.size(); ++rank) {
+      std::memcpy(room + (rank * call.bytes), PayloadOf(context, rank).input,
                   call.bytes);
     }
-    return meeting.size() * call.bytes;
+    return context.size() * call.bytes;
   }
 
-  absl::Status Move(const Call& call, Meeting& meeting) override {
+  absl::Status Move(const Call& call, CallContext& context) override {
     if (!MovesData(call)) {
       set_algorithm("none");
       return absl::OkStatus();
     }
     set_algorithm(Reduces(call.kind) ? reducer_.Plan(call) : "mpi_native");
     const auto move = [&] {
-      for (int rank = 0; rank < meeting.size(); ++rank) {
-        const Note note = NoteOf(meeting, rank);
-        buffers_.inputs[rank] = note.input;
-        buffers_.outputs[rank] = note.output;
+      for (int rank = 0; rank < context.size(); ++rank) {
+        const Payload payload = PayloadOf(context, rank);
+        buffers_.inputs[rank] = payload.input;
+        buffers_.outputs[rank] = payload.output;
       }
       if (Reduces(call.kind)) return reducer_.Run(buffers_);
       if (call.kind == CallKind::kBroadcast) return Broadcast(call);
       if (call.kind == CallKind::kAllToAll) return AllToAll(call);
-      return AllGather(call, meeting);
+      return AllGather(call, context);
     };
-    return meeting.RunOnLeader(
+    return context.RunOnLeader(
         [&] { return coordinator_.RenewChannelOnException(move); });
   }
 
@@ -126,14 +126,14 @@ class alignas(kCacheAlignment) MpiBackend final : public Backend {
 
   // Each process's rows lie together in the output, so its ranks first put them
   // in one output, from which they go out piece by piece.
-  absl::Status AllGather(const Call& call, const Meeting& meeting) {
+  absl::Status AllGather(const Call& call, const CallContext& context) {
     const auto bytes_of = [&](int first_rank, int ranks) -> Shard {
-      const int64_t begin = meeting.RowsOf(first_rank).begin;
-      const Shard last = meeting.RowsOf(first_rank + ranks - 1);
+      const int64_t begin = context.RowsOf(first_rank).begin;
+      const Shard last = context.RowsOf(first_rank + ranks - 1);
       const auto row = static_cast<int64_t>(call.row_bytes);
       return {begin * row, (last.begin + last.size - begin) * row};
     };
-    for (int rank = 0; rank < meeting.size(); ++rank) {
+    for (int rank = 0; rank < context.size(); ++rank) {
       const Shard part = bytes_of(membership_.first_rank() + rank, 1);
       for (std::byte* output : buffers_.outputs) {
         if (part.size == 0 || output + part.begin == buffers_.inputs[rank]) {

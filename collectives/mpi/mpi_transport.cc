@@ -85,7 +85,7 @@ MessagePtr MpiTransport::Receive() {
     if (!HasCompleted(receive_)) break;
     MessagePtr message = std::move(incoming_);
     if (message->header.nonce != nonce_) continue;
-    if (message->header.in_doubt) {
+    if (message->header.peer_suspected) {
       Suspect(message->header.round);
       uint64_t& heard = suspicions_heard_[message->header.source];
       heard = std::max(heard, message->header.round);

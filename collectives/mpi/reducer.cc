@@ -64,8 +64,8 @@ absl::string_view Reducer::Plan(const Call& call) {
   call_ = &call;
   width_ = element_bytes_ = ElementSize(call.dtype);
   partial_.reset();
-  if (IsEnclosed(call)) {
-    route_ = Route::kEnclosed;
+  if (IsInline(call)) {
+    route_ = Route::kInline;
     return "with_the_vote";
   }
   const Partial partial(call.dtype, call.reduction, membership_.ranks());
@@ -96,8 +96,8 @@ absl::string_view Reducer::Plan(const Call& call) {
 
 absl::Status Reducer::Run(const LocalBuffers& buffers) {
   buffers_ = &buffers;
-  if (route_ == Route::kEnclosed) {
-    ReduceEnclosed();
+  if (route_ == Route::kInline) {
+    ReduceInline();
     return absl::OkStatus();
   }
   const int processes = membership_.processes();
@@ -149,7 +149,7 @@ size_t Reducer::CopiesFrom(int process) const {
   return partial_ ? 1 : membership_.RanksOf(process);
 }
 
-void Reducer::ReduceEnclosed() {
+void Reducer::ReduceInline() {
   const Shard share = ShareOf(membership_.index());
   sources_.clear();
   for (int process = 0; process < membership_.processes(); ++process) {
@@ -158,7 +158,7 @@ void Reducer::ReduceEnclosed() {
       continue;
     }
     const std::byte* first =
-        coordinator_.EnclosureOf(process) + (share.begin * width_);
+        coordinator_.InlinePayloadOf(process) + (share.begin * width_);
     for (int i = 0; i < membership_.RanksOf(process); ++i) {
       sources_.push_back(first + (i * call_->bytes));
     }

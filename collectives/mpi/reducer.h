@@ -35,10 +35,10 @@ class Reducer {
 
   // Whether the inputs are so small that they go with the votes, one rank's
   // after another.
-  bool IsEnclosed(const Call& call) const {
+  bool IsInline(const Call& call) const {
     return membership_.processes() <= distributed::kRadix &&
            call.bytes * membership_.most_local_ranks() <=
-               distributed::kEnclosureBytes;
+               distributed::kInlinePayloadBytes;
   }
 
   // Chooses how to do `call`, as every process does, and names the algorithm.
@@ -48,7 +48,7 @@ class Reducer {
   absl::Status Run(const LocalBuffers& buffers);
 
  private:
-  enum class Route : uint8_t { kEnclosed, kOneShot, kTwoShot, kNative };
+  enum class Route : uint8_t { kInline, kOneShot, kTwoShot, kNative };
 
   // All shards count elements of the input.
   Shard ShardOfRank(int rank) const;
@@ -56,7 +56,7 @@ class Reducer {
   Shard SliceOf(int process) const;
   size_t CopiesFrom(int process) const;
 
-  void ReduceEnclosed();
+  void ReduceInline();
   absl::Status ReduceNatively();
   absl::Status Shuffle();
   absl::Status HandRound();
@@ -75,7 +75,7 @@ class Reducer {
   // Of the current call.
   const Call* call_ = nullptr;
   const LocalBuffers* buffers_ = nullptr;
-  Route route_ = Route::kEnclosed;
+  Route route_ = Route::kInline;
   std::optional<Partial> partial_;  // Unset if each rank's input travels.
   size_t element_bytes_ = 0;
   size_t width_ = 0;  // Bytes per element as it travels.

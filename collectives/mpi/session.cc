@@ -19,7 +19,7 @@
 namespace pardev::internal::mpi {
 namespace {
 
-// How long the end waits for goodbyes, or for a process that is in doubt.
+// How long the end waits for goodbyes, or for a suspected process.
 constexpr absl::Duration kExitPatience = absl::Seconds(5);
 
 void Retire(std::shared_ptr<MpiTransport>& transport) {
@@ -154,7 +154,7 @@ bool Session::End(absl::Duration patience) {
   for (const std::shared_ptr<MpiTransport>& transport : transports_)
     transport->SayGoodbye();
   // Twice, since a process that has given up has still entered the first.
-  for (int meeting = 0; exit_communicator_ && meeting < 2; ++meeting) {
+  for (int context = 0; exit_communicator_ && context < 2; ++context) {
     if (!MeetAtExit(lock, patience)) return false;
   }
   AwaitGoodbyes(lock);

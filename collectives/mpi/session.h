@@ -50,8 +50,8 @@ class Session {
   // Open MPI 4.1's mpirun can deadlock or crash if it must end a job while a
   // process is inside MPI_Finalize. So where pardev has initialized MPI in all
   // processes, they first meet at a barrier on `communicator`, a copy of the
-  // world that the session takes over. The claim is granted to one caller, who
-  // is to make that copy. Both need the lock.
+  // world that the session takes over. The first returns true to one caller,
+  // who is to make that copy. Both need the lock.
   bool ClaimExitBarrier() { return std::exchange(wants_exit_barrier_, false); }
   void SetExitBarrier(Handle communicator) {
     exit_communicator_ = communicator;
@@ -64,7 +64,7 @@ class Session {
   static absl::StatusOr<Session*> Start();
   static void AtExit(int exit_status, void* session);
 
-  // Stops using MPI, and gives a process in doubt `patience` to come to its
+  // Stops using MPI, and gives a suspected process `patience` to come to its
   // exit. True if this call has ended the session and MPI_Finalize may follow.
   bool End(absl::Duration patience);
 

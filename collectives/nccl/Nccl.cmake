@@ -6,9 +6,9 @@ endif()
 if(PARDEV_HAS_CUDA AND PARDEV_NCCL_INCLUDE_DIR)
   target_sources(pardev_collectives PRIVATE
     nccl/channel.cc nccl/clique.cc nccl/clique_backend.cc
-    nccl/deadline.cc nccl/ledger.cc nccl/library.cc nccl/link.cc
-    nccl/message.cc nccl/mover.cc nccl/nccl_team.cc nccl/operation.cc
-    nccl/process_backend.cc nccl/reconnect.cc nccl/turn.cc)
+    nccl/deadline.cc nccl/work_tracker.cc nccl/library.cc nccl/comm_thread.cc
+    nccl/message.cc nccl/op_builder.cc nccl/nccl_factory.cc nccl/operation.cc
+    nccl/process_backend.cc nccl/reconnect.cc nccl/launch_order.cc)
   target_include_directories(pardev_collectives SYSTEM PRIVATE
     ${PARDEV_NCCL_INCLUDE_DIR})
   pardev_cuda_kernels(pardev_collectives nccl/divide.cu)

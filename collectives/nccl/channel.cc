@@ -11,8 +11,8 @@
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "collectives/call.h"
+#include "collectives/nccl/comm_thread.h"
 #include "collectives/nccl/deadline.h"
-#include "collectives/nccl/link.h"
 #include "collectives/nccl/message.h"
 #include "collectives/nccl/operation.h"
 #include "device_thread/errors.h"
@@ -23,21 +23,21 @@
 
 namespace pardev::internal::nccl {
 
-Channel::Channel(const Link::Config& config)
-    : ledger_(config.ledger),
+Channel::Channel(const CommThread::Config& config)
+    : tracker_(config.tracker),
       inbox_(config.size),
       exchanges_with_(config.size) {}
 
 absl::StatusOr<std::unique_ptr<Channel>> Channel::Create(
-    const Link::Config& config) {
+    const CommThread::Config& config) {
   std::unique_ptr<Channel> channel(new Channel(config));
   PARDEV_ASSIGN_OR_RETURN(channel->stream_, cuda::Stream::Create(config.gpu));
   PARDEV_ASSIGN_OR_RETURN(
       channel->slots_,
       cuda::Buffer::Allocate(*channel->stream_,
                              (config.size + 4) * sizeof(Message)));
-  PARDEV_ASSIGN_OR_RETURN(channel->link_, Link::Create(config));
-  PARDEV_RETURN_IF_ERROR(channel->link_->AwaitConnection(
+  PARDEV_ASSIGN_OR_RETURN(channel->comm_thread_, CommThread::Create(config));
+  PARDEV_RETURN_IF_ERROR(channel->comm_thread_->AwaitConnection(
       Deadline::ForPeers(nullptr, config.timeout, "connecting")));
   return channel;
 }
@@ -48,22 +48,23 @@ absl::Status Channel::Run(const void* input, const void* output,
   absl::Status status = CatchExceptions([&] {
     PARDEV_ASSIGN_OR_RETURN(const cuda::Stream::Position position,
                             cuda::BeginUse(*stream_, input, output));
-    PARDEV_RETURN_IF_ERROR(ledger_->Open(0, *stream_, position, deadline));
+    PARDEV_RETURN_IF_ERROR(tracker_->Open(0, *stream_, position, deadline));
     cuda::CommitUse(*stream_, output, position);
     PARDEV_RETURN_IF_ERROR(enqueue());
-    PARDEV_RETURN_IF_ERROR(ledger_->Close(0, *stream_).status());
+    PARDEV_RETURN_IF_ERROR(tracker_->Close(0, *stream_).status());
     // An abort is final here, so progress earns the work no longer grace.
     Deadline waiting = deadline;
     PARDEV_RETURN_IF_ERROR(stream_->Synchronize(absl::InfiniteDuration(), [&] {
-      ledger_->Review(0);
-      PARDEV_RETURN_IF_ERROR(ledger_->status());
-      return waiting.Check(ledger_->label(0));
+      tracker_->Review(0);
+      PARDEV_RETURN_IF_ERROR(tracker_->status());
+      return waiting.Check(tracker_->label(0));
     }));
     return stream_->StatusAt(position);
   });
   if (status.ok()) return status;
-  status = ledger_->Fail(status);
-  link_->AwaitAbort(*stream_);  // Only then are the buffers the caller's again.
+  status = tracker_->Fail(status);
+  // The buffers are the caller's again only after this.
+  comm_thread_->AwaitAbort(*stream_);
   return status;
 }
 
@@ -104,18 +105,18 @@ absl::Status Channel::Exchange(absl::Span<const Operation> operations,
     PARDEV_RETURN_IF_ERROR(cuda::Upload(*stream_, Slot(0), outgoing.data(),
                                         outgoing.size() * sizeof(Message)));
     PARDEV_RETURN_IF_ERROR(Run(nullptr, nullptr, deadline, [&] {
-      return link_->Enqueue(operations, *stream_, deadline);
+      return comm_thread_->Enqueue(operations, *stream_, deadline);
     }));
     return cuda::Download(*stream_, incoming.data(), Slot(outgoing.size()),
                           incoming.size() * sizeof(Message));
   });
-  return status.ok() ? status : ledger_->Fail(status);
+  return status.ok() ? status : tracker_->Fail(status);
 }
 
 absl::Status Channel::CheckSealed(const Message& message,
                                   uint64_t number) const {
   if (message.IsSealed(number)) return absl::OkStatus();
-  return ledger_->Fail(absl::UnavailableError(
+  return tracker_->Fail(absl::UnavailableError(
       "another rank has aborted the NCCL communicator; its error says why"));
 }
 

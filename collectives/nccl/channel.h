@@ -10,28 +10,28 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "collectives/nccl/comm_thread.h"
 #include "collectives/nccl/deadline.h"
-#include "collectives/nccl/ledger.h"
-#include "collectives/nccl/link.h"
 #include "collectives/nccl/message.h"
 #include "collectives/nccl/operation.h"
+#include "collectives/nccl/work_tracker.h"
 #include "gpu/buffer.h"
 #include "gpu/stream.h"
 
 namespace pardev::internal::nccl {
 
-// The link of a rank that is alone in its process, with a stream of its own.
-// Every call blocks until its work has ended, and any error fails the ledger.
-// One thread at a time.
+// The comm thread of a rank that is alone in its process, with a stream of its
+// own. Every call blocks until its work has ended, and any error fails the
+// tracker. One thread at a time.
 class Channel {
  public:
   // Blocks until all ranks have connected.
   static absl::StatusOr<std::unique_ptr<Channel>> Create(
-      const Link::Config& config);
+      const CommThread::Config& config);
 
   cuda::Stream& stream() const { return *stream_; }
-  Ledger& ledger() const { return *ledger_; }
-  Link& link() const { return *link_; }
+  WorkTracker& tracker() const { return *tracker_; }
+  CommThread& comm_thread() const { return *comm_thread_; }
 
   // Runs what `enqueue` puts on the stream, which reads `input` and writes
   // `output`. Either may be null.
@@ -49,7 +49,7 @@ class Channel {
                             const Deadline& deadline);
 
  private:
-  explicit Channel(const Link::Config& config);
+  explicit Channel(const CommThread::Config& config);
 
   // Sends `outgoing` from the first slots, and reads `incoming` from after
   // them.
@@ -59,13 +59,14 @@ class Channel {
   absl::Status CheckSealed(const Message& message, uint64_t number) const;
   Message* Slot(size_t index) const;
 
-  const std::shared_ptr<Ledger> ledger_;
+  const std::shared_ptr<WorkTracker> tracker_;
   std::shared_ptr<cuda::Stream> stream_;
   cuda::Buffer slots_;
   std::vector<Message> inbox_;
   uint64_t exchanges_with_all_ = 0;
   std::vector<uint64_t> exchanges_with_;
-  std::unique_ptr<Link> link_;  // Last, so that it ends before its memory.
+  // Last, so that it ends before its memory.
+  std::unique_ptr<CommThread> comm_thread_;
 };
 
 }  // namespace pardev::internal::nccl

@@ -18,29 +18,29 @@ namespace pardev::internal::nccl {
 absl::Status Clique::Start(absl::Duration timeout) {
   if (started_.load()) return absl::OkStatus();
   const std::scoped_lock lock(mutex_);
-  PARDEV_RETURN_IF_ERROR(ledger_->status());
+  PARDEV_RETURN_IF_ERROR(tracker_->status());
   if (started_.load()) return absl::OkStatus();
   const absl::Status status =
-      CatchExceptions([&] { return CreateLinks(timeout); });
-  if (!status.ok()) return ledger_->Fail(status);
+      CatchExceptions([&] { return CreateCommThreads(timeout); });
+  if (!status.ok()) return tracker_->Fail(status);
   started_.store(true);
   return absl::OkStatus();
 }
 
-absl::Status Clique::Open(int rank, const Turn::Claim& claim,
-                          const Deadline& deadline, Ledger::Kind kind) {
+absl::Status Clique::Open(int rank, const LaunchOrder::Ticket& ticket,
+                          const Deadline& deadline, WorkTracker::Kind kind) {
   Deadline waiting = deadline;
   PARDEV_RETURN_IF_ERROR(
-      claim.Await([&] { return waiting.Check(ledger_->label(rank)); }));
+      ticket.Await([&] { return waiting.Check(tracker_->label(rank)); }));
   const StreamUse& mine = uses_[rank];
-  PARDEV_RETURN_IF_ERROR(claim.Follow(mine.stream()));
-  return ledger_->Open(rank, mine.stream(), mine.position(), deadline, kind);
+  PARDEV_RETURN_IF_ERROR(ticket.Follow(mine.stream()));
+  return tracker_->Open(rank, mine.stream(), mine.position(), deadline, kind);
 }
 
-absl::Status Clique::Close(int rank, const Turn::Claim& claim) {
+absl::Status Clique::Close(int rank, const LaunchOrder::Ticket& ticket) {
   cuda::Stream& stream = uses_[rank].stream();
-  PARDEV_ASSIGN_OR_RETURN(cuda::Mark end, ledger_->Close(rank, stream));
-  claim.Lead(stream, std::move(end));
+  PARDEV_ASSIGN_OR_RETURN(cuda::Mark end, tracker_->Close(rank, stream));
+  ticket.Lead(stream, std::move(end));
   return absl::OkStatus();
 }
 
@@ -51,22 +51,25 @@ absl::Status Clique::Transfer(const Call& send, const Call& receive,
   cuda::Stream& source = uses_[from].stream();
   cuda::Stream& stream = uses_[to].stream();
   const std::scoped_lock lock(mutex_);
-  const Turn::Claim claim(*turn_);
-  PARDEV_RETURN_IF_ERROR(Open(from, claim, deadline, Ledger::Kind::kTransfer));
-  PARDEV_RETURN_IF_ERROR(Open(to, claim, deadline, Ledger::Kind::kTransfer));
+  const LaunchOrder::Ticket ticket(*launch_order_);
+  PARDEV_RETURN_IF_ERROR(
+      Open(from, ticket, deadline, WorkTracker::Kind::kTransfer));
+  PARDEV_RETURN_IF_ERROR(
+      Open(to, ticket, deadline, WorkTracker::Kind::kTransfer));
   uses_[to].DependOn(uses_[from]);
   cuda::CommitUse(stream, receive.output, uses_[to].position());
   // NCCL connects two ranks on first use, so each end may wait for the other.
-  link(from).Submit({Send(send.input, send.bytes, to)}, source);
-  link(to).Submit({Receive(receive.output, receive.bytes, from)}, stream);
-  absl::Status status = link(from).AwaitEnqueued(deadline);
-  status.Update(link(to).AwaitEnqueued(deadline));
+  comm_thread(from).Submit({Send(send.input, send.bytes, to)}, source);
+  comm_thread(to).Submit({Receive(receive.output, receive.bytes, from)},
+                         stream);
+  absl::Status status = comm_thread(from).AwaitEnqueued(deadline);
+  status.Update(comm_thread(to).AwaitEnqueued(deadline));
   PARDEV_RETURN_IF_ERROR(status);
-  PARDEV_RETURN_IF_ERROR(Close(from, claim));
-  return Close(to, claim);
+  PARDEV_RETURN_IF_ERROR(Close(from, ticket));
+  return Close(to, ticket);
 }
 
-absl::Status Clique::CreateLinks(absl::Duration timeout) {
+absl::Status Clique::CreateCommThreads(absl::Duration timeout) {
   const Library& library = *LoadLibrary();
   const int size = static_cast<int>(gpus_.size());
   Placement place = placement_.value_or(Placement{.size = size});
@@ -74,15 +77,17 @@ absl::Status Clique::CreateLinks(absl::Duration timeout) {
     PARDEV_ASSIGN_OR_RETURN(place.id, CreateNcclId());
   }
   for (int rank = 0; rank < size; ++rank) {
-      PARDEV_ASSIGN_OR_RETURN(links_[rank], Link::Create({.library = &library,
-                                                          .id = std::bit_cast<ncclUniqueId>(place.id),
-                                                          .rank = place.first_rank + rank,
-                                                          .size = place.size,
-                                                          .gpu = gpus_[rank],
-                                                          .ledger = ledger_,
-                                                          .account = rank,
-                                                          .timeout = timeout,
-                                                          .turn = placement_ ? nullptr : turn_}));
+    const CommThread::Config config = {
+        .library = &library,
+        .id = std::bit_cast<ncclUniqueId>(place.id),
+        .rank = place.first_rank + rank,
+        .size = place.size,
+        .gpu = gpus_[rank],
+        .tracker = tracker_,
+        .local_rank = rank,
+        .timeout = timeout,
+        .launch_order = placement_ ? nullptr : launch_order_};
+    PARDEV_ASSIGN_OR_RETURN(comm_threads_[rank], CommThread::Create(config));
   }
   return absl::OkStatus();
 }

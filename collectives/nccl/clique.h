@@ -13,10 +13,10 @@
 #include "absl/time/time.h"
 #include "collectives/call.h"
 #include "collectives/cuda/stream_use.h"
+#include "collectives/nccl/comm_thread.h"
 #include "collectives/nccl/deadline.h"
-#include "collectives/nccl/ledger.h"
-#include "collectives/nccl/link.h"
-#include "collectives/nccl/turn.h"
+#include "collectives/nccl/launch_order.h"
+#include "collectives/nccl/work_tracker.h"
 #include "pardev/collectives/nccl_communicator.h"
 
 namespace pardev::internal::nccl {
@@ -28,29 +28,29 @@ struct Placement {
   int size;
 };
 
-// This process's ranks of one NCCL communicator, counted from 0. It serves team
-// after team, until its ledger fails. Thread-safe.
+// This process's ranks of one NCCL communicator, counted from 0. It serves one
+// communicator set after another, until its tracker fails. Thread-safe.
 class Clique {
  public:
   Clique(std::vector<int> gpus, std::vector<std::string> labels,
          const std::optional<Placement>& placement = std::nullopt)
       : gpus_(std::move(gpus)),
         placement_(placement),
-        ledger_(std::make_shared<Ledger>(std::move(labels))),
-        turn_(std::make_shared<Turn>(gpus_, ledger_)),
-        links_(gpus_.size()),
+        tracker_(std::make_shared<WorkTracker>(std::move(labels))),
+        launch_order_(std::make_shared<LaunchOrder>(gpus_, tracker_)),
+        comm_threads_(gpus_.size()),
         uses_(gpus_.size()) {}
 
   ~Clique() {
-    for (const std::unique_ptr<Link>& link : links_) {
-      if (link != nullptr) link->ShutDown();
+    for (const std::unique_ptr<CommThread>& comm_thread : comm_threads_) {
+      if (comm_thread != nullptr) comm_thread->ShutDown();
     }
   }
 
   int gpu(int rank) const { return gpus_[rank]; }
-  Ledger& ledger() const { return *ledger_; }
-  Link& link(int rank) const { return *links_[rank]; }
-  Turn& turn() const { return *turn_; }
+  WorkTracker& tracker() const { return *tracker_; }
+  CommThread& comm_thread(int rank) const { return *comm_threads_[rank]; }
+  LaunchOrder& launch_order() const { return *launch_order_; }
   StreamUse& use(int rank) { return uses_[rank]; }
 
   const std::optional<Placement>& placement() const { return placement_; }
@@ -61,11 +61,11 @@ class Clique {
   // Makes all ranks connect, whether or not their replicas have come.
   absl::Status Start(absl::Duration timeout);
 
-  // A rank's work is enqueued between these two, under one claim.
-  absl::Status Open(int rank, const Turn::Claim& claim,
-                    const Deadline& deadline, Ledger::Kind kind);
+  // A rank's work is enqueued between these two, under one ticket.
+  absl::Status Open(int rank, const LaunchOrder::Ticket& ticket,
+                    const Deadline& deadline, WorkTracker::Kind kind);
 
-  absl::Status Close(int rank, const Turn::Claim& claim);
+  absl::Status Close(int rank, const LaunchOrder::Ticket& ticket);
 
   // Enqueues both ends of a matched transfer. The lock gives the transfers one
   // order on all streams; otherwise a ring of them would deadlock on the GPUs.
@@ -73,13 +73,13 @@ class Clique {
                         const Deadline& deadline);
 
  private:
-  absl::Status CreateLinks(absl::Duration timeout);
+  absl::Status CreateCommThreads(absl::Duration timeout);
 
   const std::vector<int> gpus_;
   const std::optional<Placement> placement_;
-  const std::shared_ptr<Ledger> ledger_;
-  const std::shared_ptr<Turn> turn_;
-  std::vector<std::unique_ptr<Link>> links_;
+  const std::shared_ptr<WorkTracker> tracker_;
+  const std::shared_ptr<LaunchOrder> launch_order_;
+  std::vector<std::unique_ptr<CommThread>> comm_threads_;
   std::vector<StreamUse> uses_;
   std::atomic<bool> started_ = false;
   std::atomic<bool> out_of_step_ = false;

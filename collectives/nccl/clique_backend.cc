@@ -8,7 +8,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "collectives/distributed/coordinator.h"
-#include "collectives/nccl/mover.h"
+#include "collectives/nccl/op_builder.h"
 #include "collectives/nccl/operation.h"
 #include "device_thread/errors.h"
 #include "gpu/buffer.h"
@@ -21,15 +21,16 @@ namespace {
 
 class CliqueBackend final : public Backend, public LocalTransfers {
  public:
-  CliqueBackend(std::shared_ptr<Clique> clique, std::shared_ptr<Group> group,
+  CliqueBackend(std::shared_ptr<Clique> clique,
+                std::shared_ptr<LocalGroup> group,
                 distributed::Coordinator* coordinator, int rank,
                 NcclArithmetic arithmetic)
       : clique_(std::move(clique)),
         group_(std::move(group)),
         coordinator_(coordinator),
         rank_(rank),
-        mover_(group_->first_rank() + rank, group_->global_size(), arithmetic) {
-  }
+        op_builder_(group_->first_rank() + rank, group_->global_size(),
+                    arithmetic) {}
 
   absl::string_view name() const override {
     return BackendName(BackendKind::kNccl);
@@ -37,35 +38,36 @@ class CliqueBackend final : public Backend, public LocalTransfers {
 
   bool uses_gpu_memory() const override { return true; }
 
-  absl::Status Prepare(const Call& call, std::byte* /*note*/) override {
+  absl::Status Prepare(const Call& call, std::byte* /*payload*/) override {
     set_algorithm("none");
     if (!MovesData(call)) return absl::OkStatus();
     return CatchExceptions([&] {
       PARDEV_RETURN_IF_ERROR(GetReady(call.input, WrittenBy(call)));
-      return mover_.Prepare(call, use().stream());
+      return op_builder_.Prepare(call, use().stream());
     });
   }
 
-  absl::Status Move(const Call& call, Meeting& meeting) override {
+  absl::Status Move(const Call& call, CallContext& context) override {
     if (!MovesData(call)) return absl::OkStatus();
-    set_algorithm(mover_.algorithm());
-    std::optional<Turn::Claim> claim;  // Until every rank has launched.
+    set_algorithm(op_builder_.algorithm());
+    // Held until every rank has launched.
+    std::optional<LaunchOrder::Ticket> ticket;
     Commit([&] {
       const Deadline deadline = Deadline::ForWork(group_, timeout(), call);
       PARDEV_RETURN_IF_ERROR(
-          clique_->Open(rank_, claim.emplace(clique_->turn()), deadline,
-                        Ledger::Kind::kCollective));
-      use().DependOn(clique_->use((rank_ + 1) % meeting.size()));
+          clique_->Open(rank_, ticket.emplace(clique_->launch_order()),
+                        deadline, WorkTracker::Kind::kCollective));
+      use().DependOn(clique_->use((rank_ + 1) % context.size()));
       cuda::CommitUse(use().stream(), WrittenBy(call), use().position());
-      PARDEV_RETURN_IF_ERROR(
-          mover_.Move(call, meeting, clique_->link(rank_), deadline));
-      return clique_->Close(rank_, *claim);
+      PARDEV_RETURN_IF_ERROR(op_builder_.Move(
+          call, context, clique_->comm_thread(rank_), deadline));
+      return clique_->Close(rank_, *ticket);
     }).IgnoreError();
     // A CUDA call that waited for this rank's kernel, cudaMalloc say, could
     // hold a lock that a peer needs to launch its own. So none goes on until
     // all have.
-    meeting.Barrier();
-    return ledger().status();
+    context.Barrier();
+    return tracker().status();
   }
 
   LocalTransfers* local_transfers() override {
@@ -99,11 +101,11 @@ class CliqueBackend final : public Backend, public LocalTransfers {
   }
 
   absl::Status FinishSend(const Call& /*send*/) override {
-    return ledger().status();
+    return tracker().status();
   }
 
  private:
-  Ledger& ledger() const { return clique_->ledger(); }
+  WorkTracker& tracker() const { return clique_->tracker(); }
   StreamUse& use() const { return clique_->use(rank_); }
 
   absl::Status GetReady(const void* input, const void* output) {
@@ -111,13 +113,13 @@ class CliqueBackend final : public Backend, public LocalTransfers {
         use().Prepare(clique_->gpu(rank_), input, output, *group_, timeout()));
     if (connected_) return absl::OkStatus();
     PARDEV_RETURN_IF_ERROR(clique_->Start(timeout()));
-    PARDEV_RETURN_IF_ERROR(clique_->link(rank_).AwaitConnection(
+    PARDEV_RETURN_IF_ERROR(clique_->comm_thread(rank_).AwaitConnection(
         Deadline::ForPeers(group_, timeout(), "connecting")));
     connected_ = true;
     return absl::OkStatus();
   }
 
-  // Each end enqueues its own part, with both halves as one group.
+  // Each end enqueues its own part, with both sides as one group.
   absl::Status TransferBetweenProcesses(const Call* send, const Call* receive) {
     const auto match = [](const distributed::TransferSides& halves) {
       return halves.send.is_unmatched() || halves.receive.is_unmatched()
@@ -136,13 +138,13 @@ class CliqueBackend final : public Backend, public LocalTransfers {
       if (operations.empty()) return absl::OkStatus();
       const Deadline deadline = Deadline::ForWork(
           group_, timeout(), receive != nullptr ? *receive : *send);
-      const Turn::Claim claim(clique_->turn());
+      const LaunchOrder::Ticket ticket(clique_->launch_order());
       PARDEV_RETURN_IF_ERROR(
-          clique_->Open(rank_, claim, deadline, Ledger::Kind::kTransfer));
+          clique_->Open(rank_, ticket, deadline, WorkTracker::Kind::kTransfer));
       cuda::CommitUse(use().stream(), output, use().position());
-      PARDEV_RETURN_IF_ERROR(
-          clique_->link(rank_).Enqueue(operations, use().stream(), deadline));
-      return clique_->Close(rank_, claim);
+      PARDEV_RETURN_IF_ERROR(clique_->comm_thread(rank_).Enqueue(
+          operations, use().stream(), deadline));
+      return clique_->Close(rank_, ticket);
     });
   }
 
@@ -150,22 +152,22 @@ class CliqueBackend final : public Backend, public LocalTransfers {
   template <typename Step>
   absl::Status Commit(Step step) {
     const absl::Status status = CatchExceptions(step);
-    return status.ok() ? status : ledger().Fail(status);
+    return status.ok() ? status : tracker().Fail(status);
   }
 
   const std::shared_ptr<Clique> clique_;
-  const std::shared_ptr<Group> group_;
+  const std::shared_ptr<LocalGroup> group_;
   distributed::Coordinator* const
       coordinator_;  // Or null. The group keeps it alive.
   const int rank_;
-  Mover mover_;
+  OpBuilder op_builder_;
   bool connected_ = false;
 };
 
 }  // namespace
 
 std::unique_ptr<Backend> CreateCliqueBackend(
-    std::shared_ptr<Clique> clique, std::shared_ptr<Group> group,
+    std::shared_ptr<Clique> clique, std::shared_ptr<LocalGroup> group,
     distributed::Coordinator* coordinator, int rank,
     NcclArithmetic arithmetic) {
   return std::make_unique<CliqueBackend>(std::move(clique), std::move(group),

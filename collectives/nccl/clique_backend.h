@@ -4,9 +4,9 @@
 #include <memory>
 
 #include "collectives/backend.h"
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 #include "collectives/nccl/clique.h"
-#include "collectives/nccl/nccl_team.h"
+#include "collectives/nccl/nccl_factory.h"
 
 namespace pardev::internal::nccl {
 
@@ -14,7 +14,7 @@ namespace pardev::internal::nccl {
 // `group`. `coordinator` is null unless the group spans processes, and then
 // keeps it alive.
 std::unique_ptr<Backend> CreateCliqueBackend(
-    std::shared_ptr<Clique> clique, std::shared_ptr<Group> group,
+    std::shared_ptr<Clique> clique, std::shared_ptr<LocalGroup> group,
     distributed::Coordinator* coordinator, int rank, NcclArithmetic arithmetic);
 
 }  // namespace pardev::internal::nccl

@@ -9,14 +9,13 @@
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "collectives/call.h"
-#include "collectives/group.h"
-#include "device_thread/notifier.h"
+#include "collectives/local_group.h"
 #include "gpu/waiting.h"
 
 namespace pardev::internal::nccl {
 
-Deadline Deadline::ForWork(std::shared_ptr<Group> group, absl::Duration timeout,
-                           const Call& call) {
+Deadline Deadline::ForWork(std::shared_ptr<LocalGroup> group,
+                           absl::Duration timeout, const Call& call) {
   // Nothing shows how far a kernel has got, so allow for a slow network.
   constexpr double kBytesPerSecond = 100e6;
   const double bytes = static_cast<double>(

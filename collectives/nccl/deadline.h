@@ -10,7 +10,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "collectives/call.h"
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 #include "device_thread/stopwatch.h"
 
 namespace pardev::internal::nccl {
@@ -20,16 +20,16 @@ class Deadline {
  public:
   // For a wait for the peers, which ends as soon as `group`, if not null, is
   // aborted. `activity` must be a literal.
-  static Deadline ForPeers(std::shared_ptr<Group> group, absl::Duration timeout,
-                           absl::string_view activity) {
+  static Deadline ForPeers(std::shared_ptr<LocalGroup> group,
+                           absl::Duration timeout, absl::string_view activity) {
     return {std::move(group), timeout, activity, /*grace=*/std::nullopt};
   }
 
   // For a call that the ranks have agreed on. Stopping it costs its results and
   // the communicator, so it outlives an abort of `group`. A cancellation or a
   // timeout there leaves it a grace, which is longer for a larger call.
-  static Deadline ForWork(std::shared_ptr<Group> group, absl::Duration timeout,
-                          const Call& call);
+  static Deadline ForWork(std::shared_ptr<LocalGroup> group,
+                          absl::Duration timeout, const Call& call);
 
   // Whether the work has only its grace left.
   bool IsAskedToStop() const;
@@ -41,14 +41,14 @@ class Deadline {
   absl::Status Check(absl::string_view label);
 
  private:
-  Deadline(std::shared_ptr<Group> group, absl::Duration timeout,
+  Deadline(std::shared_ptr<LocalGroup> group, absl::Duration timeout,
            absl::string_view activity, std::optional<absl::Duration> grace)
       : group_(std::move(group)),
         timeout_(timeout),
         activity_(activity),
         grace_(grace) {}
 
-  std::shared_ptr<Group> group_;
+  std::shared_ptr<LocalGroup> group_;
   absl::Duration timeout_;
   absl::string_view activity_;
   std::optional<absl::Duration> grace_;

@@ -9,7 +9,7 @@
 
 #include "absl/status/status.h"
 #include "collectives/call.h"
-#include "collectives/nccl/nccl_team.h"
+#include "collectives/nccl/nccl_factory.h"
 
 namespace pardev::internal::nccl {
 
@@ -22,7 +22,7 @@ Message Message::Announcing(const Signature* first, const Signature* second,
   return message;
 }
 
-Message Message::Farewell(const absl::Status& cause) {
+Message Message::LeaveMessage(const absl::Status& cause) {
   Message message;
   message.code_ = cause.raw_code();
   cause.message().copy(message.text_, sizeof(text_) - 1);

@@ -9,7 +9,7 @@
 
 #include "absl/status/status.h"
 #include "collectives/call.h"
-#include "collectives/nccl/nccl_team.h"
+#include "collectives/nccl/nccl_factory.h"
 #include "pardev/collectives/tensor_spec.h"
 
 namespace pardev::internal::nccl {
@@ -23,7 +23,7 @@ class Message {
                             NcclArithmetic arithmetic);
 
   // The sender makes no more calls, because of `cause`, whose text may be cut.
-  static Message Farewell(const absl::Status& cause);
+  static Message LeaveMessage(const absl::Status& cause);
 
   // An aborted peer may deliver anything, an old message too. So each carries
   // the number of its exchange, and a checksum.
@@ -37,7 +37,7 @@ class Message {
     return static_cast<NcclArithmetic>(arithmetic_);
   }
 
-  // OK unless it is a farewell.
+  // OK unless it is a leave message.
   absl::Status cause() const;
 
  private:

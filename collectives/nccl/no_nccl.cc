@@ -5,7 +5,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "collectives/nccl/nccl_team.h"
+#include "collectives/nccl/nccl_factory.h"
 #include "pardev/collectives/communicator.h"
 #include "pardev/collectives/nccl_communicator.h"
 
@@ -18,7 +18,7 @@ absl::Status CheckNcclLoads() {
       "toolkit and nccl.h installed");
 }
 
-absl::StatusOr<std::unique_ptr<NcclTeamMaker>> CreateNcclTeamMaker(
+absl::StatusOr<std::unique_ptr<NcclFactory>> CreateNcclFactory(
     std::vector<int> /*gpus*/,  // NOLINT(performance-unnecessary-value-param)
     NcclArithmetic /*arithmetic*/) {
   return CheckNcclLoads();

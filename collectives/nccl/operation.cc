@@ -7,7 +7,7 @@
 #include "absl/types/span.h"
 #include "collectives/call.h"
 #include "collectives/nccl/library.h"
-#include "collectives/nccl/nccl_team.h"
+#include "collectives/nccl/nccl_factory.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/reduction.h"
 

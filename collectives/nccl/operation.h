@@ -12,7 +12,7 @@
 #include "absl/types/span.h"
 #include "collectives/call.h"
 #include "collectives/nccl/library.h"
-#include "collectives/nccl/nccl_team.h"
+#include "collectives/nccl/nccl_factory.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/reduction.h"
 
@@ -36,7 +36,7 @@ inline Operation Receive(void* output, size_t bytes, int from) {
   return {CallKind::kReceive, nullptr, output, bytes, from};
 }
 
-// Those halves of a transfer that move data. Either call may be null.
+// Those sides of a transfer that move data. Either call may be null.
 inline absl::InlinedVector<Operation, 2> TransferOperations(
     const Call* send, const Call* receive) {
   absl::InlinedVector<Operation, 2> operations;

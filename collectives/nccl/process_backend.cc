@@ -26,19 +26,19 @@
 #include "collectives/agreement.h"
 #include "collectives/backend.h"
 #include "collectives/call.h"
+#include "collectives/communicator_set.h"
 #include "collectives/cuda/pointers.h"
 #include "collectives/cuda/stream_use.h"
 #include "collectives/endpoint.h"
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 #include "collectives/nccl/channel.h"
 #include "collectives/nccl/deadline.h"
-#include "collectives/nccl/ledger.h"
 #include "collectives/nccl/library.h"
 #include "collectives/nccl/message.h"
-#include "collectives/nccl/mover.h"
-#include "collectives/nccl/nccl_team.h"
+#include "collectives/nccl/nccl_factory.h"
+#include "collectives/nccl/op_builder.h"
 #include "collectives/nccl/operation.h"
-#include "collectives/team.h"
+#include "collectives/nccl/work_tracker.h"
 #include "device_thread/errors.h"
 #include "device_thread/first_error.h"
 #include "device_thread/fork_guard.h"
@@ -70,13 +70,13 @@ bool ExplainsMore(const absl::Status& cause, const absl::Status& other) {
 
 class ProcessBackend final : public Backend {
  public:
-  ProcessBackend(std::shared_ptr<Group> group, int rank,
+  ProcessBackend(std::shared_ptr<LocalGroup> group, int rank,
                  std::unique_ptr<Channel> channel, NcclArithmetic arithmetic)
       : group_(std::move(group)),
         rank_(rank),
         arithmetic_(arithmetic),
         channel_(std::move(channel)),
-        mover_(rank, group_->size(), arithmetic) {}
+        op_builder_(rank, group_->size(), arithmetic) {}
 
   ~ProcessBackend() override {
     if (fork_guard_.forked()) {
@@ -84,20 +84,20 @@ class ProcessBackend final : public Backend {
       return;
     }
     if (!group_->aborted()) group_->Abort(Destroyed()).IgnoreError();
-    herald_.reset();
-    SayFarewell();
+    abort_sender_.reset();
+    SendLeaveMessage();
   }
 
   // Abort must not block, so a thread tells the peers of it.
-  absl::Status StartHerald() {
-    PARDEV_ASSIGN_OR_RETURN(herald_,
+  absl::Status StartAbortSender() {
+    PARDEV_ASSIGN_OR_RETURN(abort_sender_,
                             DeviceThread::Create({.name = "pardev:herald"}));
-    return herald_->StartExecute([this](const std::stop_token&) {
+    return abort_sender_->StartExecute([this](const std::stop_token&) {
       group_->arrivals().Wait([&] { return group_->aborted(); },
                               absl::InfiniteDuration(), /*may_spin=*/false);
       // Or else this thread would start a context on GPU 0.
       PARDEV_RETURN_IF_ERROR(cuda::MakeCurrent(channel_->stream().ordinal()));
-      SayFarewell();
+      SendLeaveMessage();
       return absl::OkStatus();
     });
   }
@@ -109,33 +109,34 @@ class ProcessBackend final : public Backend {
 
   LocalTransfers* local_transfers() override { return nullptr; }
 
-  absl::Status Prepare(const Call& call, std::byte* /*note*/) override {
+  absl::Status Prepare(const Call& call, std::byte* /*payload*/) override {
     return Exclusively([&] {
       PARDEV_RETURN_IF_ERROR(group_->status());
       set_algorithm("none");
       if (MovesData(call)) {
         PARDEV_RETURN_IF_ERROR(CheckBuffers(call));
-        PARDEV_RETURN_IF_ERROR(mover_.Prepare(call, channel_->stream()));
-        set_algorithm(mover_.algorithm());
+        PARDEV_RETURN_IF_ERROR(op_builder_.Prepare(call, channel_->stream()));
+        set_algorithm(op_builder_.algorithm());
       }
-      in_step_ = false;
-      return Meet(call);
+      between_calls_ = false;
+      return AgreeOnCall(call);
     });
   }
 
-  absl::Status Move(const Call& call, Meeting& meeting) override {
+  absl::Status Move(const Call& call, CallContext& context) override {
     return Exclusively([&] {
       if (MovesData(call)) {
         const Deadline deadline = Deadline::ForWork(group_, timeout(), call);
         PARDEV_RETURN_IF_ERROR(
             channel_->Run(call.input, WrittenBy(call), deadline, [&] {
               PARDEV_RETURN_IF_ERROR(FollowCaller());
-              return mover_.Move(call, meeting, channel_->link(), deadline);
+              return op_builder_.Move(call, context, channel_->comm_thread(),
+                                      deadline);
             }));
         PARDEV_RETURN_IF_ERROR(
             channel_->ExchangeWithAll({}, deadline).status());
       }
-      in_step_ = true;
+      between_calls_ = true;
       return absl::OkStatus();
     });
   }
@@ -154,7 +155,7 @@ class ProcessBackend final : public Backend {
     return CatchExceptions(step);
   }
 
-  std::string Label(int rank) const { return group_->roster().Label(rank); }
+  std::string Label(int rank) const { return group_->rank_table().Label(rank); }
 
   Deadline ForPeers(const Call& call) const {
     return Deadline::ForPeers(group_, timeout(), CallKindName(call.kind));
@@ -175,7 +176,7 @@ class ProcessBackend final : public Backend {
   }
 
   // Posts the peers' calls in the group, where the endpoint compares them.
-  absl::Status Meet(const Call& call) {
+  absl::Status AgreeOnCall(const Call& call) {
     PARDEV_ASSIGN_OR_RETURN(
         const absl::Span<const Message> messages,
         channel_->ExchangeWithAll(
@@ -221,7 +222,8 @@ class ProcessBackend final : public Backend {
     const void* const input = send != nullptr ? send->input : nullptr;
     PARDEV_RETURN_IF_ERROR(channel_->Run(input, output, deadline, [&] {
       PARDEV_RETURN_IF_ERROR(FollowCaller());
-      return channel_->link().Enqueue(operations, channel_->stream(), deadline);
+      return channel_->comm_thread().Enqueue(operations, channel_->stream(),
+                                             deadline);
     }));
     absl::InlinedVector<Message, 2> confirmations(peers.size());
     return channel_->ExchangeWith(peers, absl::MakeSpan(confirmations),
@@ -256,11 +258,11 @@ class ProcessBackend final : public Backend {
       }
       if (their_receive) {
         PARDEV_RETURN_IF_ERROR(
-            CheckTransfer(group_->roster(), *send, *their_receive));
+            CheckTransfer(group_->rank_table(), *send, *their_receive));
       }
       if (their_send) {
         PARDEV_RETURN_IF_ERROR(
-            CheckTransfer(group_->roster(), *their_send, *receive));
+            CheckTransfer(group_->rank_table(), *their_send, *receive));
       }
     }
     return absl::OkStatus();
@@ -273,7 +275,8 @@ class ProcessBackend final : public Backend {
           "both ends");
     }
     PARDEV_RETURN_IF_ERROR(CheckBuffers(*receive));
-    PARDEV_RETURN_IF_ERROR(CheckTransfer(group_->roster(), *send, *receive));
+    PARDEV_RETURN_IF_ERROR(
+        CheckTransfer(group_->rank_table(), *send, *receive));
     return channel_->Run(send->input, receive->output,
                          Deadline::ForWork(group_, timeout(), *receive), [&] {
                            PARDEV_RETURN_IF_ERROR(FollowCaller());
@@ -285,32 +288,33 @@ class ProcessBackend final : public Backend {
 
   // Takes this rank's place in the next collective, so that the peers fail
   // there at once. It waits only briefly for them, since it occupies the GPU.
-  void SayFarewell() {
+  void SendLeaveMessage() {
     Exclusively([&] {
-      if (!std::exchange(in_step_, false)) return absl::OkStatus();
+      if (!std::exchange(between_calls_, false)) return absl::OkStatus();
       // If nobody answers, that must not replace the group's cause.
-      channel_->ledger().Serve(nullptr);
+      channel_->tracker().Bind(nullptr);
       return channel_
           ->ExchangeWithAll(
-              Message::Farewell(group_->status()),
+              Message::LeaveMessage(group_->status()),
               Deadline::ForPeers(nullptr, cuda::kGrace, "leaving"))
           .status();
     }).IgnoreError();
   }
 
   const ForkGuard fork_guard_;
-  const std::shared_ptr<Group> group_;
+  const std::shared_ptr<LocalGroup> group_;
   const int rank_;
   const NcclArithmetic arithmetic_;
 
-  std::mutex mutex_;  // Between the caller and the herald. Guards these four.
+  // Between the caller and the abort sender. Guards these four.
+  std::mutex mutex_;
   std::unique_ptr<Channel> channel_;
-  Mover mover_;
+  OpBuilder op_builder_;
   uint64_t number_ = 0;  // Of the last collective.
   // Whether the peers' next collective operation is an exchange of signatures.
-  bool in_step_ = true;
+  bool between_calls_ = true;
 
-  std::unique_ptr<DeviceThread> herald_;
+  std::unique_ptr<DeviceThread> abort_sender_;
 };
 
 absl::StatusOr<NcclArithmetic> ArithmeticOf(const NcclOptions& options) {
@@ -343,10 +347,10 @@ absl::StatusOr<std::unique_ptr<Communicator>> Join(const NcclId& id, int rank,
   PARDEV_RETURN_IF_ERROR(CheckNcclLoads());
 
   const absl::Duration timeout = options.communicator.timeout;
-  const auto group = std::make_shared<Group>(std::move(names));
-  const auto ledger =
-      std::make_shared<Ledger>(std::vector{group->roster().Label(rank)});
-  ledger->Serve(group);
+  const auto group = std::make_shared<LocalGroup>(std::move(names));
+  const auto tracker = std::make_shared<WorkTracker>(
+      std::vector{group->rank_table().Label(rank)});
+  tracker->Bind(group);
   PARDEV_ASSIGN_OR_RETURN(
       std::unique_ptr<Channel> channel,
       Channel::Create({.library = &*LoadLibrary(),
@@ -354,12 +358,12 @@ absl::StatusOr<std::unique_ptr<Communicator>> Join(const NcclId& id, int rank,
                        .rank = rank,
                        .size = size,
                        .gpu = gpu,
-                       .ledger = ledger,
-                       .account = 0,
+                       .tracker = tracker,
+                       .local_rank = 0,
                        .timeout = timeout}));
   auto backend = std::make_unique<ProcessBackend>(
       group, rank, std::move(channel), arithmetic);
-  PARDEV_RETURN_IF_ERROR(backend->StartHerald());
+  PARDEV_RETURN_IF_ERROR(backend->StartAbortSender());
   return std::make_unique<Communicator>(
       std::make_unique<Endpoint>(group, rank, std::move(backend), timeout));
 }

@@ -23,24 +23,24 @@
 namespace pardev::internal {
 namespace {
 
-// With data in the notes, every rank reads every input. Past this many bytes in
-// all, that costs more than a second wait.
-constexpr size_t kMaxBytesInAllNotes = 16 << 10;
+// With data in the payloads, every rank reads every input. Past this many bytes
+// in all, that costs more than a second wait.
+constexpr size_t kMaxBytesInAllPayloads = 16 << 10;
 
 // Outputs this large in all would only push each other out of the cache.
 constexpr size_t kBypassCacheBytes = 32 << 20;
 
 constexpr size_t kSwapBlockBytes = 8 << 10;
 
-// The note of a large call.
+// The payload of a large call.
 struct Buffers {
   const std::byte* input;
   std::byte* output;
 };
 
-Buffers BuffersOf(const Meeting& meeting, int rank) {
+Buffers BuffersOf(const CallContext& context, int rank) {
   Buffers buffers{};
-  std::memcpy(&buffers, meeting.NoteOf(rank), sizeof(buffers));
+  std::memcpy(&buffers, context.PayloadOf(rank), sizeof(buffers));
   return buffers;
 }
 
@@ -58,43 +58,43 @@ class alignas(kCacheAlignment) SharedMemoryBackend final
       public LocalTransfers {
  public:
   explicit SharedMemoryBackend(int size)
-      : max_note_bytes_(
-            std::min(Rendezvous::kNoteBytes, kMaxBytesInAllNotes / size)),
+      : max_payload_bytes_(
+            std::min(Rendezvous::kPayloadBytes, kMaxBytesInAllPayloads / size)),
         inputs_(size),
         outputs_(size) {}
 
   absl::string_view name() const override { return "shared_memory"; }
 
-  absl::Status Prepare(const Call& call, std::byte* note) override {
-    if (!FitsNote(call)) {
+  absl::Status Prepare(const Call& call, std::byte* payload) override {
+    if (!FitsPayload(call)) {
       const Buffers buffers = {call.input, call.output};
-      std::memcpy(note, &buffers, sizeof(buffers));
+      std::memcpy(payload, &buffers, sizeof(buffers));
     } else if (call.input != nullptr) {
-      std::memcpy(note, call.input, call.bytes);
+      std::memcpy(payload, call.input, call.bytes);
     }
     return absl::OkStatus();
   }
 
-  absl::Status Move(const Call& call, Meeting& meeting) override {
-    if (FitsNote(call)) {
+  absl::Status Move(const Call& call, CallContext& context) override {
+    if (FitsPayload(call)) {
       set_algorithm("one_shot");
-      Pull(call, meeting, /*from_notes=*/true);
+      Pull(call, context, /*from_payloads=*/true);
       return absl::OkStatus();
     }
     if (call.kind == CallKind::kAllReduce || call.kind == CallKind::kReduce) {
       set_algorithm("slices");
-      ReduceShare(call, meeting);
+      ReduceShare(call, context);
     } else if (call.kind == CallKind::kBroadcast) {
       set_algorithm("slices");
-      BroadcastShare(call, meeting);
+      BroadcastShare(call, context);
     } else if (call.kind == CallKind::kAllToAll) {
       set_algorithm("swap");
-      SwapBlocks(call, meeting);
+      SwapBlocks(call, context);
     } else {
       set_algorithm("pull");
-      Pull(call, meeting, /*from_notes=*/false);
+      Pull(call, context, /*from_payloads=*/false);
     }
-    meeting.Barrier();
+    context.Barrier();
     return absl::OkStatus();
   }
 
@@ -108,36 +108,36 @@ class alignas(kCacheAlignment) SharedMemoryBackend final
 
  private:
   // The same on all ranks that agree on the call.
-  bool FitsNote(const Call& call) const {
+  bool FitsPayload(const Call& call) const {
     switch (call.kind) {
       case CallKind::kBarrier:
       case CallKind::kAllGatherRows:
         return true;
       case CallKind::kAllGather:
-        return call.total_rows * call.row_bytes <= max_note_bytes_;
+        return call.total_rows * call.row_bytes <= max_payload_bytes_;
       default:
-        return call.bytes <= max_note_bytes_;
+        return call.bytes <= max_payload_bytes_;
     }
   }
 
   // Computes this rank's own output from everyone's input.
-  void Pull(const Call& call, const Meeting& meeting, bool from_notes) {
+  void Pull(const Call& call, const CallContext& context, bool from_payloads) {
     if (call.output == nullptr) return;
-    const int size = meeting.size();
+    const int size = context.size();
     for (int rank = 0; rank < size; ++rank) {
-      if (rank == meeting.rank()) {
+      if (rank == context.rank()) {
         inputs_[rank] = call.input;
-      } else if (from_notes) {
-        inputs_[rank] = meeting.NoteOf(rank);
+      } else if (from_payloads) {
+        inputs_[rank] = context.PayloadOf(rank);
         if (Reduces(call.kind)) PrefetchForRead(inputs_[rank], call.bytes);
       } else {
-        inputs_[rank] = BuffersOf(meeting, rank).input;
+        inputs_[rank] = BuffersOf(context, rank).input;
       }
     }
     if (Reduces(call.kind)) {
       ByteRange range = {0, call.bytes};
       if (call.kind == CallKind::kReduceScatter) {
-        const Shard rows = ShardOf(call.rows(), meeting.rank(), size);
+        const Shard rows = ShardOf(call.rows(), context.rank(), size);
         range = {rows.begin * call.row_bytes, rows.size * call.row_bytes};
       }
       Reduce(call, range, {&call.output, 1});
@@ -145,7 +145,7 @@ class alignas(kCacheAlignment) SharedMemoryBackend final
       Copy(call.output, inputs_[call.peer], call.bytes);
     } else if (call.kind == CallKind::kAllGather) {
       for (int rank = 0; rank < size; ++rank) {
-        const Signature part = meeting.SignatureOf(rank);
+        const Signature part = context.SignatureOf(rank);
         Copy(call.output + (part.first_row * call.row_bytes), inputs_[rank],
              part.rows() * call.row_bytes);
       }
@@ -153,7 +153,7 @@ class alignas(kCacheAlignment) SharedMemoryBackend final
       const size_t block = call.bytes / size;
       for (int rank = 0; rank < size; ++rank) {
         Copy(call.output + (rank * block),
-             inputs_[rank] + (meeting.rank() * block), block);
+             inputs_[rank] + (context.rank() * block), block);
       }
     }
   }
@@ -173,14 +173,14 @@ class alignas(kCacheAlignment) SharedMemoryBackend final
   }
 
   // Reduces this rank's share of the elements, for every rank with an output.
-  void ReduceShare(const Call& call, const Meeting& meeting) {
-    const ByteRange share = ShareOf(call.bytes, meeting.rank(), meeting.size());
+  void ReduceShare(const Call& call, const CallContext& context) {
+    const ByteRange share = ShareOf(call.bytes, context.rank(), context.size());
     if (share.size == 0) return;
     size_t outputs = 0;
-    for (int rank = 0; rank < meeting.size(); ++rank) {
-      const Buffers buffers = rank == meeting.rank()
+    for (int rank = 0; rank < context.size(); ++rank) {
+      const Buffers buffers = rank == context.rank()
                                   ? Buffers{call.input, call.output}
-                                  : BuffersOf(meeting, rank);
+                                  : BuffersOf(context, rank);
       inputs_[rank] = buffers.input;
       if (buffers.output != nullptr) {
         outputs_[outputs++] = buffers.output + share.begin;
@@ -189,24 +189,24 @@ class alignas(kCacheAlignment) SharedMemoryBackend final
     Reduce(call, share, {outputs_.data(), outputs});
   }
 
-  static void BroadcastShare(const Call& call, const Meeting& meeting) {
-    const ByteRange share = ShareOf(call.bytes, meeting.rank(), meeting.size());
-    const std::byte* source = BuffersOf(meeting, call.peer).input + share.begin;
-    for (int rank = 0; rank < meeting.size(); ++rank) {
-      Copy(BuffersOf(meeting, rank).output + share.begin, source, share.size);
+  static void BroadcastShare(const Call& call, const CallContext& context) {
+    const ByteRange share = ShareOf(call.bytes, context.rank(), context.size());
+    const std::byte* source = BuffersOf(context, call.peer).input + share.begin;
+    for (int rank = 0; rank < context.size(); ++rank) {
+      Copy(BuffersOf(context, rank).output + share.begin, source, share.size);
     }
   }
 
   // Each of two ranks exchanges half of the two blocks between them, in both
   // directions, which is safe whether or not either works in place.
-  static void SwapBlocks(const Call& call, const Meeting& meeting) {
-    const int rank = meeting.rank();
-    const size_t block = call.bytes / meeting.size();
+  static void SwapBlocks(const Call& call, const CallContext& context) {
+    const int rank = context.rank();
+    const size_t block = call.bytes / context.size();
     Copy(call.output + (rank * block), call.input + (rank * block), block);
     std::byte held[kSwapBlockBytes];
-    for (int peer = 0; peer < meeting.size(); ++peer) {
+    for (int peer = 0; peer < context.size(); ++peer) {
       if (peer == rank) continue;
-      const Buffers theirs = BuffersOf(meeting, peer);
+      const Buffers theirs = BuffersOf(context, peer);
       const ByteRange half = ShareOf(block, rank < peer ? 0 : 1, 2);
       for (size_t done = 0; done < half.size; done += kSwapBlockBytes) {
         const size_t bytes = std::min(kSwapBlockBytes, half.size - done);
@@ -223,7 +223,7 @@ class alignas(kCacheAlignment) SharedMemoryBackend final
     }
   }
 
-  size_t max_note_bytes_;
+  size_t max_payload_bytes_;
   // Scratch, so that nothing is allocated once peers depend on this rank.
   absl::FixedArray<const std::byte*, 8> inputs_;
   absl::FixedArray<std::byte*, 8> outputs_;

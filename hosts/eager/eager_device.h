@@ -22,8 +22,8 @@
 namespace pardev::internal {
 
 // What the runtime's own devices share: finding an op, bringing in its inputs,
-// checking shapes, and running it. A type of device adds its memory, and
-// how work on that memory is ordered.
+// checking shapes, and running it. A type of device adds its memory, and how
+// work on that memory is ordered.
 class EagerDevice : public Device {
  public:
   DeviceType type() const { return type_; }

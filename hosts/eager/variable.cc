@@ -64,7 +64,7 @@ absl::Status Variable::CheckFits(const TensorSpec& spec) const {
 }
 
 absl::StatusOr<Tensor> Variable::SharableValue() const {
-  if (claims_ > 0) return eager_device().Clone(value_);
+  if (writers_ > 0) return eager_device().Clone(value_);
   return value_;
 }
 
@@ -80,7 +80,7 @@ absl::Status Variable::Assign(Tensor value) const {
   PARDEV_RETURN_IF_ERROR(CheckWritable());
   PARDEV_RETURN_IF_ERROR(CheckFits(DenseTensor::Of(value).dense_spec()));
   // The lender of borrowed memory may go on writing to it.
-  if (claims_ > 0 || DenseTensor::Of(value).borrowed()) {
+  if (writers_ > 0 || DenseTensor::Of(value).borrowed()) {
     PARDEV_ASSIGN_OR_RETURN(value, eager_device().Clone(value));
   }
   value_shape_ = DenseTensor::Of(value).dense_spec().shape;
@@ -99,7 +99,7 @@ absl::Status Variable::Destroy() const {
   const std::scoped_lock lock(mutex_);
   PARDEV_RETURN_IF_ERROR(CheckWritable());
   destroyed_ = true;
-  if (claims_ == 0) value_.reset();
+  if (writers_ == 0) value_.reset();
   return absl::OkStatus();
 }
 
@@ -118,7 +118,7 @@ absl::StatusOr<Tensor> Variable::SnapshotOn(EagerDevice& device) const {
   return Tensor(std::move(snapshot));
 }
 
-absl::StatusOr<Variable::Claim> Variable::ClaimFor(
+absl::StatusOr<Variable::WriteAccess> Variable::AcquireFor(
     const TensorSpec& spec) const {
   const std::scoped_lock lock(mutex_);
   PARDEV_RETURN_IF_ERROR(CheckWritable());
@@ -128,19 +128,19 @@ absl::StatusOr<Variable::Claim> Variable::ClaimFor(
     PARDEV_ASSIGN_OR_RETURN(value_, eager_device().Clone(value_));
   }
   PARDEV_RETURN_IF_ERROR(DenseTensor::Of(value_).OrderRead());
-  ++claims_;
-  return Claim(this);
+  ++writers_;
+  return WriteAccess(this);
 }
 
-Variable::Claim::~Claim() {
+Variable::WriteAccess::~WriteAccess() {
   if (variable_ == nullptr) return;
   const std::scoped_lock lock(variable_->mutex_);
-  if (--variable_->claims_ == 0 && variable_->destroyed_) {
+  if (--variable_->writers_ == 0 && variable_->destroyed_) {
     variable_->value_.reset();
   }
 }
 
-absl::StatusOr<KernelOutput> Variable::Claim::Memory() const {
+absl::StatusOr<KernelOutput> Variable::WriteAccess::Memory() const {
   const DenseTensor& value = DenseTensor::Of(variable_->value_);
   PARDEV_RETURN_IF_ERROR(value.OrderUpdate());
   return value.AsOutput();

@@ -50,12 +50,12 @@ class Variable final : public TensorHandle {
   // The right to update a variable in place, which cannot then fail. While one
   // exists the variable shares its memory with no tensor: reads and assignments
   // copy. It holds no lock, so its owner may wait for other replicas.
-  class Claim {
+  class WriteAccess {
    public:
-    Claim(Claim&& other) noexcept
+    WriteAccess(WriteAccess&& other) noexcept
         : variable_(std::exchange(other.variable_, nullptr)) {}
-    Claim& operator=(Claim&&) = delete;
-    ~Claim();
+    WriteAccess& operator=(WriteAccess&&) = delete;
+    ~WriteAccess();
 
     std::mutex& mutex() const { return variable_->mutex_; }
     // Valid while mutex() is held. On a GPU, orders the calling thread's work
@@ -64,13 +64,14 @@ class Variable final : public TensorHandle {
 
    private:
     friend class Variable;
-    explicit Claim(const Variable* variable) : variable_(variable) {}
+    explicit WriteAccess(const Variable* variable) : variable_(variable) {}
 
     const Variable* variable_;
   };
 
-  // Fails unless the value has `spec`. The claim must not outlive the variable.
-  absl::StatusOr<Claim> ClaimFor(const TensorSpec& spec) const;
+  // Fails unless the value has `spec`. The result must not outlive the
+  // variable.
+  absl::StatusOr<WriteAccess> AcquireFor(const TensorSpec& spec) const;
 
   absl::StatusOr<Shape> shape() const override {
     return absl::StatusOr<Shape>(absl::in_place);
@@ -96,7 +97,7 @@ class Variable final : public TensorHandle {
   mutable std::optional<DType> value_dtype_;
   mutable std::optional<Shape> value_shape_;
   mutable Tensor value_;
-  mutable int claims_ = 0;
+  mutable int writers_ = 0;
   mutable bool destroyed_ = false;
 };
 

@@ -28,10 +28,11 @@
 namespace pardev::internal::handlers {
 namespace {
 
-absl::StatusOr<Variable::Claim> ClaimInput(const OpCall& call, size_t index,
-                                           const TensorSpec& spec) {
+absl::StatusOr<Variable::WriteAccess> AcquireInput(const OpCall& call,
+                                                   size_t index,
+                                                   const TensorSpec& spec) {
   PARDEV_ASSIGN_OR_RETURN(const Variable* variable, VariableInput(call, index));
-  return variable->ClaimFor(spec);
+  return variable->AcquireFor(spec);
 }
 
 template <typename T>
@@ -43,8 +44,8 @@ absl::StatusOr<std::optional<T>> Optional(const Attributes& attributes,
 }
 
 struct MomentumUpdate {
-  Variable::Claim variable;
-  Variable::Claim velocity;
+  Variable::WriteAccess variable;
+  Variable::WriteAccess velocity;
   KernelInput gradient;
 };
 
@@ -53,10 +54,10 @@ absl::StatusOr<MomentumUpdate> PrepareMomentum(const OpCall& call,
   PARDEV_ASSIGN_OR_RETURN(const KernelInput gradient,
                           ValueInput(call, first + 2));
   PARDEV_RETURN_IF_ERROR(CheckFloat(gradient.spec().dtype));
-  PARDEV_ASSIGN_OR_RETURN(Variable::Claim variable,
-                          ClaimInput(call, first, gradient.spec()));
-  PARDEV_ASSIGN_OR_RETURN(Variable::Claim velocity,
-                          ClaimInput(call, first + 1, gradient.spec()));
+  PARDEV_ASSIGN_OR_RETURN(Variable::WriteAccess variable,
+                          AcquireInput(call, first, gradient.spec()));
+  PARDEV_ASSIGN_OR_RETURN(Variable::WriteAccess velocity,
+                          AcquireInput(call, first + 1, gradient.spec()));
   if (call.inputs[first] == call.inputs[first + 1]) {
     return absl::InvalidArgumentError("a variable cannot be its own velocity");
   }
@@ -124,10 +125,10 @@ absl::StatusOr<Tensors> DestroyVariable(const OpCall& call) {
 absl::StatusOr<Tensors> AssignAddVariable(const OpCall& call) {
   PARDEV_ASSIGN_OR_RETURN(const KernelInput value, ValueInput(call, 1));
   PARDEV_RETURN_IF_ERROR(CheckArithmetic(value.spec().dtype));
-  PARDEV_ASSIGN_OR_RETURN(const Variable::Claim claim,
-                          ClaimInput(call, 0, value.spec()));
-  const std::scoped_lock lock(claim.mutex());
-  PARDEV_ASSIGN_OR_RETURN(const KernelOutput total, claim.Memory());
+  PARDEV_ASSIGN_OR_RETURN(const Variable::WriteAccess access,
+                          AcquireInput(call, 0, value.spec()));
+  const std::scoped_lock lock(access.mutex());
+  PARDEV_ASSIGN_OR_RETURN(const KernelOutput total, access.Memory());
   PARDEV_RETURN_IF_ERROR(call.device.Launch(
       call.kernel,
       {call.attributes, {value}, {total}, call.device, call.replica}));

@@ -16,7 +16,6 @@
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "device_thread/errors.h"
-#include "device_thread/fork_guard.h"
 #include "device_thread/interruptible_wait.h"
 #include "hosts/tensorflow/c_api.h"
 #include "hosts/tensorflow/collective.h"

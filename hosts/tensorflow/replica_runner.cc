@@ -179,7 +179,7 @@ void ReplicaRunner::DetachReplica() {
 }
 
 absl::Status ReplicaRunner::Schedule(absl::string_view token,
-                                     std::function<void(Replica&)> job) {
+                                     std::function<void(Replica&)> work) {
   RunnerRegistry& registry = AllRunners();
   const std::scoped_lock directory_lock(registry.mutex);
   const auto found = registry.runners.find(std::string(token));
@@ -203,9 +203,8 @@ absl::Status ReplicaRunner::Schedule(absl::string_view token,
         "dependencies");
   }
   WorkQueue::Of(*runner->kernel_thread_)
-      .Push([job = std::move(job), replica = runner->replica_](int /*index*/) {
-        job(*replica);
-      });
+      .Push([work = std::move(work),
+             replica = runner->replica_](int /*index*/) { work(*replica); });
   return absl::OkStatus();
 }
 

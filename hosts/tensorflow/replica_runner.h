@@ -12,7 +12,6 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "device_thread/fork_guard.h"
-#include "device_thread/work_queue.h"
 #include "hosts/tensorflow/c_api.h"
 #include "hosts/tensorflow/component.h"
 #include "pardev/parallel_device/replica.h"
@@ -73,12 +72,12 @@ class ReplicaRunner {
   // also makes tf.function keep the ops that take it in program order.
   absl::StatusOr<Tensor> MakeToken();
 
-  // Queues `job`, which must not throw, for the replica of the runner whose
+  // Queues `work`, which must not throw, for the replica of the runner whose
   // token has the name `token`. It runs on a thread of the runner: a kernel
   // that waited for its peers could hold the only thread that TensorFlow has
   // for them.
   static absl::Status Schedule(absl::string_view token,
-                               std::function<void(Replica&)> job);
+                               std::function<void(Replica&)> work);
 
  private:
   absl::Status Prepare(const char* name);

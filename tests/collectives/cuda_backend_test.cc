@@ -1,5 +1,7 @@
 // The CUDA back end: the conformance suite, its kernel, and failures of CUDA.
 
+#include "collectives/cuda/cuda_backend.h"
+
 #include <cuda_runtime_api.h>
 
 #include <barrier>
@@ -15,7 +17,6 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
-#include "collectives/cuda/cuda_team.h"
 #include "collectives/cuda/reduce.h"
 #include "gpu/buffer.h"
 #include "gpu/stream.h"
@@ -102,9 +103,9 @@ class OneGpu : public GpuBackend {
       int ranks, absl::FunctionRef<void(Communicator&)> body) const override {
     const std::vector<int> gpus(ranks, 0);
     PARDEV_RETURN_IF_ERROR(internal::ConnectGpus(gpus));
-    OnThreads(internal::CreateCudaTeam(gpus, std::vector<std::string>(ranks),
-                                       absl::Minutes(1),
-                                       internal::Completion::kEnqueued)
+    OnThreads(internal::CreateCudaCommunicatorSet(
+                  gpus, std::vector<std::string>(ranks), absl::Minutes(1),
+                  internal::Completion::kEnqueued)
                   .communicators,
               gpus, body);
     return absl::OkStatus();

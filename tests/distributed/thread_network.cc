@@ -97,19 +97,19 @@ class ThreadNetwork::ThreadBackend final : public Backend {
   absl::string_view name() const override { return "threads"; }
   LocalTransfers* local_transfers() override { return nullptr; }
 
-  absl::Status Prepare(const Call& call, std::byte* note) override {
+  absl::Status Prepare(const Call& call, std::byte* payload) override {
     const Buffers own = {call.input, call.output};
-    std::memcpy(note, &own, sizeof(own));
+    std::memcpy(payload, &own, sizeof(own));
     return absl::OkStatus();
   }
 
-  absl::Status Move(const Call& call, Meeting& meeting) override {
+  absl::Status Move(const Call& call, CallContext& context) override {
     if (!MovesData(call)) return absl::OkStatus();
     if (call.kind != CallKind::kAllReduce &&
         call.kind != CallKind::kAllGather) {
       return absl::UnimplementedError("not in the test transport");
     }
-    return meeting.RunOnLeader([&] { return GatherAndReduce(call, meeting); });
+    return context.RunOnLeader([&] { return GatherAndReduce(call, context); });
   }
 
   absl::Status BeginTransfer(const Call* send, const Call* receive) override {
@@ -141,21 +141,21 @@ class ThreadNetwork::ThreadBackend final : public Backend {
     std::byte* output;
   };
 
-  absl::Status GatherAndReduce(const Call& call, const Meeting& meeting) {
+  absl::Status GatherAndReduce(const Call& call, const CallContext& context) {
     std::vector<size_t> offsets = {0};
     std::vector<int> parts(membership_.processes());
     for (int rank = 0; rank < membership_.ranks(); ++rank) {
       const size_t bytes = Reduces(call.kind)
                                ? call.bytes
-                               : meeting.RowsOf(rank).size * call.row_bytes;
+                               : context.RowsOf(rank).size * call.row_bytes;
       offsets.push_back(offsets.back() + bytes);
       parts[membership_.ProcessOf(rank)] += static_cast<int>(bytes);
     }
     Bytes all(offsets.back());
     std::vector<std::byte*> outputs;
-    for (int rank = 0; rank < meeting.size(); ++rank) {
+    for (int rank = 0; rank < context.size(); ++rank) {
       Buffers buffers = {};
-      std::memcpy(&buffers, meeting.NoteOf(rank), sizeof(buffers));
+      std::memcpy(&buffers, context.PayloadOf(rank), sizeof(buffers));
       const size_t* offset = &offsets[membership_.first_rank() + rank];
       std::copy_n(buffers.input, offset[1] - offset[0], all.data() + offset[0]);
       outputs.push_back(buffers.output);

@@ -173,17 +173,17 @@ TEST_F(VariableTest, AFailedApplyMomentumChangesNothing) {
 // As when another thread uses a variable while ApplyMomentum is at its barrier.
 TEST_F(VariableTest, AClaimedVariableSharesNoMemory) {
   const Tensor variable = NewVariable(Scalar(1));
-  const auto claim = Must(internal::Variable::From(variable)->ClaimFor({}));
+  const auto access = Must(internal::Variable::From(variable)->AcquireFor({}));
   const Tensor read = Read(variable);
-  *Must(claim.Memory()).data<float>() = 2;
+  *Must(access.Memory()).data<float>() = 2;
   EXPECT_TRUE(Is(read, {}, {1}));
   const Tensor assigned = Scalar(3);
   EXPECT_OK(ops::AssignVariable(cpu_, variable, assigned));
-  *Must(claim.Memory()).data<float>() += 1;
+  *Must(access.Memory()).data<float>() += 1;
   EXPECT_TRUE(Is(assigned, {}, {3}));
   EXPECT_TRUE(Is(Read(variable), {}, {4}));
   EXPECT_OK(ops::DestroyVariable(cpu_, variable));
-  EXPECT_EQ(*Must(claim.Memory()).data<float>(), 4);
+  EXPECT_EQ(*Must(access.Memory()).data<float>(), 4);
 }
 
 }  // namespace

@@ -58,7 +58,7 @@ enum class FaultKind : uint8_t {
   kFailedAllocation,
   kCancelFromInside,
   kStall,  // This and the rest need a second rank.
-  kDesertion,
+  kEarlyReturn,
   kWrongShape,
   kWrongDType,
   kWrongReduction,

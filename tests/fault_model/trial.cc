@@ -218,9 +218,9 @@ absl::StatusOr<Tensors> Trial::RunReplica(Replica& replica) {
       }
     }
     if (fault() != FaultKind::kNone && i == program_.fault_step) {
-      if (fault() == FaultKind::kDesertion && rank == program_.fault_rank)
+      if (fault() == FaultKind::kEarlyReturn && rank == program_.fault_rank)
         break;
-      absl::Status struck = Note(Strike(replica));
+      absl::Status struck = Record(Strike(replica));
       // Only the library's own failures are sure to outlive being ignored.
       if (!struck.ok() &&
           (!program_.careless || fault() < FaultKind::kFailedAllocation)) {
@@ -231,7 +231,7 @@ absl::StatusOr<Tensors> Trial::RunReplica(Replica& replica) {
 
     const Vector& expected = program_.states[i + 1][rank];
     absl::StatusOr<Tensor> next = RunStep(replica, program_.steps[i], x);
-    if (Note(next.status()).ok()) {
+    if (Record(next.status()).ok()) {
       if (ToVector<int64_t>(*next).value() != expected) {
         Require(false,
                 absl::StrCat("wrong value of step ", i, " on rank ", rank));
@@ -286,7 +286,7 @@ absl::Status Trial::Strike(Replica& replica) {
   }
 }
 
-absl::Status Trial::Note(absl::Status status) {
+absl::Status Trial::Record(absl::Status status) {
   if (!status.ok() && !absl::IsCancelled(status)) saw_real_error_ = true;
   return status;
 }
@@ -339,7 +339,7 @@ void Trial::CheckCause(const absl::Status& status) const {
       return expect(
           StatusCode::kDeadlineExceeded,
           absl::StrContains(status.message(), "uint16[7]") ? culprit : "2ms");
-    case FaultKind::kDesertion:
+    case FaultKind::kEarlyReturn:
       return expect(StatusCode::kFailedPrecondition,
                     culprit + " returned without");
     case FaultKind::kWrongShape:

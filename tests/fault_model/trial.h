@@ -48,7 +48,7 @@ class Trial {
                                  const Tensor& x);
   absl::StatusOr<Tensor> RunStepOnDevice(const Step& step, const Tensor& x);
   absl::Status Strike(Replica& replica);
-  absl::Status Note(absl::Status status);
+  absl::Status Record(absl::Status status);
 
   void CheckOutcome(const absl::StatusOr<Tensors>& result);
   void CheckCause(const absl::Status& status) const;

@@ -47,8 +47,8 @@ void LoadModule(const void* module, const std::string& user);
 // A violation if a collective is pending: for calls such as cublasDestroy.
 void CheckMaySynchronize(const std::string& function);
 
-// While `reason` is not empty, it is a violation for any thread to
-// enqueue work on `stream` or to query it, other than through Enqueue.
+// While `reason` is not empty, it is a violation for any thread to enqueue work
+// on `stream` or to query it, other than through Enqueue.
 void ForbidStream(cudaStream_t stream, const std::string& reason);
 
 // Whether touching device memory outside a stream's work is a crash here. That

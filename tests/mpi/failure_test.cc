@@ -375,7 +375,7 @@ TEST_F(SpanningTest, ACancellationNeedsNoAnswer) {
   if (Index() == 0) ValueOf(0, 0);
 }
 
-// Wherever a cancellation strikes, all processes come to one verdict.
+// Wherever a cancellation strikes, all processes come to one decision.
 TEST_F(SpanningTest, ARacingCancellationFailsAllProcessesOrNone) {
   for (int i = 0; i < 60; ++i) {
     int passed = 0;

@@ -99,7 +99,7 @@ absl::Status CarryOnWithoutTheFirst(ParallelDevice& device) {
 }
 
 // The first process times out, and then works on for longer than the other
-// would wait for one in doubt. Meanwhile the other is paused at its exit.
+// would wait for a suspected one. Meanwhile the other is paused at its exit.
 absl::Status LingerAfterATimeout(ParallelDevice& device) {
   PARDEV_ASSIGN_OR_RETURN(const pid_t last, PidOfTheLast(device));
   const bool is_first = device.first_rank() == 0;
@@ -124,7 +124,7 @@ absl::Status LingerAfterATimeout(ParallelDevice& device) {
 }
 
 // The first process times out and finalizes MPI itself. The other stays away
-// for longer than an exit would wait for one in doubt.
+// for longer than an exit would wait for a suspected one.
 absl::Status FinalizeAfterATimeout(ParallelDevice& device) {
   if (device.first_rank() != 0) {
     absl::SleepFor(absl::Seconds(8));
@@ -151,7 +151,8 @@ absl::Status QuitFromAThread(std::shared_ptr<ParallelDevice> device) {
 }
 
 // The first process exits while a thread of it waits for the other's data. The
-// other is in reach, but stalls on its input for longer than one in doubt may.
+// other is in reach, but stalls on its input for longer than a suspected one
+// may.
 absl::Status ExitDuringACall(const ProcessGroup& world) {
   constexpr int kBytes = 16 << 10;  // Too long to go with the vote.
   static void* const buffer = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,

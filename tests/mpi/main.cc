@@ -30,7 +30,7 @@ std::optional<ProcessGroup> Split(int color, int key) {
 }
 
 // Keeps the processes in the same test.
-class InStep : public ::testing::EmptyTestEventListener {
+class BarrierBetweenTests : public ::testing::EmptyTestEventListener {
   void OnTestStart(const ::testing::TestInfo& /*test*/) override {
     ValueOf(0, 0);
   }
@@ -68,7 +68,8 @@ int main(int argc, char** argv) {
   namespace testing = pardev::testing;
   MPI_Init(&argc, &argv);
   ::testing::InitGoogleTest(&argc, argv);
-  ::testing::UnitTest::GetInstance()->listeners().Append(new testing::InStep);
+  ::testing::UnitTest::GetInstance()->listeners().Append(
+      new testing::BarrierBetweenTests);
   testing::world = pardev::ProcessGroup::World().value();
   const int index = testing::world.index();
   for (int count = 1; count <= testing::world.size(); ++count) {

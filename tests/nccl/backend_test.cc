@@ -54,12 +54,12 @@ class Nccl : public Backend {
   }
 };
 
-using NcclTeam = Nccl<Way::kTeam>;
+using NcclCommunicatorSet = Nccl<Way::kFactory>;
 using NcclFromId = Nccl<Way::kFromId>;
 
 // Each rank has three threads here, so the sweeps stop at three ranks.
-const auto kWays =
-    ::testing::Values(FactoryOf<NcclTeam>(), FactoryOf<NcclFromId>());
+const auto kWays = ::testing::Values(FactoryOf<NcclCommunicatorSet>(),
+                                     FactoryOf<NcclFromId>());
 INSTANTIATE_TEST_SUITE_P(Nccl, SweepTest,
                          ::testing::Combine(kWays, ::testing::Values(1, 2, 3)));
 INSTANTIATE_TEST_SUITE_P(Nccl, ValueTest, kWays);
@@ -160,12 +160,13 @@ TEST(NcclScratchTest, ALargeReductionGoesInPieces) {
   PARDEV_REQUIRE_GPUS(2);
   if (PARDEV_TESTS_ARE_SANITIZED) GTEST_SKIP() << "too large to sanitize";
   OnNcclRanks(
-      Way::kTeam, 2, [](Communicator& me) { CheckMeans(me, (8 << 20) + 1); },
+      Way::kFactory, 2, [](Communicator& me) { CheckMeans(me, (8 << 20) + 1); },
       absl::Minutes(1), NcclArithmetic::kRankOrder);
 }
 
 INSTANTIATE_TEST_SUITE_P(Nccl, ArithmeticTest,
-                         ::testing::Values(Way::kTeam, Way::kFromId), WayName);
+                         ::testing::Values(Way::kFactory, Way::kFromId),
+                         WayName);
 
 }  // namespace
 }  // namespace pardev::test

@@ -16,7 +16,7 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "collectives/nccl/library.h"
-#include "collectives/nccl/nccl_team.h"
+#include "collectives/nccl/nccl_factory.h"
 #include "gmock/gmock.h"
 #include "gpu/device.h"
 #include "gtest/gtest.h"
@@ -126,7 +126,7 @@ TEST_P(FailureTest, AHungKernelTimesOutAndIsNeverRead) {
   OnRanks(kShort, [](Communicator& me) {
     const GpuFloats x({1});
     const absl::Status status = me.AllReduce(x.data(), x.data(), x.spec);
-    if (GetParam() == Way::kTeam) {
+    if (GetParam() == Way::kFactory) {
       EXPECT_OK(status);  // It is only enqueued.
       EXPECT_ERROR(x.Read(), kDeadlineExceeded, "all_reduce", "in NCCL");
     } else {
@@ -147,7 +147,7 @@ TEST_P(FailureTest, AnErrorOnOneRankSpoilsThePeersResult) {
   OnRanks(4 * kShort, [](Communicator& me) {
     const absl::StatusOr<Floats> sum = AllReduce(me, {1});
     EXPECT_FALSE(sum.ok());
-    if (me.rank() == 1 || GetParam() == Way::kTeam) {
+    if (me.rank() == 1 || GetParam() == Way::kFactory) {
       EXPECT_ERROR(sum, kUnavailable, "rank 1", "remote process");
     }
   });
@@ -198,27 +198,28 @@ TEST_P(FailureTest, ACleanEndAbortsNothing) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Nccl, FailureTest,
-                         ::testing::Values(Way::kTeam, Way::kFromId), WayName);
+                         ::testing::Values(Way::kFactory, Way::kFromId),
+                         WayName);
 
 TEST_F(NcclTest, AFailureBeforeDataMovesKeepsTheCommunicators) {
-  const auto maker = MakerFor(2);
+  const auto factory = MakerFor(2);
   gpu_double::Delay(0, std::chrono::milliseconds(20));
-  OnTeam(*maker, 2, kLong, [&](Communicator& me) {
+  OnCommunicatorSet(*factory, 2, kLong, [&](Communicator& me) {
     const GpuFloats x({me.rank() + 1.0F});
     ASSERT_OK(me.AllReduce(x.data(), x.data(), x.spec));
     EXPECT_ERROR(me.Broadcast(x.data(), x.data(), x.spec, me.rank()),
                  kInvalidArgument, "root");
     EXPECT_EQ(x.Read().value(), Floats{3});
   });
-  OnTeam(*maker, 2, kLong, ExpectSumWorks);
+  OnCommunicatorSet(*factory, 2, kLong, ExpectSumWorks);
   EXPECT_EQ(CallCount("ncclCommInitRankConfig"), 2);
   EXPECT_EQ(CallCount("ncclCommAbort"), 0);
 }
 
 TEST_F(NcclTest, ScratchThatDoesNotFitKeepsTheCommunicators) {
-  const auto maker = MakerFor(2);
+  const auto factory = MakerFor(2);
   std::barrier ready(2, []() noexcept { gpu_double::SetMemorySize(0); });
-  OnTeam(*maker, 2, kLong, [&](Communicator& me) {
+  OnCommunicatorSet(*factory, 2, kLong, [&](Communicator& me) {
     ExpectSumWorks(me);
     const GpuFloats x(Floats(300000, 1));
     const GpuFloats takes_any_cached_block(Floats(300000));
@@ -227,57 +228,58 @@ TEST_F(NcclTest, ScratchThatDoesNotFitKeepsTheCommunicators) {
                  kResourceExhausted);
   });
   gpu_double::SetMemorySize(1 << 30);
-  OnTeam(*maker, 2, kLong, ExpectSumWorks);
+  OnCommunicatorSet(*factory, 2, kLong, ExpectSumWorks);
   EXPECT_EQ(CallCount("ncclCommInitRankConfig"), 2);
 }
 
 TEST_F(NcclTest, ARebuildTakesAFreshId) {
-  const auto maker = MakerFor(2);
+  const auto factory = MakerFor(2);
   gpu_double::FailCall("ncclCommInitRankConfig", ncclSystemError, /*skip=*/1);
-  OnTeam(*maker, 2, kLong, [](Communicator& me) {
+  OnCommunicatorSet(*factory, 2, kLong, [](Communicator& me) {
     const GpuFloats x({1});
     EXPECT_ERROR(me.AllReduce(x.data(), x.data(), x.spec), kUnavailable,
                  "connecting");
     EXPECT_EQ(x.Read().value(), Floats{1});
   });
-  OnTeam(*maker, 2, kLong, ExpectSumWorks);
+  OnCommunicatorSet(*factory, 2, kLong, ExpectSumWorks);
   EXPECT_EQ(CallCount("ncclGetUniqueId"), 2);
 }
 
 TEST_F(NcclTest, ACallThatGivesUpLeavesNcclConnecting) {
-  const auto maker = MakerFor(2);
+  const auto factory = MakerFor(2);
   HangNccl(NcclStep::kConnect);
-  OnTeam(*maker, 2, kShort, [](Communicator& me) {
+  OnCommunicatorSet(*factory, 2, kShort, [](Communicator& me) {
     EXPECT_ERROR(AllReduce(me, {1}), kDeadlineExceeded, "connecting");
   });
-  OnTeam(*maker, 2, absl::InfiniteDuration(), [](Communicator& me) {
-    if (me.rank() == 0) {
-      EXPECT_ERROR(AllReduce(me, {1}), kCancelled);
-    } else {
-      absl::SleepFor(absl::Milliseconds(50));
-      me.Abort();
-    }
-  });
+  OnCommunicatorSet(*factory, 2, absl::InfiniteDuration(),
+                    [](Communicator& me) {
+                      if (me.rank() == 0) {
+                        EXPECT_ERROR(AllReduce(me, {1}), kCancelled);
+                      } else {
+                        absl::SleepFor(absl::Milliseconds(50));
+                        me.Abort();
+                      }
+                    });
   ResumeNccl(NcclStep::kConnect);
-  OnTeam(*maker, 2, kLong, ExpectSumWorks);
+  OnCommunicatorSet(*factory, 2, kLong, ExpectSumWorks);
   EXPECT_EQ(CallCount("ncclGetUniqueId"), 1);
 }
 
 TEST_F(NcclTest, SlowTransportsDoNotCostTheCommunicators) {
-  const auto maker = MakerFor(2);
+  const auto factory = MakerFor(2);
   HangNccl(NcclStep::kTransport);
-  OnTeam(*maker, 2, kShort, [](Communicator& me) {
+  OnCommunicatorSet(*factory, 2, kShort, [](Communicator& me) {
     EXPECT_ERROR(AllReduce(me, {1}), kDeadlineExceeded, "connecting");
   });
   ResumeNccl(NcclStep::kTransport);
-  OnTeam(*maker, 2, kLong, ExpectSumWorks);
+  OnCommunicatorSet(*factory, 2, kLong, ExpectSumWorks);
   EXPECT_EQ(CallCount("ncclGetUniqueId"), 1);
 }
 
 TEST_F(NcclTest, AReadThatTimesOutAbortsTheWork) {
   HangNccl(NcclStep::kAllReduce);
   OnNcclRanks(
-      Way::kTeam, 2,
+      Way::kFactory, 2,
       [](Communicator& me) {
         const GpuFloats x({1});
         ASSERT_OK(me.AllReduce(x.data(), x.data(), x.spec));
@@ -291,7 +293,7 @@ TEST_F(NcclTest, TeardownOutlastsHungWorkAndAHungAbort) {
   HangNccl(NcclStep::kAllReduce);
   HangNccl(NcclStep::kAbort);
   OnNcclRanks(
-      Way::kTeam, 1,
+      Way::kFactory, 1,
       [](Communicator& me) {
         const GpuFloats x({1});
         EXPECT_OK(me.AllReduce(x.data(), x.data(), x.spec));
@@ -309,7 +311,7 @@ TEST_F(NcclTest, ARankThatIsDestroyedFailsItsPeer) {
   });
 }
 
-TEST_F(NcclTest, TheGravestFarewellIsReported) {
+TEST_F(NcclTest, TheGravestLeaveMessageIsReported) {
   OnNcclRanks(Way::kFromId, 4, [](Communicator& me) {
     if (me.rank() == 1) me.Abort();
     if (me.rank() == 2) me.Abort(absl::DataLossError("a bad batch"));
@@ -320,7 +322,7 @@ TEST_F(NcclTest, TheGravestFarewellIsReported) {
 
 TEST_F(NcclTest, ARankThatLeavesStaysOffOtherGpus) {
   const NcclId id = CreateNcclId().value();
-  std::barrier done(2);  // So that no destructor says the farewell.
+  std::barrier done(2);  // So that no destructor sends the leave message.
   OnGpus(2, [&](int rank) {
     ASSERT_OK(internal::cuda::MakeCurrent(rank + 1));
     const auto me = CreateNcclCommunicator(id, rank, 2, rank + 1).value();
@@ -358,7 +360,7 @@ TEST_F(NcclTest, CreationFailsClearly) {
 
 TEST_F(NcclTest, ARepeatedGpuIsRefused) {
   EXPECT_ERROR(
-      internal::CreateNcclTeamMaker({1, 0, 1}, NcclArithmetic::kWithinRules),
+      internal::CreateNcclFactory({1, 0, 1}, NcclArithmetic::kWithinRules),
       kInvalidArgument, "gpu:1");
   const NcclId id = CreateNcclId().value();
   OnGpus(2, [&](int rank) {

@@ -16,8 +16,8 @@
 #include "absl/status/statusor.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
-#include "collectives/nccl/nccl_team.h"
-#include "collectives/team.h"
+#include "collectives/communicator_set.h"
+#include "collectives/nccl/nccl_factory.h"
 #include "device_thread/notifier.h"
 #include "gpu/buffer.h"
 #include "gpu/stream.h"
@@ -36,12 +36,12 @@ using internal::NcclArithmetic;
 inline constexpr absl::Duration kLong = absl::Minutes(1);
 
 enum class Way {
-  kTeam,    // As a parallel device does.
-  kFromId,  // As separate processes do.
+  kFactory,  // As a parallel device does.
+  kFromId,   // As separate processes do.
 };
 
 inline std::string WayName(const ::testing::TestParamInfo<Way>& info) {
-  return info.param == Way::kTeam ? "Team" : "FromId";
+  return info.param == Way::kFactory ? "Factory" : "FromId";
 }
 
 // Fails the test after a minute.
@@ -68,27 +68,27 @@ inline void OnGpus(int ranks, absl::FunctionRef<void(int rank)> body) {
   }
 }
 
-inline std::unique_ptr<internal::NcclTeamMaker> MakerFor(
+inline std::unique_ptr<internal::NcclFactory> MakerFor(
     int ranks, NcclArithmetic arithmetic = NcclArithmetic::kWithinRules) {
   std::vector<int> gpus(ranks);
   std::iota(gpus.begin(), gpus.end(), 0);
-  return internal::CreateNcclTeamMaker(gpus, arithmetic).value();
+  return internal::CreateNcclFactory(gpus, arithmetic).value();
 }
 
-inline void OnTeam(internal::NcclTeamMaker& maker, int ranks,
-                   absl::Duration timeout,
-                   absl::FunctionRef<void(Communicator&)> body) {
-  const internal::Team team =
-      maker.MakeTeam(std::vector<std::string>(ranks), timeout);
-  OnGpus(ranks, [&](int rank) { body(*team.communicators[rank]); });
+inline void OnCommunicatorSet(internal::NcclFactory& factory, int ranks,
+                              absl::Duration timeout,
+                              absl::FunctionRef<void(Communicator&)> body) {
+  const internal::CommunicatorSet comms =
+      factory.MakeSet(std::vector<std::string>(ranks), timeout);
+  OnGpus(ranks, [&](int rank) { body(*comms.communicators[rank]); });
 }
 
 inline void OnNcclRanks(
     Way way, int ranks, absl::FunctionRef<void(Communicator&)> body,
     absl::Duration timeout = absl::Minutes(1),
     NcclArithmetic arithmetic = NcclArithmetic::kWithinRules) {
-  if (way == Way::kTeam) {
-    OnTeam(*MakerFor(ranks, arithmetic), ranks, timeout, body);
+  if (way == Way::kFactory) {
+    OnCommunicatorSet(*MakerFor(ranks, arithmetic), ranks, timeout, body);
     return;
   }
   const NcclId id = CreateNcclId().value();

@@ -17,12 +17,12 @@
 #include "absl/status/statusor.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
-#include "collectives/cuda/cuda_team.h"
+#include "collectives/communicator_set.h"
+#include "collectives/cuda/cuda_backend.h"
 #include "collectives/cuda/replica_stream.h"
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 #include "collectives/nccl/deadline.h"
-#include "collectives/nccl/ledger.h"
-#include "collectives/team.h"
+#include "collectives/nccl/work_tracker.h"
 #include "gpu/buffer.h"
 #include "gpu/device.h"
 #include "gpu/stream.h"
@@ -77,7 +77,7 @@ absl::Status Sum(Communicator& me, const GpuFloats& x) {
 TEST(NcclHazardTest, CallsBehindAHungOneDoNotFillTheQueue) {
   for (const bool transfers : {false, true}) {
     HangNccl(NcclStep::kAllReduce);
-    OnNcclRanks(Way::kTeam, 2, [&](Communicator& me) {
+    OnNcclRanks(Way::kFactory, 2, [&](Communicator& me) {
       const GpuFloats x({1});
       std::atomic<int> calls = 0;
       const std::jthread canceller([&] {
@@ -104,7 +104,7 @@ TEST(NcclHazardTest, CallsBehindAHungOneDoNotFillTheQueue) {
 }
 
 TEST(NcclHazardTest, AnEventThatBlocksDoesNotBlockTheAbort) {
-  OnNcclRanks(Way::kTeam, 1, [](Communicator& me) {
+  OnNcclRanks(Way::kFactory, 1, [](Communicator& me) {
     const GpuFloats x({1});
     HangNccl(NcclStep::kLaunch);
     const std::jthread saboteur([] {
@@ -120,7 +120,7 @@ TEST(NcclHazardTest, AnEventThatBlocksDoesNotBlockTheAbort) {
 }
 
 // The double objects if their kernels overlap on a GPU.
-TEST(NcclHazardTest, TeamsThatShareGpusTakeTurns) {
+TEST(NcclHazardTest, SetsThatShareGpusLaunchInOrder) {
   gpu_double::Delay(1, std::chrono::microseconds(300));
   const auto work = [](Communicator& me) {
     const int peer = 1 - me.rank();
@@ -132,31 +132,32 @@ TEST(NcclHazardTest, TeamsThatShareGpusTakeTurns) {
     }
     EXPECT_EQ(x.Read().value(), Floats{1 << 20});
   };
-  const std::jthread other([&] { OnNcclRanks(Way::kTeam, 2, work); });
-  OnNcclRanks(Way::kTeam, 2, work);
+  const std::jthread other([&] { OnNcclRanks(Way::kFactory, 2, work); });
+  OnNcclRanks(Way::kFactory, 2, work);
 }
 
-TEST(NcclHazardTest, TeamsOnOtherGpusDoNotWait) {
-  const auto maker =
-      internal::CreateNcclTeamMaker({2, 3}, NcclArithmetic::kNative).value();
-  const auto sum_on = [&](const internal::Team& team) {
+TEST(NcclHazardTest, SetsOnOtherGpusDoNotWait) {
+  const auto factory =
+      internal::CreateNcclFactory({2, 3}, NcclArithmetic::kNative).value();
+  const auto sum_on = [&](const internal::CommunicatorSet& comms) {
     OnGpus(2, [&](int rank) {
       this_threads_gpu = 2 + rank;
-      ExpectSumWorks(*team.communicators[rank]);
+      ExpectSumWorks(*comms.communicators[rank]);
     });
   };
-  const internal::Team team = maker->MakeTeam({"", ""}, kLong);
-  sum_on(team);
+  const internal::CommunicatorSet comms = factory->MakeSet({"", ""}, kLong);
+  sum_on(comms);
   HangNccl(NcclStep::kTransport);
-  const std::jthread stuck([] { OnNcclRanks(Way::kTeam, 2, ExpectSumWorks); });
+  const std::jthread stuck(
+      [] { OnNcclRanks(Way::kFactory, 2, ExpectSumWorks); });
   WaitUntil([] { return CallCount("ncclAllReduce") == 6; });
-  sum_on(team);
+  sum_on(comms);
   ResumeNccl(NcclStep::kTransport);
 }
 
 TEST(NcclHazardTest, ACancellationSparesWorkBehindALongKernel) {
   std::barrier enqueued(2);
-  OnNcclRanks(Way::kTeam, 2, [&](Communicator& me) {
+  OnNcclRanks(Way::kFactory, 2, [&](Communicator& me) {
     ExpectSumWorks(me);
     const GpuFloats x({1});
     std::optional<Stall> stall;
@@ -173,7 +174,7 @@ TEST(NcclHazardTest, ACancellationSparesWorkBehindALongKernel) {
 }
 
 TEST(NcclHazardTest, OtherThreadsLeaveAStreamAloneDuringALaunch) {
-  OnNcclRanks(Way::kTeam, 1, [](Communicator& me) {
+  OnNcclRanks(Way::kFactory, 1, [](Communicator& me) {
     const GpuFloats x({1});
     const GpuFloats earlier({5});
     std::optional<GpuFloats> freed(Floats{7});
@@ -194,7 +195,7 @@ TEST(NcclHazardTest, OtherThreadsLeaveAStreamAloneDuringALaunch) {
 }
 
 TEST(NcclHazardTest, NoCollectiveStartsWhileTheCacheIsFreed) {
-  OnNcclRanks(Way::kTeam, 1, [](Communicator& me) {
+  OnNcclRanks(Way::kFactory, 1, [](Communicator& me) {
     ExpectSumWorks(me);
     const GpuFloats x({1});
     ASSERT_OK(cuda::Buffer::Allocate(MyStream(), 1 << 20));
@@ -216,19 +217,19 @@ TEST(NcclHazardTest, AnExecutionWaitsForAFailureThatIsUnderWay) {
   std::jthread([] {
     using internal::nccl::Deadline;
     const auto group =
-        std::make_shared<internal::Group>(std::vector<std::string>(1));
-    const auto ledger =
-        std::make_shared<internal::nccl::Ledger>(std::vector<std::string>(1));
-    ledger->Serve(group);
+        std::make_shared<internal::LocalGroup>(std::vector<std::string>(1));
+    const auto tracker = std::make_shared<internal::nccl::WorkTracker>(
+        std::vector<std::string>(1));
+    tracker->Bind(group);
     cuda::Stream& stream = MyStream();
     const Stall stall(stream);
-    ASSERT_OK(ledger->Open(0, stream, stream.Advance(),
-                           Deadline::ForPeers(nullptr, kLong, "testing")));
-    ASSERT_OK(ledger->Close(0, stream));
+    ASSERT_OK(tracker->Open(0, stream, stream.Advance(),
+                            Deadline::ForPeers(nullptr, kLong, "testing")));
+    ASSERT_OK(tracker->Close(0, stream));
     // Fail queries the work between aborting the group and failing the stream.
     BeforeCall("cudaEventQuery", Linger);
     std::jthread failer(
-        [&] { ledger->Fail(absl::UnavailableError("gone")).IgnoreError(); });
+        [&] { tracker->Fail(absl::UnavailableError("gone")).IgnoreError(); });
     WaitUntil([&] { return group->aborted(); });
     internal::ReplicaStream(0).BeginWork(kLong, {});
     failer.join();
@@ -238,7 +239,7 @@ TEST(NcclHazardTest, AnExecutionWaitsForAFailureThatIsUnderWay) {
 
 // A lone rank's all-to-all is only a copy.
 TEST(NcclHazardTest, WorkThatNeedsNoNcclDoesNotHoldUpTheNextExecution) {
-  OnNcclRanks(Way::kTeam, 1, [](Communicator& me) {
+  OnNcclRanks(Way::kFactory, 1, [](Communicator& me) {
     const GpuFloats x({1});
     const GpuFloats y({0});
     ASSERT_OK(me.AllToAll(x.data(), y.data(), x.spec));
@@ -251,7 +252,7 @@ TEST(NcclHazardTest, WorkThatNeedsNoNcclDoesNotHoldUpTheNextExecution) {
 }
 
 // A peer may launch its first kernel as soon as NCCL has connected.
-TEST(NcclHazardTest, ALinkMakesWhatItNeedsBeforeItConnects) {
+TEST(NcclHazardTest, ACommThreadMakesWhatItNeedsBeforeItConnects) {
   HangNccl(NcclStep::kConnect);
   std::jthread ranks(
       [] { OnNcclRanks(Way::kFromId, 2, [](Communicator&) {}); });
@@ -265,15 +266,15 @@ TEST(NcclHazardTest, ALinkMakesWhatItNeedsBeforeItConnects) {
 }
 
 // Destroying a communicator frees memory.
-TEST(NcclHazardTest, NoTeamIsDestroyedWhileAnotherLaunches) {
+TEST(NcclHazardTest, NoSetIsDestroyedWhileAnotherLaunches) {
   auto leaving = MakerFor(2);
   const auto staying = MakerFor(2);
-  OnTeam(*leaving, 2, kLong, ExpectSumWorks);
-  OnTeam(*staying, 2, kLong, ExpectSumWorks);
+  OnCommunicatorSet(*leaving, 2, kLong, ExpectSumWorks);
+  OnCommunicatorSet(*staying, 2, kLong, ExpectSumWorks);
   const int sums = CallCount("ncclAllReduce");
   HangNccl(NcclStep::kLaunch);
   const std::jthread launcher(
-      [&] { OnTeam(*staying, 2, kLong, ExpectSumWorks); });
+      [&] { OnCommunicatorSet(*staying, 2, kLong, ExpectSumWorks); });
   WaitUntil([&] { return CallCount("ncclAllReduce") == sums + 2; });
   std::jthread destroyer([&] { leaving.reset(); });
   WaitUntil([] { return CallCount("ncclCommFinalize") == 2; });
@@ -285,27 +286,28 @@ TEST(NcclHazardTest, NoTeamIsDestroyedWhileAnotherLaunches) {
 }
 
 TEST(NcclHazardTest, EndedWorkFailsFromTheStepThatAnotherProcessAborted) {
-  using internal::nccl::Ledger;
-  using enum Ledger::Kind;
+  using internal::nccl::WorkTracker;
+  using enum WorkTracker::Kind;
   const auto stream = cuda::Stream::Create(0).value();
-  const auto add = [&](Ledger& ledger, Ledger::Kind kind) {
+  const auto add = [&](WorkTracker& tracker, WorkTracker::Kind kind) {
     const cuda::Stream::Position position = stream->Advance();
-    EXPECT_OK(ledger.Open(
+    EXPECT_OK(tracker.Open(
         0, *stream, position,
         internal::nccl::Deadline::ForPeers(nullptr, kLong, "testing"), kind));
-    EXPECT_OK(ledger.Close(0, *stream));
+    EXPECT_OK(tracker.Close(0, *stream));
     return position;
   };
-  const auto ours = std::make_shared<Ledger>(std::vector<std::string>(1));
-  const auto theirs = std::make_shared<Ledger>(std::vector<std::string>(1));
+  const auto ours = std::make_shared<WorkTracker>(std::vector<std::string>(1));
+  const auto theirs =
+      std::make_shared<WorkTracker>(std::vector<std::string>(1));
   const auto whole = add(*ours, kCollective);
   const auto confirmed = add(*ours, kTransfer);
   ours->Confirm();
-  const auto doubtful = add(*ours, kTransfer);
+  const auto suspect = add(*ours, kTransfer);
   const auto later = add(*ours, kCollective);
   add(*theirs, kCollective);
   ASSERT_OK(stream->Synchronize());
-  EXPECT_EQ(ours->FirstUnfinished(), Ledger::kNoStep);
+  EXPECT_EQ(ours->FirstUnfinished(), WorkTracker::kNoStep);
 
   const Stall stall(*stream);
   add(*theirs, kTransfer);
@@ -314,7 +316,7 @@ TEST(NcclHazardTest, EndedWorkFailsFromTheStepThatAnotherProcessAborted) {
   ours->FailFrom(theirs->FirstUnfinished(), absl::AbortedError("cut short"));
   EXPECT_OK(stream->StatusAt(whole));
   EXPECT_OK(stream->StatusAt(confirmed));
-  EXPECT_ERROR(stream->StatusAt(doubtful), kAborted, "cut short");
+  EXPECT_ERROR(stream->StatusAt(suspect), kAborted, "cut short");
   EXPECT_ERROR(stream->StatusAt(later), kAborted, "cut short");
 }
 
@@ -323,16 +325,16 @@ class GpuHazardTest : public ::testing::TestWithParam<BackendKind> {
  protected:
   static void OnRanks(int ranks, absl::FunctionRef<void(Communicator&)> body) {
     if (GetParam() == BackendKind::kNccl) {
-      OnNcclRanks(Way::kTeam, ranks, body);
+      OnNcclRanks(Way::kFactory, ranks, body);
       return;
     }
     std::vector<int> gpus = {0, 1, 2};
     gpus.resize(ranks);
     ASSERT_OK(internal::ConnectGpus(gpus));
-    const internal::Team team =
-        internal::CreateCudaTeam(gpus, std::vector<std::string>(ranks), kLong,
-                                 internal::Completion::kEnqueued);
-    OnGpus(ranks, [&](int rank) { body(*team.communicators[rank]); });
+    const internal::CommunicatorSet comms = internal::CreateCudaCommunicatorSet(
+        gpus, std::vector<std::string>(ranks), kLong,
+        internal::Completion::kEnqueued);
+    OnGpus(ranks, [&](int rank) { body(*comms.communicators[rank]); });
   }
 
   // Rank 0's input is the unfinished work of a stream that `call` knows nothing

@@ -206,7 +206,7 @@ TEST_P(ErrorsTest, AReplicaThatReturnsWithoutTheCall) {
   const Part sum = AllReduce(Floats({2}));
   EXPECT_ERROR(RunParts({sum, DoNothing}), kFailedPrecondition,
                Named("rank 1 ($1) returned without"));
-  // A slow replica of lower rank does not delay the verdict.
+  // A slow replica of lower rank does not delay the error.
   EXPECT_ERROR(RunParts({sum, AwaitStop, DoNothing}), kFailedPrecondition,
                Named("rank 2 ($2) returned without"));
   EXPECT_ERROR(RunParts({DoNothing, Send(0)}), kFailedPrecondition,

@@ -13,7 +13,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "absl/strings/substitute.h"
-#include "collectives/nccl/nccl_team.h"
+#include "collectives/nccl/nccl_factory.h"
 #include "gtest/gtest.h"
 #include "pardev/collectives/backend_kind.h"
 #include "pardev/hosts/eager/context.h"

@@ -16,7 +16,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "collectives/nccl/nccl_team.h"
+#include "collectives/nccl/nccl_factory.h"
 #include "gpu/stream.h"
 #include "pardev/collectives/backend_kind.h"
 #include "pardev/device_thread/status_macros.h"

@@ -30,14 +30,14 @@ class FaultyBackend final : public Backend, public LocalTransfers {
 
   absl::string_view name() const override { return "faulty"; }
 
-  absl::Status Prepare(const Call& call, std::byte* note) override {
+  absl::Status Prepare(const Call& call, std::byte* payload) override {
     Remember(call);
-    return real_->Prepare(call, note);
+    return real_->Prepare(call, payload);
   }
 
-  absl::Status Move(const Call& call, Meeting& meeting) override {
-    absl::Status status = real_->Move(call, meeting);
-    if (meeting.rank() == 1) Spoil(call);
+  absl::Status Move(const Call& call, CallContext& context) override {
+    absl::Status status = real_->Move(call, context);
+    if (context.rank() == 1) Spoil(call);
     return status;
   }
 

@@ -5,7 +5,7 @@
  * buffers to the peers; the others carry their data in the slot. A canceller
  * may abort at any moment, and any wait may time out or sleep for good.
  *
- * Checked: all ranks reach the same verdict on each call; nobody reads a slot
+ * Checked: all ranks reach the same decision on each call; nobody reads a slot
  * that has been rewritten, or a buffer whose owner has returned; and nobody
  * sleeps forever. Each BREAK_ macro removes one safeguard.
  */
@@ -38,7 +38,7 @@ byte asleep_for_arrivals;
 byte asleep_for_departures;
 
 /* For the checks alone. */
-byte verdict[CALLS + 1];
+byte decision[CALLS + 1];
 bool buffer_lent[RANKS];
 
 inline Abort(i) {
@@ -58,16 +58,16 @@ inline Abort(i) {
 }
 
 /* Reads one slot per step. */
-inline TakeAttendance() {
-  attendance = COMPLETE;
+inline CheckArrivals() {
+  arrival = COMPLETE;
   do
   :: d_step {
       i < RANKS ->
       if
       :: arrived[SLOT(i)] == call -> i++
       :: arrived[SLOT(i)] != call && closed[SLOT(i)] ->
-        attendance = ABORTED; i = RANKS
-      :: else -> attendance = OPEN; i++
+        arrival = ABORTED; i = RANKS
+      :: else -> arrival = OPEN; i++
       fi
     }
   :: atomic { i == RANKS -> i = 0; break }
@@ -76,8 +76,8 @@ inline TakeAttendance() {
 
 inline Decide(outcome) {
   d_step {
-    assert(verdict[call] == UNDECIDED || verdict[call] == outcome);
-    verdict[call] = outcome
+    assert(decision[call] == UNDECIDED || decision[call] == outcome);
+    decision[call] = outcome
   }
 }
 
@@ -85,7 +85,7 @@ inline Decide(outcome) {
 
 active [RANKS] proctype Rank() {
   byte call = 1;
-  byte attendance;
+  byte arrival;
   byte i;
 
   do
@@ -105,37 +105,37 @@ active [RANKS] proctype Rank() {
       fi
     };
 
-    TakeAttendance();
+    CheckArrivals();
     if
-    :: attendance == COMPLETE -> asleep_for_arrivals = 0
+    :: arrival == COMPLETE -> asleep_for_arrivals = 0
     :: else
     fi;
     do
-    :: attendance != OPEN -> break
-    :: attendance == OPEN ->
+    :: arrival != OPEN -> break
+    :: arrival == OPEN ->
       asleep_for_arrivals = asleep_for_arrivals | 1 << _pid;
-      TakeAttendance();
+      CheckArrivals();
       if
-      :: attendance == OPEN -> (asleep_for_arrivals & 1 << _pid) == 0
+      :: arrival == OPEN -> (asleep_for_arrivals & 1 << _pid) == 0
       :: else -> asleep_for_arrivals = asleep_for_arrivals & ~(1 << _pid)
       fi
-    :: attendance == OPEN -> /* The timeout. */
+    :: arrival == OPEN -> /* The timeout. */
       Abort(i);
 #ifdef BREAK_LEAVE_ON_TIMEOUT
-      attendance = ABORTED
+      arrival = ABORTED
 #else
-      TakeAttendance();
-      assert(attendance != OPEN)
+      CheckArrivals();
+      assert(arrival != OPEN)
 #endif
     od;
 
-    Decide(attendance);
+    Decide(arrival);
     if
-    :: attendance == ABORTED -> buffer_lent[_pid] = false; break
+    :: arrival == ABORTED -> buffer_lent[_pid] = false; break
     :: else
     fi;
 
-    /* Moves the data. Once this holds, it has held since the meeting. */
+    /* Moves the data. Once this holds, it has held since the rendezvous. */
     d_step {
       for (i : 0 .. RANKS - 1) {
         assert(posted[SLOT(i)] == call);
@@ -159,7 +159,7 @@ active [RANKS] proctype Rank() {
     :: else
     fi;
 #endif
-    d_step { buffer_lent[_pid] = false; attendance = UNDECIDED; call++ }
+    d_step { buffer_lent[_pid] = false; arrival = UNDECIDED; call++ }
   od
 }
 

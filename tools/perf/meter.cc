@@ -39,7 +39,7 @@ constexpr double kSamplingMicros = 20'000;
 
 // Copies are no collectives, so a long run of them would count as a hang. The
 // ranks meet after this many bytes, which take far longer than a barrier.
-constexpr size_t kBytesBetweenMeetings = 64 << 20;
+constexpr size_t kBytesBetweenBarriers = 64 << 20;
 constexpr size_t kLeastCopyBytes = 256;
 
 double Percentile(const std::vector<double>& sorted, size_t percent) {
@@ -72,7 +72,7 @@ absl::StatusOr<Row> Meter::Measure(const Case& of) {
   const auto copy = [&](size_t offset) {
     PARDEV_RETURN_IF_ERROR(Copy(offset, bytes));
     copied += std::max(bytes, kLeastCopyBytes);
-    if (copied < kBytesBetweenMeetings) return absl::OkStatus();
+    if (copied < kBytesBetweenBarriers) return absl::OkStatus();
     copied = 0;
     return communicator_.Barrier();
   };

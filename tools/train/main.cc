@@ -37,7 +37,7 @@ namespace {
 // As a shell reports a death by signal.
 constexpr int kSignalExitBase = 128;
 
-struct Job {
+struct TrainingRun {
   // Whether this is the process that prints.
   bool speaks() const { return device.first_rank() == 0; }
 
@@ -49,20 +49,21 @@ struct Job {
 };
 
 // Trains, and fills in what `report` says of that.
-absl::StatusOr<EpochOutcome> TrainEpoch(const Job& job, const Cursor& start,
+absl::StatusOr<EpochOutcome> TrainEpoch(const TrainingRun& run,
+                                        const Cursor& start,
                                         EpochReport& report) {
-  const int64_t count = job.data.train.count;
-  ProgressBar bar(report.epoch, job.flags.epochs);
+  const int64_t count = run.data.train.count;
+  ProgressBar bar(report.epoch, run.flags.epochs);
   const auto began = std::chrono::steady_clock::now();
   PARDEV_ASSIGN_OR_RETURN(
       const EpochOutcome outcome,
-      job.trainer.FinishEpoch(
+      run.trainer.FinishEpoch(
           start, [&](int64_t done) { bar.Update(done, count); }));
   const absl::StatusOr<pardev::OptimizerReport> steps =
-      job.trainer.optimizer().Report(job.device);
-  absl::Status status = job.device.Synchronize();
+      run.trainer.optimizer().Report(run.device);
+  absl::Status status = run.device.Synchronize();
   status.Update(steps.status());
-  PARDEV_RETURN_IF_ERROR(pardev::ShareStatus(job.device, status));
+  PARDEV_RETURN_IF_ERROR(pardev::ShareStatus(run.device, status));
   const std::chrono::duration<double> seconds =
       std::chrono::steady_clock::now() - began;
   report.loss = outcome.mean_loss;
@@ -73,12 +74,12 @@ absl::StatusOr<EpochOutcome> TrainEpoch(const Job& job, const Cursor& start,
 }
 
 // Keeps the last good checkpoint if training has diverged.
-absl::Status SaveIfFinite(const Job& job, const EpochOutcome& outcome,
+absl::Status SaveIfFinite(const TrainingRun& run, const EpochOutcome& outcome,
                           int epoch) {
   // The epoch's loss was taken before its last step, which may be the bad one.
-  PARDEV_ASSIGN_OR_RETURN(const double latest, job.trainer.SampleLoss());
+  PARDEV_ASSIGN_OR_RETURN(const double latest, run.trainer.SampleLoss());
   if (std::isfinite(outcome.mean_loss) && std::isfinite(latest)) {
-    return job.storage.Save(outcome.end);
+    return run.storage.Save(outcome.end);
   }
   return absl::OutOfRangeError(absl::StrCat(
       "the loss ", std::isfinite(outcome.mean_loss) ? "after" : "of", " epoch ",
@@ -86,9 +87,9 @@ absl::Status SaveIfFinite(const Job& job, const EpochOutcome& outcome,
 }
 
 // A signal that came after the last step still decides the exit status.
-absl::StatusOr<int> FinalStatus(const Job& job) {
+absl::StatusOr<int> FinalStatus(const TrainingRun& run) {
   int signal = 0;
-  PARDEV_RETURN_IF_ERROR(job.device.Run([&](pardev::Replica& replica) {
+  PARDEV_RETURN_IF_ERROR(run.device.Run([&](pardev::Replica& replica) {
     PARDEV_ASSIGN_OR_RETURN(const int agreed, SignalPoll().Next(replica));
     if (replica.local_rank() == 0) signal = agreed;
     return absl::OkStatus();
@@ -97,40 +98,41 @@ absl::StatusOr<int> FinalStatus(const Job& job) {
 }
 
 // Returns the exit status.
-absl::StatusOr<int> TrainEpochs(const Job& job, Cursor cursor) {
-  while (cursor.position.epoch < job.flags.epochs) {
+absl::StatusOr<int> TrainEpochs(const TrainingRun& run, Cursor cursor) {
+  while (cursor.position.epoch < run.flags.epochs) {
     EpochReport report = {.epoch = static_cast<int>(cursor.position.epoch) + 1};
     PARDEV_ASSIGN_OR_RETURN(const EpochOutcome outcome,
-                            TrainEpoch(job, cursor, report));
+                            TrainEpoch(run, cursor, report));
     cursor = outcome.end;
     if (outcome.signal != 0) {
-      PARDEV_RETURN_IF_ERROR(SaveIfFinite(job, outcome, report.epoch));
-      if (job.speaks()) {
+      PARDEV_RETURN_IF_ERROR(SaveIfFinite(run, outcome, report.epoch));
+      if (run.speaks()) {
         PrintMessage(absl::StrCat("stopped in epoch ", report.epoch,
                                   ", after step ", cursor.step, ", and saved ",
-                                  job.flags.checkpoint,
+                                  run.flags.checkpoint,
                                   "; --resume continues from there"));
       }
       // Once one process has left, mpirun ends the others.
-      PARDEV_RETURN_IF_ERROR(job.device.Barrier());
+      PARDEV_RETURN_IF_ERROR(run.device.Barrier());
       return kSignalExitBase + outcome.signal;
     }
     // Whoever sees an epoch's line can count on its checkpoint.
-    absl::Status status = SaveIfFinite(job, outcome, report.epoch);
-    PARDEV_ASSIGN_OR_RETURN(report.accuracy, job.trainer.Evaluate());
-    if (job.speaks()) status.Update(PrintEpoch(report, job.flags.json));
-    PARDEV_RETURN_IF_ERROR(pardev::ShareStatus(job.device, status));
+    absl::Status status = SaveIfFinite(run, outcome, report.epoch);
+    PARDEV_ASSIGN_OR_RETURN(report.accuracy, run.trainer.Evaluate());
+    if (run.speaks()) status.Update(PrintEpoch(report, run.flags.json));
+    PARDEV_RETURN_IF_ERROR(pardev::ShareStatus(run.device, status));
   }
-  return FinalStatus(job);
+  return FinalStatus(run);
 }
 
-absl::StatusOr<int> ReportFinished(const Job& job, const Cursor& cursor) {
-  PARDEV_ASSIGN_OR_RETURN(const double accuracy, job.trainer.Evaluate());
-  if (job.speaks()) {
+absl::StatusOr<int> ReportFinished(const TrainingRun& run,
+                                   const Cursor& cursor) {
+  PARDEV_ASSIGN_OR_RETURN(const double accuracy, run.trainer.Evaluate());
+  if (run.speaks()) {
     PrintMessage(absl::StrFormat(
         "%s has finished epoch %d already, and its test accuracy is %.4f; "
         "raise --epochs to train on",
-        job.flags.checkpoint, cursor.position.epoch, accuracy));
+        run.flags.checkpoint, cursor.position.epoch, accuracy));
   }
   return EXIT_SUCCESS;
 }
@@ -155,9 +157,9 @@ absl::StatusOr<int> Train(const Flags& flags, pardev::Device& host,
   // So that the first epoch's time does not include the uploads.
   PARDEV_RETURN_IF_ERROR(pardev::ShareStatus(device, device.Synchronize()));
 
-  const Job job = {flags, *data, trainer, storage, device};
-  return start.position.epoch < flags.epochs ? TrainEpochs(job, start)
-                                             : ReportFinished(job, start);
+  const TrainingRun run = {flags, *data, trainer, storage, device};
+  return start.position.epoch < flags.epochs ? TrainEpochs(run, start)
+                                             : ReportFinished(run, start);
 }
 
 absl::StatusOr<int> Main(int argc, const char* const* argv) try {

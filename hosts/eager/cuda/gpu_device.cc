@@ -63,42 +63,42 @@ absl::StatusOr<cuda::Stream*> GpuDevice::ThreadStream() {
   PARDEV_ASSIGN_OR_RETURN(cuda::Stream* const stream,
                           cuda::CurrentStream(ordinal_));
   if (last_device != id_ || last_stream != stream) {
-    AddLane(*stream);
+    AddStream(*stream);
     last_device = id_;
     last_stream = stream;
   }
   return stream;
 }
 
-void GpuDevice::AddLane(cuda::Stream& stream) {
+void GpuDevice::AddStream(cuda::Stream& stream) {
   const std::scoped_lock lock(mutex_);
-  if (absl::c_any_of(lanes_, [&](const Lane& lane) {
-        return lane.stream.get() == &stream;
+  if (absl::c_any_of(streams_, [&](const StreamEntry& entry) {
+        return entry.stream.get() == &stream;
       })) {
     return;
   }
-  std::erase_if(lanes_, [](const Lane& lane) {
-    return lane.thread.expired() && lane.stream->status().ok() &&
-           lane.stream->IsIdle();
+  std::erase_if(streams_, [](const StreamEntry& entry) {
+    return entry.thread.expired() && entry.stream->status().ok() &&
+           entry.stream->IsIdle();
   });
-  lanes_.push_back(
+  streams_.push_back(
       {stream.shared_from_this(), cuda::PerThread<ThreadToken>().alive});
 }
 
 absl::Status GpuDevice::Synchronize() {
   PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
   std::unique_lock lock(mutex_);
-  const std::vector<Lane> lanes = lanes_;
+  const std::vector<StreamEntry> streams = streams_;
   lock.unlock();
   absl::Status status;
-  for (const Lane& lane : lanes) {
-    const bool ended = lane.thread.expired();
-    const absl::Status result = lane.stream->Synchronize();
+  for (const StreamEntry& entry : streams) {
+    const bool ended = entry.thread.expired();
+    const absl::Status result = entry.stream->Synchronize();
     if (Outranks(result, status)) status = result;
-    if (ended && (result.ok() || lane.stream->IsIdle())) {
+    if (ended && (result.ok() || entry.stream->IsIdle())) {
       const std::scoped_lock erasing(mutex_);
-      std::erase_if(lanes_, [&](const Lane& other) {
-        return other.stream == lane.stream;
+      std::erase_if(streams_, [&](const StreamEntry& other) {
+        return other.stream == entry.stream;
       });
     }
     if (absl::IsDeadlineExceeded(result)) break;

@@ -48,13 +48,13 @@ class GpuDevice final : public EagerDevice {
 
  private:
   // The stream of a thread that has used this device.
-  struct Lane {
+  struct StreamEntry {
     std::shared_ptr<cuda::Stream> stream;
     // Expires when the thread ends.
     std::weak_ptr<void> thread;
   };
 
-  void AddLane(cuda::Stream& stream);
+  void AddStream(cuda::Stream& stream);
 
   const int ordinal_;
   // Unlike its address, never that of an earlier device.
@@ -65,7 +65,7 @@ class GpuDevice final : public EagerDevice {
   std::atomic<size_t> bytes_in_use_ = 0;
 
   std::mutex mutex_;
-  std::vector<Lane> lanes_;
+  std::vector<StreamEntry> streams_;
 };
 
 }  // namespace pardev::internal::gpu

@@ -103,11 +103,11 @@ absl::StatusOr<Writer> FindWriter(const OpCall& call, const Op& op,
 // A variable and its slots, ready to be updated.
 struct Group {
   KernelInput gradient;
-  absl::InlinedVector<Variable::Claim, 3> claims;
+  absl::InlinedVector<Variable::WriteAccess, 3> accesses;
 };
 
-absl::StatusOr<Group> ClaimGroup(const OpCall& call, size_t first,
-                                 size_t size) {
+absl::StatusOr<Group> AcquireGroup(const OpCall& call, size_t first,
+                                   size_t size) {
   PARDEV_ASSIGN_OR_RETURN(const KernelInput gradient, ValueInput(call, first));
   PARDEV_RETURN_IF_ERROR(CheckFloat(gradient.spec().dtype));
   Group group = {gradient};
@@ -116,9 +116,9 @@ absl::StatusOr<Group> ClaimGroup(const OpCall& call, size_t first,
       return absl::InvalidArgumentError("a variable cannot be its own slot");
     }
     PARDEV_ASSIGN_OR_RETURN(const Variable* variable, VariableInput(call, i));
-    PARDEV_ASSIGN_OR_RETURN(Variable::Claim claim,
-                            variable->ClaimFor(gradient.spec()));
-    group.claims.push_back(std::move(claim));
+    PARDEV_ASSIGN_OR_RETURN(Variable::WriteAccess access,
+                            variable->AcquireFor(gradient.spec()));
+    group.accesses.push_back(std::move(access));
   }
   return group;
 }
@@ -128,9 +128,9 @@ absl::Status UpdateGroup(const OpCall& call, const Group& group,
   KernelInputs inputs = {plan_row, group.gradient};
   KernelOutputs outputs;
   std::array<std::unique_lock<std::mutex>, 3> locks;
-  for (const Variable::Claim& claim : group.claims) {
-    locks[outputs.size()] = std::unique_lock(claim.mutex());
-    PARDEV_ASSIGN_OR_RETURN(const KernelOutput memory, claim.Memory());
+  for (const Variable::WriteAccess& access : group.accesses) {
+    locks[outputs.size()] = std::unique_lock(access.mutex());
+    PARDEV_ASSIGN_OR_RETURN(const KernelOutput memory, access.Memory());
     inputs.emplace_back(memory.spec(), memory.size(), memory.data());
     outputs.push_back(memory);
   }
@@ -248,7 +248,7 @@ absl::StatusOr<Tensors> Update(const OpCall& call) {
   std::vector<Group> groups;
   groups.reserve(indices.size());
   for (const int64_t index : indices) {
-    absl::StatusOr<Group> group = ClaimGroup(
+    absl::StatusOr<Group> group = AcquireGroup(
         call, kFirstGroup + (groups.size() * group_size), group_size);
     if (!group.ok()) {
       return WithContext(group.status(), absl::StrCat("variable ", index));

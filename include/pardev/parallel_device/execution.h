@@ -11,7 +11,7 @@
 
 namespace pardev {
 namespace internal {
-class Launch;
+class ExecutionState;
 class Task;
 }  // namespace internal
 
@@ -49,10 +49,10 @@ class [[nodiscard]] Execution {
 
   explicit Execution(absl::Status refusal);
   Execution(std::unique_ptr<internal::Task> task,
-            std::shared_ptr<internal::Launch> launch);
+            std::shared_ptr<internal::ExecutionState> state);
 
   std::unique_ptr<internal::Task> task_;
-  std::shared_ptr<internal::Launch> launch_;
+  std::shared_ptr<internal::ExecutionState> state_;
   absl::Status refusal_;  // What Join returns when there is no launch.
 };
 

@@ -16,7 +16,7 @@
 
 namespace pardev {
 namespace internal {
-class Launch;
+class ExecutionState;
 }  // namespace internal
 
 // One device's part in an execution. Valid only during the closure or op that
@@ -83,12 +83,12 @@ class Replica final : public Executor {
   absl::StatusOr<Communicator*> communicator();
 
  private:
-  friend class internal::Launch;
+  friend class internal::ExecutionState;
 
-  Replica(internal::Launch& launch, int rank, int local_rank)
-      : launch_(launch), rank_(rank), local_rank_(local_rank) {}
+  Replica(internal::ExecutionState& state, int rank, int local_rank)
+      : state_(state), rank_(rank), local_rank_(local_rank) {}
 
-  internal::Launch& launch_;
+  internal::ExecutionState& state_;
   int rank_;
   int local_rank_;
 };

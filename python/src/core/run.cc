@@ -18,7 +18,7 @@
 #include "device_thread/errors.h"
 #include "device_thread/first_error.h"
 #include "device_thread/stopwatch.h"
-#include "parallel_device/launch.h"
+#include "parallel_device/execution_state.h"
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/replica.h"
 #include "python/src/core/errors.h"
@@ -86,7 +86,7 @@ class Run : public std::enable_shared_from_this<Run> {
     session_->MarkOwnThread();
     const ReplicaGil gil;
     if (exiting_) return ShutdownError();
-    launch_ = internal::Launch::Current();
+    state_ = internal::ExecutionState::Current();
     const nb::object argument =
         nb::cast(PyReplica(replica, session_->device(), overlaps_, layouts_));
     const absl::Cleanup close = [&] {
@@ -108,7 +108,7 @@ class Run : public std::enable_shared_from_this<Run> {
 
   // The execution's first error so far. Its Pending must be alive.
   absl::Status status() const {
-    return launch_ == nullptr ? absl::OkStatus() : launch_->status();
+    return state_ == nullptr ? absl::OkStatus() : state_->status();
   }
 
   // Gets the running replicas out of Python code that ignores a stop request,
@@ -228,7 +228,7 @@ class Run : public std::enable_shared_from_this<Run> {
   std::vector<Slot> replicas_;
   OverlapCheck overlaps_;
   LayoutAgreement layouts_;
-  const internal::Launch* launch_ = nullptr;
+  const internal::ExecutionState* state_ = nullptr;
   std::optional<nb::python_error> exception_;
   absl::Status exception_status_;
   int raiser_ = 0;  // The local rank that raised exception_.

@@ -24,7 +24,7 @@
 #include "collectives/distributed/join.h"
 #include "device_thread/poller.h"
 #include "hosts/eager/cpu/cpu_device.h"
-#include "parallel_device/launch.h"
+#include "parallel_device/execution_state.h"
 #include "pardev/hosts/eager/context.h"
 #include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/execution.h"
@@ -213,7 +213,7 @@ Pending::Handle Session::Start(std::optional<absl::Duration> timeout,
     return start(*self->device_, {timeout, std::move(stop)});
   };
   // A replica of another device that is asked to stop takes this work with it.
-  const std::stop_token outer = internal::Launch::CurrentStopToken();
+  const std::stop_token outer = internal::ExecutionState::CurrentStopToken();
   Execution execution = has_room || outer.stop_possible()
                             ? WithoutGil([&] { return start_with(outer); })
                             : CallOnHelperThread(start_with, spans_processes());

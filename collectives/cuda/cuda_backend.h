@@ -1,7 +1,7 @@
 // The CUDA back end: our own kernels over peer memory, within one process.
 
-#ifndef PARDEV_COLLECTIVES_CUDA_CUDA_TEAM_H_
-#define PARDEV_COLLECTIVES_CUDA_CUDA_TEAM_H_
+#ifndef PARDEV_COLLECTIVES_CUDA_CUDA_BACKEND_H_
+#define PARDEV_COLLECTIVES_CUDA_CUDA_BACKEND_H_
 
 #include <cstdint>
 #include <string>
@@ -10,7 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
-#include "collectives/team.h"
+#include "collectives/communicator_set.h"
 
 namespace pardev::internal {
 
@@ -22,10 +22,11 @@ absl::Status ConnectGpus(absl::Span<const int> gpus);
 enum class Completion : uint8_t { kEnqueued, kFinished };
 
 // Rank i has names[i] and is on gpus[i]. ConnectGpus must have succeeded.
-Team CreateCudaTeam(absl::Span<const int> gpus,
-                    const std::vector<std::string>& names,
-                    absl::Duration timeout, Completion completion);
+CommunicatorSet CreateCudaCommunicatorSet(absl::Span<const int> gpus,
+                                          const std::vector<std::string>& names,
+                                          absl::Duration timeout,
+                                          Completion completion);
 
 }  // namespace pardev::internal
 
-#endif  // PARDEV_COLLECTIVES_CUDA_CUDA_TEAM_H_
+#endif  // PARDEV_COLLECTIVES_CUDA_CUDA_BACKEND_H_

@@ -1,7 +1,7 @@
-// How a parallel device gets teams whose data NCCL moves.
+// How a parallel device gets communicator sets whose data NCCL moves.
 
-#ifndef PARDEV_COLLECTIVES_NCCL_NCCL_TEAM_H_
-#define PARDEV_COLLECTIVES_NCCL_NCCL_TEAM_H_
+#ifndef PARDEV_COLLECTIVES_NCCL_NCCL_FACTORY_H_
+#define PARDEV_COLLECTIVES_NCCL_NCCL_FACTORY_H_
 
 #include <cstdint>
 #include <memory>
@@ -12,7 +12,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "collectives/team.h"
+#include "collectives/communicator_set.h"
 #include "pardev/collectives/nccl_communicator.h"
 
 namespace pardev::internal {
@@ -31,30 +31,31 @@ enum class NcclArithmetic : uint8_t {
 // Loads NCCL on first use. OK, or one line that says why it cannot be used.
 absl::Status CheckNcclLoads();
 
-// Makes one team after another for the same GPUs. One thread at a time.
+// Makes one communicator set after another for the same GPUs. One thread at a
+// time.
 //
 // It asks nothing of the replicas' threads: each NCCL communicator has a thread
 // of its own, which connects it at the first call that moves data, watches its
 // work, aborts it and destroys it. A call enqueues on the calling thread's
 // stream. If that work fails later, the stream gets a sticky error and the
-// team's group is aborted.
+// communicator set's group is aborted.
 //
-// Any thread may destroy the maker and its teams, in any order. The last to go
+// Any thread may destroy the factory and its sets, in any order. The last to go
 // blocks until enqueued work has ended and NCCL has shut down, under deadlines.
-class NcclTeamMaker {
+class NcclFactory {
  public:
-  virtual ~NcclTeamMaker() = default;
+  virtual ~NcclFactory() = default;
 
-  // One name per GPU. The previous team must be out of use. Its communicators
-  // are kept unless NCCL itself had to be aborted.
-  virtual Team MakeTeam(std::vector<std::string> names,
-                        absl::Duration timeout) = 0;
+  // One name per GPU. The previous communicator set must be out of use. Its
+  // communicators are kept unless NCCL itself had to be aborted.
+  virtual CommunicatorSet MakeSet(std::vector<std::string> names,
+                                  absl::Duration timeout) = 0;
 
   // The rest is for GPUs that are part of a job.
 
-  // MakeTeam, with the communicators of the last Reconnect. If those have
-  // failed, so has the team.
-  virtual Team MakeTeamIn(
+  // MakeSet, with the communicators of the last Reconnect. If those have
+  // failed, so has the communicator set.
+  virtual CommunicatorSet MakeSetIn(
       const std::shared_ptr<distributed::Coordinator>& coordinator,
       absl::Duration timeout) = 0;
 
@@ -62,20 +63,20 @@ class NcclTeamMaker {
   virtual absl::StatusOr<std::vector<std::string>> BusIds() const = 0;
 
   // Once a round has begun: blocks until NCCL can be used in all processes, if
-  // need be with new communicators. True if it made some, so that the team must
-  // be replaced.
+  // need be with new communicators. True if it made some, so that the
+  // communicator set must be replaced.
   virtual absl::StatusOr<bool> Reconnect(distributed::Coordinator& coordinator,
                                          absl::Duration timeout) = 0;
 
   // Blocks until the work enqueued so far has ended, or `group` is aborted.
-  virtual absl::Status AwaitWork(const Group& group) = 0;
+  virtual absl::Status AwaitWork(const LocalGroup& group) = 0;
 };
 
 // Rank i is on the CUDA device gpus[i]. Fails as CheckNcclLoads does, and with
 // INVALID_ARGUMENT for a repeated GPU.
-absl::StatusOr<std::unique_ptr<NcclTeamMaker>> CreateNcclTeamMaker(
+absl::StatusOr<std::unique_ptr<NcclFactory>> CreateNcclFactory(
     std::vector<int> gpus, NcclArithmetic arithmetic);
 
 }  // namespace pardev::internal
 
-#endif  // PARDEV_COLLECTIVES_NCCL_NCCL_TEAM_H_
+#endif  // PARDEV_COLLECTIVES_NCCL_NCCL_FACTORY_H_

@@ -1,4 +1,4 @@
-#include "collectives/team_maker.h"
+#include "collectives/communicator_factory.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -13,14 +13,14 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
-#include "collectives/cuda/cuda_team.h"
+#include "collectives/communicator_set.h"
+#include "collectives/cuda/cuda_backend.h"
 #include "collectives/distributed/join.h"
 #include "collectives/distributed/membership.h"
 #include "collectives/distributed/remote_agreement.h"
-#include "collectives/group.h"
-#include "collectives/nccl/nccl_team.h"
-#include "collectives/roster.h"
-#include "collectives/team.h"
+#include "collectives/local_group.h"
+#include "collectives/nccl/nccl_factory.h"
+#include "collectives/rank_table.h"
 #include "device_thread/errors.h"
 #include "pardev/collectives/backend_kind.h"
 #include "pardev/device_thread/status_macros.h"
@@ -28,7 +28,7 @@
 namespace pardev::internal {
 namespace {
 
-absl::Status CheckAllHaveGpus(const TeamRequest& request) {
+absl::Status CheckAllHaveGpus(const CommunicatorRequest& request) {
   const auto other = std::ranges::find_if(
       request.gpus, [](std::optional<int> gpu) { return !gpu.has_value(); });
   if (other == request.gpus.end()) return absl::OkStatus();
@@ -43,7 +43,7 @@ absl::Status CannotUse(BackendKind backend, const absl::Status& reason) {
                                           BackendName(backend), "\""));
 }
 
-NcclArithmetic ArithmeticOf(const TeamRequest& request) {
+NcclArithmetic ArithmeticOf(const CommunicatorRequest& request) {
   if (request.deterministic) return NcclArithmetic::kRankOrder;
   return request.native_reductions ? NcclArithmetic::kNative
                                    : NcclArithmetic::kWithinRules;
@@ -51,14 +51,15 @@ NcclArithmetic ArithmeticOf(const TeamRequest& request) {
 
 }  // namespace
 
-TeamMaker::TeamMaker(TeamRequest request) : request_(std::move(request)) {
+CommunicatorFactory::CommunicatorFactory(CommunicatorRequest request)
+    : request_(std::move(request)) {
   for (const std::optional<int> gpu : request_.gpus) {
     if (gpu) gpus_.push_back(*gpu);
   }
 }
 
-absl::StatusOr<std::unique_ptr<TeamMaker>> TeamMaker::Create(
-    TeamRequest request) {
+absl::StatusOr<std::unique_ptr<CommunicatorFactory>>
+CommunicatorFactory::Create(CommunicatorRequest request) {
   if (request.deterministic && request.native_reductions) {
     return distributed::RefuseToJoin(
         request.processes,
@@ -68,7 +69,8 @@ absl::StatusOr<std::unique_ptr<TeamMaker>> TeamMaker::Create(
         request.timeout);
   }
   const std::optional<BackendKind> forced = request.backend;
-  std::unique_ptr<TeamMaker> maker(new TeamMaker(std::move(request)));
+  std::unique_ptr<CommunicatorFactory> maker(
+      new CommunicatorFactory(std::move(request)));
   if (maker->request_.processes.size() > 1) {
     PARDEV_RETURN_IF_ERROR(maker->JoinProcesses());
   } else if (!forced) {
@@ -79,14 +81,14 @@ absl::StatusOr<std::unique_ptr<TeamMaker>> TeamMaker::Create(
   return maker;
 }
 
-absl::Status TeamMaker::Adopt(BackendKind backend) {
+absl::Status CommunicatorFactory::Adopt(BackendKind backend) {
   if (backend == BackendKind::kCuda) {
     PARDEV_RETURN_IF_ERROR(CheckAllHaveGpus(request_));
     PARDEV_RETURN_IF_ERROR(ConnectGpus(gpus_));
   } else if (backend == BackendKind::kNccl) {
     PARDEV_RETURN_IF_ERROR(CheckAllHaveGpus(request_));
     PARDEV_ASSIGN_OR_RETURN(nccl_,
-                            CreateNcclTeamMaker(gpus_, ArithmeticOf(request_)));
+                            CreateNcclFactory(gpus_, ArithmeticOf(request_)));
   } else if (backend == BackendKind::kMpi) {
     return absl::InvalidArgumentError(
         "it is for a device that spans processes; leave the back end unset");
@@ -99,7 +101,7 @@ absl::Status TeamMaker::Adopt(BackendKind backend) {
 
 // Shared memory, which serves any ranks, stays if neither of the others can.
 // NCCL refuses a repeated GPU, and one rank is not worth loading it for.
-void TeamMaker::AdoptTheBest() {
+void CommunicatorFactory::AdoptTheBest() {
   if (gpus_.size() < request_.gpus.size()) return;
   BackendKind first = BackendKind::kNccl;
   BackendKind second = BackendKind::kCuda;
@@ -111,7 +113,7 @@ void TeamMaker::AdoptTheBest() {
   if (!Adopt(first).ok()) Adopt(second).IgnoreError();
 }
 
-absl::Status TeamMaker::JoinProcesses() {
+absl::Status CommunicatorFactory::JoinProcesses() {
   distributed::JoinRequest request = {
       .names = request_.names,
       .backend = request_.backend,
@@ -141,34 +143,34 @@ absl::Status TeamMaker::JoinProcesses() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<std::string>> TeamMaker::OfferGpus() {
+absl::StatusOr<std::vector<std::string>> CommunicatorFactory::OfferGpus() {
   PARDEV_RETURN_IF_ERROR(Adopt(BackendKind::kNccl));
   return nccl_->BusIds();
 }
 
-absl::StatusOr<bool> TeamMaker::Reconnect(absl::Duration timeout) {
+absl::StatusOr<bool> CommunicatorFactory::Reconnect(absl::Duration timeout) {
   if (backend_ != BackendKind::kNccl) return false;
   return nccl_->Reconnect(*coordinator_, timeout);
 }
 
-absl::Status TeamMaker::EndRound(const Team& team) {
+absl::Status CommunicatorFactory::EndRound(const CommunicatorSet& comms) {
   if (backend_ != BackendKind::kNccl) return absl::OkStatus();
-  return nccl_->AwaitWork(*team.group);
+  return nccl_->AwaitWork(*comms.group);
 }
 
-Team TeamMaker::MakeTeam(absl::Duration timeout) {
+CommunicatorSet CommunicatorFactory::MakeSet(absl::Duration timeout) {
   switch (backend_) {
     case BackendKind::kCuda:
-      return CreateCudaTeam(gpus_, request_.names, timeout,
-                            Completion::kEnqueued);
+      return CreateCudaCommunicatorSet(gpus_, request_.names, timeout,
+                                       Completion::kEnqueued);
     case BackendKind::kNccl:
-      return coordinator_ != nullptr ? nccl_->MakeTeamIn(coordinator_, timeout)
-                                     : nccl_->MakeTeam(request_.names, timeout);
+      return coordinator_ != nullptr ? nccl_->MakeSetIn(coordinator_, timeout)
+                                     : nccl_->MakeSet(request_.names, timeout);
     case BackendKind::kMpi:
-      return distributed::CreateHostTeam(coordinator_, request_.deterministic,
-                                         timeout);
+      return distributed::CreateHostCommunicatorSet(
+          coordinator_, request_.deterministic, timeout);
     default:
-      return CreateSharedMemoryTeam(request_.names, timeout);
+      return CreateSharedMemoryCommunicatorSet(request_.names, timeout);
   }
 }
 

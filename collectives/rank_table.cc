@@ -1,4 +1,4 @@
-#include "collectives/roster.h"
+#include "collectives/rank_table.h"
 
 #include <algorithm>
 #include <atomic>
@@ -19,12 +19,13 @@ std::string RankLabel(int rank, const std::string& name) {
   return absl::StrCat("rank ", rank, " (", name, ")");
 }
 
-Roster::Roster(std::vector<std::string> names, int first_rank)
+RankTable::RankTable(std::vector<std::string> names, int first_rank)
     : names_(std::move(names)),
       members_(names_.size()),
       first_rank_(first_rank) {}
 
-std::string Roster::Labels(absl::FunctionRef<bool(int rank)> selected) const {
+std::string RankTable::Labels(
+    absl::FunctionRef<bool(int rank)> selected) const {
   std::vector<std::string> labels;
   for (int rank = 0; rank < size(); ++rank) {
     if (selected(rank)) labels.push_back(Label(rank));
@@ -32,7 +33,7 @@ std::string Roster::Labels(absl::FunctionRef<bool(int rank)> selected) const {
   return ListFirstFew(labels);
 }
 
-uint64_t Roster::CallsEntered() const {
+uint64_t RankTable::CallsEntered() const {
   uint64_t calls = 0;
   for (const Member& member : members_) {
     calls += member.last_call.load(std::memory_order_relaxed) >> 8;
@@ -40,7 +41,7 @@ uint64_t Roster::CallsEntered() const {
   return calls;
 }
 
-std::string Roster::LastCalls(uint64_t round) const {
+std::string RankTable::LastCalls(uint64_t round) const {
   constexpr int kMostInRankOrder = 8;
   std::vector<std::pair<uint64_t, int>> ranks;  // A last_call within the round.
   for (int rank = 0; rank < size(); ++rank) {

@@ -1,5 +1,5 @@
-#ifndef PARDEV_COLLECTIVES_GROUP_H_
-#define PARDEV_COLLECTIVES_GROUP_H_
+#ifndef PARDEV_COLLECTIVES_LOCAL_GROUP_H_
+#define PARDEV_COLLECTIVES_LOCAL_GROUP_H_
 
 #include <atomic>
 #include <cstdint>
@@ -11,9 +11,9 @@
 #include "absl/time/time.h"
 #include "collectives/local_barrier.h"
 #include "collectives/mailboxes.h"
-#include "collectives/other_processes.h"
+#include "collectives/rank_table.h"
+#include "collectives/remote_peers.h"
 #include "collectives/rendezvous.h"
-#include "collectives/roster.h"
 #include "device_thread/first_error.h"
 #include "device_thread/fork_guard.h"
 #include "device_thread/notifier.h"
@@ -23,10 +23,10 @@ namespace pardev::internal {
 
 // What the ranks of one process share, whichever back end moves their data.
 // Thread-safe.
-class Group {
+class LocalGroup {
  public:
   // One name, which may be empty, per rank.
-  explicit Group(std::vector<std::string> names);
+  explicit LocalGroup(std::vector<std::string> names);
 
   struct Place {
     int first_rank;
@@ -36,14 +36,14 @@ class Group {
 
   // This process's ranks of a job, which spans processes. Here they count from
   // 0, as in any group; calls and errors use their ranks in the job.
-  Group(std::vector<std::string> names, const Place& place,
-        std::unique_ptr<OtherProcesses> others);
+  LocalGroup(std::vector<std::string> names, const Place& place,
+             std::unique_ptr<RemotePeers> others);
 
-  int size() const { return roster_.size(); }
-  int first_rank() const { return roster_.first_rank(); }
+  int size() const { return rank_table_.size(); }
+  int first_rank() const { return rank_table_.first_rank(); }
   int global_size() const { return global_size_; }
-  OtherProcesses* others() const { return others_.get(); }  // Or null.
-  Roster& roster() { return roster_; }
+  RemotePeers* others() const { return others_.get(); }  // Or null.
+  RankTable& rank_table() { return rank_table_; }
   Rendezvous& rendezvous() { return rendezvous_; }
   Mailboxes& mailboxes() { return mailboxes_; }
   Notifier& arrivals() { return arrivals_; }
@@ -68,21 +68,21 @@ class Group {
     return aborted() || fork_guard_.forked() ? Cause() : absl::OkStatus();
   }
 
-  // Roster::Leave, which also wakes whoever waits for `rank`.
+  // RankTable::Leave, which also wakes whoever waits for `rank`.
   void Leave(int rank, uint64_t round);
 
  private:
   absl::Status Cause() const;
 
   ForkGuard fork_guard_;
-  Roster roster_;
+  RankTable rank_table_;
   Rendezvous rendezvous_;
   Mailboxes mailboxes_;
   Notifier arrivals_;
   bool may_spin_;
   LocalBarrier barrier_{size(), may_spin_};
   int global_size_;
-  std::unique_ptr<OtherProcesses> others_;
+  std::unique_ptr<RemotePeers> others_;
   FirstError cause_;
   std::atomic<bool> closed_ = false;  // The rendezvous has been.
   std::vector<Shard> gathered_rows_;
@@ -90,4 +90,4 @@ class Group {
 
 }  // namespace pardev::internal
 
-#endif  // PARDEV_COLLECTIVES_GROUP_H_
+#endif  // PARDEV_COLLECTIVES_LOCAL_GROUP_H_

@@ -1,5 +1,5 @@
-#ifndef PARDEV_COLLECTIVES_ROSTER_H_
-#define PARDEV_COLLECTIVES_ROSTER_H_
+#ifndef PARDEV_COLLECTIVES_RANK_TABLE_H_
+#define PARDEV_COLLECTIVES_RANK_TABLE_H_
 
 #include <atomic>
 #include <cstdint>
@@ -17,10 +17,10 @@ std::string RankLabel(int rank, const std::string& name);
 
 // Who is in a group, and where each rank was last seen. Thread-safe, except
 // that only a rank itself calls Enter and BeginRound.
-class Roster {
+class RankTable {
  public:
   // Errors add `first_rank` to each rank.
-  explicit Roster(std::vector<std::string> names, int first_rank = 0);
+  explicit RankTable(std::vector<std::string> names, int first_rank = 0);
 
   int size() const { return static_cast<int>(names_.size()); }
   int first_rank() const { return first_rank_; }
@@ -76,4 +76,4 @@ class Roster {
 
 }  // namespace pardev::internal
 
-#endif  // PARDEV_COLLECTIVES_ROSTER_H_
+#endif  // PARDEV_COLLECTIVES_RANK_TABLE_H_

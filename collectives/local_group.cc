@@ -1,4 +1,4 @@
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 
 #include <cstdint>
 #include <memory>
@@ -7,30 +7,30 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "collectives/other_processes.h"
+#include "collectives/remote_peers.h"
 #include "device_thread/errors.h"
 #include "pardev/device_thread/cpus.h"
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal {
 
-Group::Group(std::vector<std::string> names)
-    : roster_(std::move(names)),
-      rendezvous_(roster_.size()),
-      mailboxes_(roster_),
-      may_spin_(roster_.size() <= UsableCpuCount()),
-      global_size_(roster_.size()) {}
+LocalGroup::LocalGroup(std::vector<std::string> names)
+    : rank_table_(std::move(names)),
+      rendezvous_(rank_table_.size()),
+      mailboxes_(rank_table_),
+      may_spin_(rank_table_.size() <= UsableCpuCount()),
+      global_size_(rank_table_.size()) {}
 
-Group::Group(std::vector<std::string> names, const Place& place,
-             std::unique_ptr<OtherProcesses> others)
-    : roster_(std::move(names), place.first_rank),
-      rendezvous_(roster_.size()),
-      mailboxes_(roster_),
+LocalGroup::LocalGroup(std::vector<std::string> names, const Place& place,
+                       std::unique_ptr<RemotePeers> others)
+    : rank_table_(std::move(names), place.first_rank),
+      rendezvous_(rank_table_.size()),
+      mailboxes_(rank_table_),
       may_spin_(place.may_spin),
       global_size_(place.global_size),
       others_(std::move(others)) {}
 
-absl::Status Group::Abort(const absl::Status& cause) {
+absl::Status LocalGroup::Abort(const absl::Status& cause) {
   absl::Status result = AbortLocally(cause);
   if (others_ != nullptr && !fork_guard_.forked()) {
     // If the others cannot be told, they time out.
@@ -42,7 +42,7 @@ absl::Status Group::Abort(const absl::Status& cause) {
   return result;
 }
 
-absl::Status Group::AbortLocally(const absl::Status& cause) {
+absl::Status LocalGroup::AbortLocally(const absl::Status& cause) {
   PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
   absl::Status result = cause_.Record(cause);
   if (closed_.load()) return result;
@@ -54,13 +54,13 @@ absl::Status Group::AbortLocally(const absl::Status& cause) {
   return result;
 }
 
-void Group::Leave(int rank, uint64_t round) {
-  roster_.Leave(rank, round);
+void LocalGroup::Leave(int rank, uint64_t round) {
+  rank_table_.Leave(rank, round);
   arrivals_.NotifyAll();
   mailboxes_.NotifyUnmatched();
 }
 
-absl::Status Group::Cause() const {
+absl::Status LocalGroup::Cause() const {
   PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
   return cause_.status();
 }

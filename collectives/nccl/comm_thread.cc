@@ -1,4 +1,4 @@
-#include "collectives/nccl/link.h"
+#include "collectives/nccl/comm_thread.h"
 
 #include <nccl.h>
 
@@ -21,10 +21,10 @@
 #include "absl/types/span.h"
 #include "collectives/call.h"
 #include "collectives/nccl/deadline.h"
-#include "collectives/nccl/ledger.h"
+#include "collectives/nccl/launch_order.h"
 #include "collectives/nccl/library.h"
 #include "collectives/nccl/operation.h"
-#include "collectives/nccl/turn.h"
+#include "collectives/nccl/work_tracker.h"
 #include "device_thread/errors.h"
 #include "device_thread/fork_guard.h"
 #include "device_thread/notifier.h"
@@ -38,8 +38,8 @@
 
 namespace pardev::internal::nccl {
 
-// The link's thread, and what it shares with the callers.
-class Link::Owner {
+// The thread's loop, and what it shares with the callers.
+class CommThread::Owner {
  public:
   enum class Stage : uint8_t { kConnecting, kIdle, kEnqueuing, kEnded };
 
@@ -52,11 +52,11 @@ class Link::Owner {
   void Run() {
     const absl::Status status = CatchExceptions([&]() -> absl::Status {
       PARDEV_RETURN_IF_ERROR(Connect());
-      PARDEV_RETURN_IF_ERROR(Serve());
+      PARDEV_RETURN_IF_ERROR(Bind());
       return Finalize();
     });
     if (!status.ok()) {
-      ledger().Fail(status).IgnoreError();
+      tracker().Fail(status).IgnoreError();
       if (communicator_ != nullptr) nccl().abort(communicator_);
     }
     EndTrial();
@@ -68,10 +68,10 @@ class Link::Owner {
     const auto moved_on = [&] { return stage.load() != current; };
     for (bool first = true; !progress.Wait(moved_on, kPollInterval, first);
          first = false) {
-      PARDEV_RETURN_IF_ERROR(ledger().status());
+      PARDEV_RETURN_IF_ERROR(tracker().status());
       PARDEV_RETURN_IF_ERROR(deadline.Check(label()));
     }
-    return ledger().status();
+    return tracker().status();
   }
 
   void AwaitEnd() {
@@ -79,9 +79,9 @@ class Link::Owner {
                   /*may_spin=*/false);
   }
 
-  Ledger& ledger() const { return *config.ledger; }
-  absl::string_view label() const { return ledger().label(config.account); }
-  Notifier& requests() const { return ledger().notifier(config.account); }
+  WorkTracker& tracker() const { return *config.tracker; }
+  absl::string_view label() const { return tracker().label(config.local_rank); }
+  Notifier& requests() const { return tracker().notifier(config.local_rank); }
 
   const Config config;
   const absl::Duration teardown_limit;
@@ -114,7 +114,7 @@ class Link::Owner {
   using Interrupt = absl::FunctionRef<absl::Status()>;
 
   // Polls until the call that gave `result` is no longer in progress, or until
-  // the ledger fails or `interrupt` gives an error.
+  // the tracker fails or `interrupt` gives an error.
   absl::Status Settle(ncclResult_t result, absl::string_view doing,
                       Interrupt interrupt) {
     if (result != ncclSuccess && result != ncclInProgress) {
@@ -124,7 +124,7 @@ class Link::Owner {
     PollUntil([&] {
       result = State();
       if (result != ncclInProgress) return true;
-      status = ledger().failed() ? ledger().status() : interrupt();
+      status = tracker().failed() ? tracker().status() : interrupt();
       return !status.ok();
     });
     return status.ok() ? Check(result, doing) : status;
@@ -158,27 +158,28 @@ class Link::Owner {
     return cuda::Fill(*trial_stream_, trial_byte_.get(), 0, 1);
   }
 
-  // Nobody reads the result, so the ledger need not know of it. It ends only
-  // once every rank has launched it, and so has claimed the turn.
+  // Nobody reads the result, so the tracker need not know of it. It ends only
+  // once every rank has launched it, and so has taken a ticket.
   absl::Status RunTrial(Interrupt interrupt) {
     void* const byte = trial_byte_.get();
-    std::optional<Turn::Claim> claim;
-    if (config.turn != nullptr) {
-      PARDEV_RETURN_IF_ERROR(claim.emplace(*config.turn).Await(interrupt));
-      PARDEV_RETURN_IF_ERROR(claim->Follow(*trial_stream_));
+    std::optional<LaunchOrder::Ticket> ticket;
+    if (config.launch_order != nullptr) {
+      PARDEV_RETURN_IF_ERROR(
+          ticket.emplace(*config.launch_order).Await(interrupt));
+      PARDEV_RETURN_IF_ERROR(ticket->Follow(*trial_stream_));
     }
     PARDEV_RETURN_IF_ERROR(trial_stream_->Lend().status());
     PARDEV_RETURN_IF_ERROR(Launch({{CallKind::kAllReduce, byte, byte, 1}},
                                   *trial_stream_, "connecting", interrupt));
     trial_stream_->Reclaim();
-    if (claim) {
-      // If the trial is given up, its kernel outlasts the claim.
+    if (ticket) {
+      // If the trial is given up, its kernel outlasts the ticket.
       PARDEV_ASSIGN_OR_RETURN(cuda::Mark end, trial_stream_->MarkEnd());
-      claim->Lead(*trial_stream_, std::move(end));
+      ticket->Lead(*trial_stream_, std::move(end));
     }
     PARDEV_RETURN_IF_ERROR(
         trial_stream_->Synchronize(absl::InfiniteDuration(), [&] {
-          PARDEV_RETURN_IF_ERROR(ledger().status());
+          PARDEV_RETURN_IF_ERROR(tracker().status());
           PARDEV_RETURN_IF_ERROR(Check(State(), "connecting"));
           return interrupt();
         }));
@@ -194,22 +195,22 @@ class Link::Owner {
   }
 
   // Returns OK when it is time to close.
-  absl::Status Serve() {
+  absl::Status Bind() {
     Enter(Stage::kIdle);
     bool is_watching = false;
     const auto needed = [&] {
       return stage.load() == Stage::kEnqueuing || closing.load() ||
-             ledger().failed() ||
-             (!is_watching && ledger().IsBusy(config.account));
+             tracker().failed() ||
+             (!is_watching && tracker().IsBusy(config.local_rank));
     };
     Clock::time_point reviewed = Clock::now();
     bool just_served = false;
     while (true) {
-      is_watching = ledger().IsBusy(config.account);
+      is_watching = tracker().IsBusy(config.local_rank);
       requests().Wait(needed,
                       is_watching ? kPollInterval : absl::InfiniteDuration(),
                       /*may_spin=*/just_served);
-      PARDEV_RETURN_IF_ERROR(ledger().status());
+      PARDEV_RETURN_IF_ERROR(tracker().status());
       just_served = stage.load() == Stage::kEnqueuing;
       if (just_served) {
         PARDEV_RETURN_IF_ERROR(Launch(operations, *stream, "moving data",
@@ -222,7 +223,7 @@ class Link::Owner {
       if (absl::FromChrono(now - reviewed) < kPollInterval) continue;
       reviewed = now;
       PARDEV_RETURN_IF_ERROR(Check(State(), "moving data"));
-      ledger().Review(config.account);
+      tracker().Review(config.local_rank);
     }
   }
 
@@ -241,9 +242,10 @@ class Link::Owner {
         Settle(nccl().finalize(communicator_), "shutting down", interrupt));
     // NCCL frees memory here, which would deadlock with a call that another
     // communicator has launched on only some of its GPUs.
-    std::optional<Turn::Claim> claim;
-    if (config.turn != nullptr) {
-      PARDEV_RETURN_IF_ERROR(claim.emplace(*config.turn).Await(interrupt));
+    std::optional<LaunchOrder::Ticket> ticket;
+    if (config.launch_order != nullptr) {
+      PARDEV_RETURN_IF_ERROR(
+          ticket.emplace(*config.launch_order).Await(interrupt));
     }
     nccl().destroy(std::exchange(communicator_, nullptr));
     return absl::OkStatus();
@@ -254,10 +256,12 @@ class Link::Owner {
   cuda::Buffer trial_byte_;
 };
 
-Link::Link(std::shared_ptr<Owner> owner, std::unique_ptr<DeviceThread> thread)
+CommThread::CommThread(std::shared_ptr<Owner> owner,
+                       std::unique_ptr<DeviceThread> thread)
     : owner_(std::move(owner)), thread_(std::move(thread)) {}
 
-absl::StatusOr<std::unique_ptr<Link>> Link::Create(const Config& config) {
+absl::StatusOr<std::unique_ptr<CommThread>> CommThread::Create(
+    const Config& config) {
   auto owner = std::make_shared<Owner>(config);
   PARDEV_ASSIGN_OR_RETURN(
       std::unique_ptr<DeviceThread> thread,
@@ -266,34 +270,35 @@ absl::StatusOr<std::unique_ptr<Link>> Link::Create(const Config& config) {
     owner->Run();
     return absl::OkStatus();
   }));
-  return std::unique_ptr<Link>(new Link(std::move(owner), std::move(thread)));
+  return std::unique_ptr<CommThread>(
+      new CommThread(std::move(owner), std::move(thread)));
 }
 
-Link::~Link() {
+CommThread::~CommThread() {
   if (fork_guard_.forked()) {
     Abandon(std::move(owner_));
     return;
   }
   ShutDown();
-  // Time to finalize, and then to abort. It runs for all links at once.
+  // Time to finalize, and then to abort. It runs for all comm threads at once.
   const absl::Duration left = (2 * owner_->teardown_limit) -
                               absl::FromChrono(Clock::now() - closed_at_);
   if (!thread_->Join(std::max(left, kPollInterval)).ok()) {
-    // Or else it might keep the turn for ever.
-    owner_->ledger()
+    // Or else it might keep its place in the launch order for ever.
+    owner_->tracker()
         .Fail(absl::DeadlineExceededError("NCCL did not shut down"))
         .IgnoreError();
     Abandon(std::move(thread_));
   }
 }
 
-absl::Status Link::AwaitConnection(Deadline deadline) {
+absl::Status CommThread::AwaitConnection(Deadline deadline) {
   return owner_->AwaitEndOf(Owner::Stage::kConnecting, deadline);
 }
 
-void Link::Submit(absl::Span<const Operation> operations,
-                  cuda::Stream& stream) {
-  // Otherwise the ledger has failed, which AwaitEnqueued reports.
+void CommThread::Submit(absl::Span<const Operation> operations,
+                        cuda::Stream& stream) {
+  // Otherwise the tracker has failed, which AwaitEnqueued reports.
   if (owner_->stage.load() != Owner::Stage::kIdle) return;
   const absl::Status status = CatchExceptions([&] {
     owner_->operations.assign(operations.begin(), operations.end());
@@ -302,11 +307,11 @@ void Link::Submit(absl::Span<const Operation> operations,
     }
     PARDEV_ASSIGN_OR_RETURN(cuda::Mark start, stream.Lend());
     borrowed_ = &stream;
-    owner_->ledger().NoteStart(owner_->config.account, std::move(start));
+    owner_->tracker().RecordStart(owner_->config.local_rank, std::move(start));
     return absl::OkStatus();
   });
   if (!status.ok()) {
-    owner_->ledger().Fail(status).IgnoreError();
+    owner_->tracker().Fail(status).IgnoreError();
     return;
   }
   Owner::Stage idle = Owner::Stage::kIdle;
@@ -314,33 +319,33 @@ void Link::Submit(absl::Span<const Operation> operations,
   owner_->requests().NotifyAll();
 }
 
-absl::Status Link::AwaitEnqueued(Deadline deadline) {
+absl::Status CommThread::AwaitEnqueued(Deadline deadline) {
   const absl::Cleanup reclaim = [this] {
     if (borrowed_ != nullptr) std::exchange(borrowed_, nullptr)->Reclaim();
   };
   absl::Status status = owner_->AwaitEndOf(Owner::Stage::kEnqueuing, deadline);
   if (status.ok()) return status;
-  status = owner_->ledger().Fail(status);
+  status = owner_->tracker().Fail(status);
   // Until the abort, NCCL could still launch work on the caller's buffers.
   owner_->AwaitEnd();
   return status;
 }
 
-void Link::AwaitAbort(cuda::Stream& stream) {
+void CommThread::AwaitAbort(cuda::Stream& stream) {
   owner_->AwaitEnd();
   stream.Drain(owner_->teardown_limit).IgnoreError();
 }
 
-void Link::ShutDown() {
+void CommThread::ShutDown() {
   if (fork_guard_.forked() || owner_->closing.load()) return;
-  Ledger& ledger = owner_->ledger();
+  WorkTracker& tracker = owner_->tracker();
   Deadline deadline = Deadline::ForPeers(nullptr, owner_->teardown_limit,
                                          "the work left at shutdown");
   PollUntil([&] {
-    ledger.Review(owner_->config.account);
-    if (!ledger.IsBusy(owner_->config.account)) return true;
+    tracker.Review(owner_->config.local_rank);
+    if (!tracker.IsBusy(owner_->config.local_rank)) return true;
     const absl::Status status = deadline.Check(owner_->label());
-    if (!status.ok()) ledger.Fail(status).IgnoreError();
+    if (!status.ok()) tracker.Fail(status).IgnoreError();
     return false;
   });
   closed_at_ = Clock::now();

@@ -1,5 +1,5 @@
-#ifndef PARDEV_PARALLEL_DEVICE_LAUNCH_H_
-#define PARDEV_PARALLEL_DEVICE_LAUNCH_H_
+#ifndef PARDEV_PARALLEL_DEVICE_EXECUTION_STATE_H_
+#define PARDEV_PARALLEL_DEVICE_EXECUTION_STATE_H_
 
 #include <atomic>
 #include <cstdint>
@@ -10,7 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "collectives/team.h"
+#include "collectives/communicator_set.h"
 #include "device_thread/first_error.h"
 #include "device_thread/float_mode.h"
 #include "device_thread/fork_guard.h"
@@ -28,24 +28,24 @@ class Task;
 // The shared state of one execution: who has run, the first error, the stop
 // source. Thread-safe.
 //
-// Queues and cancellers may hold a launch long after it has finished, when its
-// task and its launcher may be gone. They touch those two only while they hold
-// one of the counts that keep it unfinished.
-class Launch {
+// Queues and cancellers may hold it long after it has finished, when its task
+// and its launcher may be gone. They touch those two only while they hold one
+// of the counts that keep it unfinished.
+class ExecutionState {
  public:
-  // `parent` is the launch whose replica blocks on this one, or null.
-  Launch(Launcher& launcher, Task& task, absl::Duration timeout,
-         const Launch* parent);
+  // `parent` is the execution whose replica blocks on this one, or null.
+  ExecutionState(Launcher& launcher, Task& task, absl::Duration timeout,
+                 const ExecutionState* parent);
 
-  // The launch whose replica the calling thread is running, or null.
-  static const Launch* Current();
+  // The execution whose replica the calling thread is running, or null.
+  static const ExecutionState* Current();
   static std::stop_token CurrentStopToken();
 
-  // Whether the calling thread works for this launch, directly or through other
-  // devices.
-  bool EnclosesCaller() const;
+  // Whether the calling thread works for this execution, directly or through
+  // other devices.
+  bool IsAncestorOfCaller() const;
 
-  // FAILED_PRECONDITION if it does so for any launch of `launcher`.
+  // FAILED_PRECONDITION if it does so for any execution of `launcher`.
   static absl::Status CheckCallerIsOutside(const Launcher* launcher);
   absl::Status CheckCallerIsOutside() const {
     return CheckCallerIsOutside(&launcher_);
@@ -61,17 +61,18 @@ class Launch {
   uint64_t number() const { return number_; }
   void set_number(uint64_t number) { number_ = number; }
 
-  // Makes it the round of `job` that has its number, before any replica runs.
-  // It then fails if the round does, and ends only when all processes have.
+  // Makes it the round of `coordinator` that has its number, before any replica
+  // runs. It then fails if the round does, and ends only when all processes
+  // have.
   void JoinRound(distributed::Coordinator& coordinator);
   bool spans_processes() const { return coordinator_.load() != nullptr; }
 
-  // Unless finished: fails if its round has, after a look at the job's messages
-  // if `poll`.
-  void HeedOtherProcesses(bool poll);
+  // Unless finished: fails if its round has, after a look at the coordinator's
+  // messages if `poll`.
+  void CheckRemoteFailure(bool poll);
 
   // Fail, with an error that may have come from another process.
-  void FailFromJob(const absl::Status& error);
+  void FailFromCoordinator(const absl::Status& error);
 
   // Does one replica's part on the calling thread, unless it was skipped.
   void RunReplica(int rank);
@@ -102,12 +103,12 @@ class Launch {
 
   // "waiting for rank 1 (CPU:1)", and each rank's last collective. The launcher
   // must be alive, and not locked.
-  std::string Whereabouts() const;
+  std::string DescribeWait() const;
 
-  // Gives this launch the launcher's communicators. Every earlier launch must
-  // have finished.
-  void Attach(Team* team);
-  bool attached() const { return team_.load() != nullptr; }
+  // Gives this execution the launcher's communicators. Every earlier execution
+  // must have finished.
+  void Attach(CommunicatorSet* comms);
+  bool attached() const { return comms_.load() != nullptr; }
 
   // Blocks until attached.
   absl::StatusOr<Communicator*> CommunicatorOf(int rank);
@@ -116,7 +117,7 @@ class Launch {
   enum class Stage : uint8_t {
     kQueued,
     kRunning,
-    kAwaitingTurn,
+    kAwaitingAttach,
     kReturned,
     kSkipped
   };
@@ -126,7 +127,7 @@ class Launch {
   bool Hold();
   void Commit();
   absl::Status WithName(const absl::Status& error) const;
-  const Team* TeamInUse() const;
+  const CommunicatorSet* CommunicatorsInUse() const;
   void AbortCollectives();
   void Release(int counts);
 
@@ -137,18 +138,18 @@ class Launch {
 
   Launcher& launcher_;
   Task& task_;
-  std::atomic<Team*> team_ = nullptr;
+  std::atomic<CommunicatorSet*> comms_ = nullptr;
   std::atomic<distributed::Coordinator*> coordinator_ = nullptr;
   uint64_t number_ = 0;
   const absl::Duration timeout_;
   const ForkGuard fork_guard_;
   // The caller's, in which every replica starts.
   const FloatMode float_mode_ = FloatMode::Current();
-  // A failure spares communicators that this launch has not touched.
+  // A failure spares communicators that this execution has not touched.
   std::atomic<bool> uses_collectives_ = false;
-  // Dismissed once all processes have agreed that the launch succeeded.
+  // Dismissed once all processes have agreed that the execution succeeded.
   FirstError error_;
-  const Launch* const parent_;
+  const ExecutionState* const parent_;
   Clock::time_point created_;  // Only while tracing.
   std::stop_source stop_source_;
   const std::stop_token stop_token_ = stop_source_.get_token();
@@ -157,4 +158,4 @@ class Launch {
 
 }  // namespace pardev::internal
 
-#endif  // PARDEV_PARALLEL_DEVICE_LAUNCH_H_
+#endif  // PARDEV_PARALLEL_DEVICE_EXECUTION_STATE_H_

@@ -1,5 +1,5 @@
-#ifndef PARDEV_COLLECTIVES_NCCL_MOVER_H_
-#define PARDEV_COLLECTIVES_NCCL_MOVER_H_
+#ifndef PARDEV_COLLECTIVES_NCCL_OP_BUILDER_H_
+#define PARDEV_COLLECTIVES_NCCL_OP_BUILDER_H_
 
 #include <cstddef>
 #include <optional>
@@ -10,9 +10,9 @@
 #include "collectives/backend.h"
 #include "collectives/byte_range.h"
 #include "collectives/call.h"
+#include "collectives/nccl/comm_thread.h"
 #include "collectives/nccl/deadline.h"
-#include "collectives/nccl/link.h"
-#include "collectives/nccl/nccl_team.h"
+#include "collectives/nccl/nccl_factory.h"
 #include "collectives/nccl/operation.h"
 #include "gpu/buffer.h"
 #include "gpu/stream.h"
@@ -20,9 +20,9 @@
 namespace pardev::internal::nccl {
 
 // Turns one rank's collectives that move data into NCCL operations and kernels.
-class Mover {
+class OpBuilder {
  public:
-  Mover(int rank, int size, NcclArithmetic arithmetic);
+  OpBuilder(int rank, int size, NcclArithmetic arithmetic);
 
   // Before the ranks meet: allocates the scratch, since that could wait for a
   // peer's NCCL kernel that waits for this rank.
@@ -31,14 +31,14 @@ class Mover {
   // How the call last prepared is moved.
   absl::string_view algorithm() const { return algorithm_; }
 
-  // Enqueues the call last prepared, within an open entry of the ledger.
-  absl::Status Move(const Call& call, const Meeting& meeting, Link& link,
-                    const Deadline& deadline);
+  // Enqueues the call last prepared, within an open entry of the tracker.
+  absl::Status Move(const Call& call, const CallContext& context,
+                    CommThread& comm_thread, const Deadline& deadline);
 
  private:
   ByteRange ShareOf(const Call& call, int rank) const;
 
-  absl::Status Dispatch(const Call& call, const Meeting& meeting);
+  absl::Status Dispatch(const Call& call, const CallContext& context);
   absl::Status ReduceNatively(const Call& call, const NativeReduction& native);
   absl::Status ReducePiece(const Call& call, size_t offset);
   absl::Status AllToAll(const Call& call);
@@ -56,7 +56,7 @@ class Mover {
 
   // Of the current call.
   cuda::Stream* stream_ = nullptr;
-  Link* link_ = nullptr;
+  CommThread* comm_thread_ = nullptr;
   const Deadline* deadline_ = nullptr;
   std::optional<NativeReduction> native_;
   absl::string_view algorithm_;
@@ -69,4 +69,4 @@ class Mover {
 
 }  // namespace pardev::internal::nccl
 
-#endif  // PARDEV_COLLECTIVES_NCCL_MOVER_H_
+#endif  // PARDEV_COLLECTIVES_NCCL_OP_BUILDER_H_

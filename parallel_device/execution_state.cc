@@ -1,4 +1,4 @@
-#include "parallel_device/launch.h"
+#include "parallel_device/execution_state.h"
 
 #include <algorithm>
 #include <atomic>
@@ -12,9 +12,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
+#include "collectives/communicator_set.h"
 #include "collectives/cuda/replica_stream.h"
 #include "collectives/distributed/coordinator.h"
-#include "collectives/team.h"
 #include "device_thread/errors.h"
 #include "device_thread/notifier.h"
 #include "parallel_device/launcher.h"
@@ -27,12 +27,13 @@
 namespace pardev::internal {
 namespace {
 
-thread_local const Launch* current_launch = nullptr;
+thread_local const ExecutionState* current_execution = nullptr;
 
 }  // namespace
 
-Launch::Launch(Launcher& launcher, Task& task, absl::Duration timeout,
-               const Launch* parent)
+ExecutionState::ExecutionState(Launcher& launcher, Task& task,
+                               absl::Duration timeout,
+                               const ExecutionState* parent)
     : unfinished_(launcher.size()),
       stages_(launcher.size()),
       launcher_(launcher),
@@ -42,48 +43,48 @@ Launch::Launch(Launcher& launcher, Task& task, absl::Duration timeout,
   if (launcher.tracer() != nullptr) created_ = Clock::now();
 }
 
-const Launch* Launch::Current() { return current_launch; }
+const ExecutionState* ExecutionState::Current() { return current_execution; }
 
-std::stop_token Launch::CurrentStopToken() {
-  return current_launch != nullptr ? current_launch->stop_token_
-                                   : std::stop_token();
+std::stop_token ExecutionState::CurrentStopToken() {
+  return current_execution != nullptr ? current_execution->stop_token_
+                                      : std::stop_token();
 }
 
-bool Launch::EnclosesCaller() const {
-  const Launch* launch = current_launch;
-  while (launch != nullptr && launch != this) launch = launch->parent_;
-  return launch != nullptr;
+bool ExecutionState::IsAncestorOfCaller() const {
+  const ExecutionState* state = current_execution;
+  while (state != nullptr && state != this) state = state->parent_;
+  return state != nullptr;
 }
 
-absl::Status Launch::CheckCallerIsOutside(const Launcher* launcher) {
-  const Launch* launch = current_launch;
-  while (launch != nullptr && &launch->launcher_ != launcher) {
-    launch = launch->parent_;
+absl::Status ExecutionState::CheckCallerIsOutside(const Launcher* launcher) {
+  const ExecutionState* state = current_execution;
+  while (state != nullptr && &state->launcher_ != launcher) {
+    state = state->parent_;
   }
-  if (launch == nullptr) return absl::OkStatus();
+  if (state == nullptr) return absl::OkStatus();
   return absl::FailedPreconditionError(
       "a parallel device cannot launch or wait from inside its own work, which "
       "would deadlock; use the Replica's Execute and collectives");
 }
 
-void Launch::RunReplica(int rank) {
+void ExecutionState::RunReplica(int rank) {
   Stage queued = Stage::kQueued;
   if (!stages_[rank].compare_exchange_strong(queued, Stage::kRunning)) return;
   Tracer* const tracer = launcher_.tracer();
   const Clock::time_point start = tracer != nullptr ? Clock::now() : created_;
 
-  const Launch* const outer = std::exchange(current_launch, this);
+  const ExecutionState* const outer = std::exchange(current_execution, this);
   Replica replica(*this, launcher_.first_rank() + rank, rank);
   const absl::Status status = CatchExceptions([&] {
     const FloatModeScope callers_mode(float_mode_);
     if (ReplicaStream* const stream = launcher_.stream(rank)) {
       // A round's start may abort work that an earlier one left on the stream.
-      if (spans_processes() && !attached()) launcher_.AwaitTurn(*this);
+      if (spans_processes() && !attached()) launcher_.AwaitAttached(*this);
       stream->BeginWork(std::max(timeout_, launcher_.timeout()), stop_token_);
     }
     return task_.RunReplica(replica);
   });
-  current_launch = outer;
+  current_execution = outer;
   if (fork_guard_.forked()) return;  // The work forked; this is the child.
 
   if (tracer != nullptr) {
@@ -92,23 +93,24 @@ void Launch::RunReplica(int rank) {
   FailReplica(rank, status);
 
   stages_[rank].store(Stage::kReturned);
-  if (Team* const team = team_.load()) team->group->Leave(rank, number_);
+  if (CommunicatorSet* const comms = comms_.load())
+    comms->group->Leave(rank, number_);
   if (spans_processes()) Commit();
   Release(1);
 }
 
-void Launch::JoinRound(distributed::Coordinator& coordinator) {
+void ExecutionState::JoinRound(distributed::Coordinator& coordinator) {
   coordinator_.store(&coordinator);
-  // Either FailWith has seen the job, or its failure is seen here.
+  // Either FailWith has seen the coordinator, or its failure is seen here.
   if (failed()) coordinator.Fail(number_, status());
 }
 
 // For a replica that has returned. The last waits for the other processes,
-// whose verdict stands even against a cancellation here.
-void Launch::Commit() {
-  const absl::Status verdict = CatchExceptions([&] {
-    // Only an attached launch shows them who has returned.
-    if (!attached() && !failed()) launcher_.AwaitTurn(*this);
+// whose decision stands even against a cancellation here.
+void ExecutionState::Commit() {
+  const absl::Status outcome = CatchExceptions([&] {
+    // Only an attached execution shows them who has returned.
+    if (!attached() && !failed()) launcher_.AwaitAttached(*this);
     if (++returned_ < launcher_.size() || failed()) return absl::OkStatus();
     // Before the vote, so that results which do not fit fail every process.
     PARDEV_RETURN_IF_ERROR(task_.PackResults());
@@ -116,10 +118,10 @@ void Launch::Commit() {
     error_.Dismiss();
     return absl::OkStatus();
   });
-  if (!verdict.ok()) FailFromJob(verdict);
+  if (!outcome.ok()) FailFromCoordinator(outcome);
 }
 
-void Launch::HeedOtherProcesses(bool poll) {
+void ExecutionState::CheckRemoteFailure(bool poll) {
   // The count keeps the transport from being called once the caller has gone
   // on.
   if (!spans_processes() || !Hold()) return;
@@ -127,12 +129,12 @@ void Launch::HeedOtherProcesses(bool poll) {
     if (poll) coordinator_.load()->Poll();
     return coordinator_.load()->StatusOf(number_);
   });
-  if (!status.ok()) FailFromJob(status);
+  if (!status.ok()) FailFromCoordinator(status);
   Release(1);
 }
 
 // Takes a count, unless finished.
-bool Launch::Hold() {
+bool ExecutionState::Hold() {
   int unfinished = unfinished_.load();
   do {
     if (unfinished == 0) return false;
@@ -141,8 +143,9 @@ bool Launch::Hold() {
 }
 
 template <typename MakeError>
-void Launch::FailWith(MakeError make_error) {
-  // Holding a count keeps the next launch off the communicators aborted here.
+void ExecutionState::FailWith(MakeError make_error) {
+  // Holding a count keeps the next execution off the communicators aborted
+  // here.
   if (fork_guard_.forked() || !Hold()) return;
 
   const absl::Status error = CatchExceptions(make_error);
@@ -160,49 +163,50 @@ void Launch::FailWith(MakeError make_error) {
     Stage queued = Stage::kQueued;
     if (stage.compare_exchange_strong(queued, Stage::kSkipped)) ++skipped;
   }
-  // Stop callbacks count as this launch's work, since it waits for them.
-  const Launch* const outer = std::exchange(current_launch, this);
+  // Stop callbacks count as this execution's work, since it waits for them.
+  const ExecutionState* const outer = std::exchange(current_execution, this);
   stop_source_.request_stop();
-  current_launch = outer;
+  current_execution = outer;
   Release(skipped + 1);
 }
 
-void Launch::Fail(const absl::Status& error) {
+void ExecutionState::Fail(const absl::Status& error) {
   FailWith([&] { return error; });
 }
 
-void Launch::FailFromJob(const absl::Status& error) {
+void ExecutionState::FailFromCoordinator(const absl::Status& error) {
   FailWith([&] { return WithName(error); });
 }
 
 // Another process may have added the name already.
-absl::Status Launch::WithName(const absl::Status& error) const {
+absl::Status ExecutionState::WithName(const absl::Status& error) const {
   const bool is_named =
       spans_processes() && absl::StartsWith(error.message(), task_.name());
   return is_named ? error : WithContext(error, task_.name());
 }
 
-void Launch::Cancel() {
+void ExecutionState::Cancel() {
   FailWith([&] {
     return absl::CancelledError(
         absl::StrCat(task_.name(), " was cancelled", launcher_.Location()));
   });
 }
 
-void Launch::Expire() {
+void ExecutionState::Expire() {
   FailWith([&] {
     return absl::DeadlineExceededError(absl::StrCat(
         task_.name(), " timed out: no replica has returned or entered a ",
-        "collective for ", absl::FormatDuration(timeout_), "; ", Whereabouts(),
+        "collective for ", absl::FormatDuration(timeout_), "; ", DescribeWait(),
         "; find what holds them up, or raise the timeout"));
   });
 }
 
-void Launch::FailReplica(int rank, const absl::Status& error) {
+void ExecutionState::FailReplica(int rank, const absl::Status& error) {
   // A failed collective is the cause even if the replica ignored it, and its
   // message names the ranks at fault, which this one need not be.
-  if (const Team* const team = TeamInUse(); team && team->group->aborted()) {
-    FailWith([&] { return WithName(team->group->status()); });
+  if (const CommunicatorSet* const comms = CommunicatorsInUse();
+      comms && comms->group->aborted()) {
+    FailWith([&] { return WithName(comms->group->status()); });
   }
   if (error.ok()) return;
   FailWith([&] {
@@ -215,7 +219,7 @@ void Launch::FailReplica(int rank, const absl::Status& error) {
   });
 }
 
-std::string Launch::Whereabouts() const {
+std::string ExecutionState::DescribeWait() const {
   std::vector<std::string> late;
   for (int rank = 0; rank < launcher_.size(); ++rank) {
     const Stage stage = stages_[rank].load();
@@ -228,29 +232,29 @@ std::string Launch::Whereabouts() const {
     late.emplace_back("the other processes");
   return absl::StrCat(
       "waiting for ", ListFirstFew(late),
-      TeamInUse() != nullptr ? launcher_.LastCalls(number_) : "");
+      CommunicatorsInUse() != nullptr ? launcher_.LastCalls(number_) : "");
 }
 
-const Team* Launch::TeamInUse() const {
-  return uses_collectives_.load() ? team_.load() : nullptr;
+const CommunicatorSet* ExecutionState::CommunicatorsInUse() const {
+  return uses_collectives_.load() ? comms_.load() : nullptr;
 }
 
-void Launch::AbortCollectives() {
-  if (const Team* const team = TeamInUse()) {
+void ExecutionState::AbortCollectives() {
+  if (const CommunicatorSet* const comms = CommunicatorsInUse()) {
     const absl::Status cause = status();
-    if (!cause.ok()) team->group->Abort(cause).IgnoreError();
+    if (!cause.ok()) comms->group->Abort(cause).IgnoreError();
   }
 }
 
-void Launch::Release(int counts) {
+void ExecutionState::Release(int counts) {
   if (unfinished_.fetch_sub(counts) == counts) on_finished_.NotifyAll();
 }
 
-bool Launch::Wait(absl::Duration timeout) {
+bool ExecutionState::Wait(absl::Duration timeout) {
   return on_finished_.Wait([&] { return finished(); }, timeout);
 }
 
-bool Launch::Wait(absl::Duration timeout, const std::stop_token& stop) {
+bool ExecutionState::Wait(absl::Duration timeout, const std::stop_token& stop) {
   std::atomic<bool> stopped = false;
   const std::stop_callback on_stop(stop, [&] {
     stopped.store(true);
@@ -260,35 +264,36 @@ bool Launch::Wait(absl::Duration timeout, const std::stop_token& stop) {
   return finished();
 }
 
-void Launch::Attach(Team* team) {
-  team_.store(team);
+void ExecutionState::Attach(CommunicatorSet* comms) {
+  comms_.store(comms);
   for (int rank = 0; rank < launcher_.size(); ++rank) {
     if (stages_[rank].load() == Stage::kReturned) {
-      team->group->Leave(rank, number_);
+      comms->group->Leave(rank, number_);
     }
   }
 }
 
-absl::StatusOr<Communicator*> Launch::CommunicatorOf(int rank) {
+absl::StatusOr<Communicator*> ExecutionState::CommunicatorOf(int rank) {
   PARDEV_RETURN_IF_ERROR(fork_guard_.Check());
   if (!attached()) {
     if (task_.is_local()) {
       return absl::FailedPreconditionError(
           "an op that only this process runs cannot hold a collective");
     }
-    stages_[rank].store(Stage::kAwaitingTurn);
-    launcher_.AwaitTurn(*this);
+    stages_[rank].store(Stage::kAwaitingAttach);
+    launcher_.AwaitAttached(*this);
     stages_[rank].store(Stage::kRunning);
   }
   if (!uses_collectives_.load()) uses_collectives_.store(true);
-  // Either Fail has seen both the team and that flag, or it is seen here.
+  // Either Fail has seen both the communicators and that flag, or it is seen
+  // here.
   if (failed()) {
     AbortCollectives();
     return status();
   }
-  Team& team = *team_.load();
-  team.endpoints[rank]->SetRound(number_, timeout_, launcher_.tracer());
-  return team.communicators[rank].get();
+  CommunicatorSet& comms = *comms_.load();
+  comms.endpoints[rank]->SetRound(number_, timeout_, launcher_.tracer());
+  return comms.communicators[rank].get();
 }
 
 }  // namespace pardev::internal

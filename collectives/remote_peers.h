@@ -1,5 +1,5 @@
-#ifndef PARDEV_COLLECTIVES_OTHER_PROCESSES_H_
-#define PARDEV_COLLECTIVES_OTHER_PROCESSES_H_
+#ifndef PARDEV_COLLECTIVES_REMOTE_PEERS_H_
+#define PARDEV_COLLECTIVES_REMOTE_PEERS_H_
 
 #include "absl/status/status.h"
 #include "collectives/call.h"
@@ -7,25 +7,24 @@
 namespace pardev::internal {
 
 class Backend;
-class Group;
-class Meeting;
+class LocalGroup;
+class CallContext;
 
 // What the failure rules need of the rest of a group that spans processes.
-class OtherProcesses {
+class RemotePeers {
  public:
-  virtual ~OtherProcesses() = default;
+  virtual ~RemotePeers() = default;
 
   // For the first rank of `group`, once all of its ranks have met. Blocks until
   // the ranks of every process are known to agree on the call. For an
   // all-gather, it fills in the group's rows.
-  virtual absl::Status ObtainConsent(Group& group, const Call& call,
-                                     const Meeting& meeting,
-                                     Backend& backend) = 0;
+  virtual absl::Status Agree(LocalGroup& group, const Call& call,
+                             const CallContext& context, Backend& backend) = 0;
 
   // Passes an abort of `group` on. For any thread, and does not block.
-  virtual void OnAbort(const Group& group, const absl::Status& cause) = 0;
+  virtual void OnAbort(const LocalGroup& group, const absl::Status& cause) = 0;
 };
 
 }  // namespace pardev::internal
 
-#endif  // PARDEV_COLLECTIVES_OTHER_PROCESSES_H_
+#endif  // PARDEV_COLLECTIVES_REMOTE_PEERS_H_

@@ -1,5 +1,5 @@
-#ifndef PARDEV_COLLECTIVES_NCCL_LEDGER_H_
-#define PARDEV_COLLECTIVES_NCCL_LEDGER_H_
+#ifndef PARDEV_COLLECTIVES_NCCL_WORK_TRACKER_H_
+#define PARDEV_COLLECTIVES_NCCL_WORK_TRACKER_H_
 
 #include <atomic>
 #include <cstdint>
@@ -11,7 +11,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 #include "collectives/nccl/deadline.h"
 #include "device_thread/first_error.h"
 #include "device_thread/notifier.h"
@@ -26,8 +26,8 @@ namespace pardev::internal::nccl {
 // its peers. So every stream with unfinished work is told before failed()
 // turns true, and no rank aborts before that. Other processes cannot be told in
 // time, so recent work is remembered, to be declared garbage afterwards.
-class Ledger final : public cuda::StreamMonitor,
-                     public std::enable_shared_from_this<Ledger> {
+class WorkTracker final : public cuda::StreamMonitor,
+                          public std::enable_shared_from_this<WorkTracker> {
  public:
   // Orders the calls of all ranks, in any process. Each collective has a step
   // of its own, and the transfers between two collectives share one.
@@ -36,34 +36,34 @@ class Ledger final : public cuda::StreamMonitor,
 
   enum class Kind : uint8_t { kCollective, kTransfer };
 
-  // One label per account, which is a rank of this process.
-  explicit Ledger(std::vector<std::string> labels);
+  // One label per rank of this process.
+  explicit WorkTracker(std::vector<std::string> labels);
 
-  const std::string& label(int account) const { return labels_[account]; }
+  const std::string& label(int local_rank) const { return labels_[local_rank]; }
 
-  // Where an account's thread sleeps. Fail notifies it.
-  Notifier& notifier(int account) { return accounts_[account].notifier; }
+  // Where a rank's thread sleeps. Fail notifies it.
+  Notifier& notifier(int local_rank) { return ranks_[local_rank].notifier; }
 
   // Makes `group` the one that Fail aborts. False if it is too late.
-  bool Serve(std::shared_ptr<Group> group);
+  bool Bind(std::shared_ptr<LocalGroup> group);
 
   // All NCCL work is enqueued between these two, by one thread at a time for
-  // each account. It counts as written at `position`. The deadline's time runs
-  // once the account's earlier work has ended. Close returns the work's end.
-  absl::Status Open(int account, cuda::Stream& stream,
+  // each rank. It counts as written at `position`. The deadline's time runs
+  // once the rank's earlier work has ended. Close returns the work's end.
+  absl::Status Open(int local_rank, cuda::Stream& stream,
                     cuda::Stream::Position position, const Deadline& deadline,
                     Kind kind = Kind::kCollective);
-  absl::StatusOr<cuda::Mark> Close(int account, cuda::Stream& stream);
+  absl::StatusOr<cuda::Mark> Close(int local_rank, cuda::Stream& stream);
 
   // Says where the open work starts, unless an earlier call has.
-  void NoteStart(int account, cuda::Mark start);
+  void RecordStart(int local_rank, cuda::Mark start);
 
   // Forgets the work that has ended, and fails if the oldest left is overdue.
   // Work that is asked to stop spends its grace only while no rank is getting
   // anywhere: none ends a call, or is still busy with what precedes one.
-  void Review(int account);
+  void Review(int local_rank);
 
-  bool IsBusy(int account) const { return accounts_[account].busy.load(); }
+  bool IsBusy(int local_rank) const { return ranks_[local_rank].busy.load(); }
 
   // Returns the first error that it was given. Does not wait for NCCL.
   absl::Status Fail(const absl::Status& error);
@@ -80,7 +80,7 @@ class Ledger final : public cuda::StreamMonitor,
   // processes.
   void Confirm();
 
-  // The accounts' threads watch the work, whether or not anyone waits for it.
+  // The ranks' threads watch the work, whether or not anyone waits for it.
   absl::Status Poll() override { return absl::OkStatus(); }
   void OnTimeout(const absl::Status& error) override;
   bool IsSettled() override;
@@ -102,7 +102,7 @@ class Ledger final : public cuda::StreamMonitor,
     Step step;
   };
 
-  struct alignas(kCacheAlignment) Account {
+  struct alignas(kCacheAlignment) RankState {
     // These need the mutex.
     absl::Status DropEnded();
     void Remember(const Work& newest);
@@ -120,15 +120,15 @@ class Ledger final : public cuda::StreamMonitor,
   };
 
   const std::vector<std::string> labels_;
-  std::vector<Account> accounts_;
+  std::vector<RankState> ranks_;
   FirstError cause_;  // Once it has one, no more work is accepted.
   std::atomic<bool> failed_ = false;
   std::atomic<uint64_t> signs_of_life_ = 0;
 
-  mutable std::mutex mutex_;  // Taken before an account's.
-  std::shared_ptr<Group> group_;
+  mutable std::mutex mutex_;  // Taken before a rank's.
+  std::shared_ptr<LocalGroup> group_;
 };
 
 }  // namespace pardev::internal::nccl
 
-#endif  // PARDEV_COLLECTIVES_NCCL_LEDGER_H_
+#endif  // PARDEV_COLLECTIVES_NCCL_WORK_TRACKER_H_

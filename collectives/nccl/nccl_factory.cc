@@ -1,7 +1,7 @@
 // NCCL between the GPUs of one process, whose ranks meet in shared memory, and
-// perhaps with those of other processes through a job.
+// perhaps with those of other processes through a coordinator.
 
-#include "collectives/nccl/nccl_team.h"
+#include "collectives/nccl/nccl_factory.h"
 
 #include <cuda_runtime_api.h>
 #include <nccl.h>
@@ -21,57 +21,54 @@
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "collectives/backend.h"
-#include "collectives/call.h"
+#include "collectives/communicator_set.h"
 #include "collectives/distributed/coordinator.h"
-#include "collectives/distributed/matcher.h"
 #include "collectives/distributed/remote_agreement.h"
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 #include "collectives/nccl/clique.h"
 #include "collectives/nccl/clique_backend.h"
-#include "collectives/nccl/deadline.h"
-#include "collectives/nccl/ledger.h"
 #include "collectives/nccl/library.h"
 #include "collectives/nccl/reconnect.h"
-#include "collectives/team.h"
+#include "collectives/nccl/work_tracker.h"
 #include "device_thread/poller.h"
 #include "gpu/device.h"
 #include "gpu/runtime.h"
 #include "gpu/stream.h"
-#include "pardev/collectives/backend_kind.h"
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal {
 namespace nccl {
 namespace {
 
-std::vector<std::string> LabelsOf(const Roster& roster, int first,
+std::vector<std::string> LabelsOf(const RankTable& rank_table, int first,
                                   size_t count) {
   std::vector<std::string> labels(count);
-  for (std::string& label : labels) label = roster.Label(first++);
+  for (std::string& label : labels) label = rank_table.Label(first++);
   return labels;
 }
 
-class Maker final : public NcclTeamMaker {
+class Factory final : public NcclFactory {
  public:
-  Maker(std::vector<int> gpus, NcclArithmetic arithmetic)
+  Factory(std::vector<int> gpus, NcclArithmetic arithmetic)
       : gpus_(std::move(gpus)), arithmetic_(arithmetic) {}
 
-  Team MakeTeam(std::vector<std::string> names,
-                absl::Duration timeout) override {
-    const auto group = std::make_shared<Group>(std::move(names));
-    while (clique_ == nullptr || !clique_->ledger().Serve(group)) {
+  CommunicatorSet MakeSet(std::vector<std::string> names,
+                          absl::Duration timeout) override {
+    const auto group = std::make_shared<LocalGroup>(std::move(names));
+    while (clique_ == nullptr || !clique_->tracker().Bind(group)) {
       clique_ = std::make_shared<Clique>(
-          gpus_, LabelsOf(group->roster(), 0, gpus_.size()));
+          gpus_, LabelsOf(group->rank_table(), 0, gpus_.size()));
     }
     return Assemble(group, nullptr, timeout);
   }
 
-  Team MakeTeamIn(const std::shared_ptr<distributed::Coordinator>& coordinator,
-                  absl::Duration timeout) override {
-    const std::shared_ptr<Group> group =
+  CommunicatorSet MakeSetIn(
+      const std::shared_ptr<distributed::Coordinator>& coordinator,
+      absl::Duration timeout) override {
+    const std::shared_ptr<LocalGroup> group =
         distributed::CreateGroupIn(coordinator);
-    if (!clique_->ledger().Serve(group)) {
-      group->Abort(clique_->ledger().status()).IgnoreError();
+    if (!clique_->tracker().Bind(group)) {
+      group->Abort(clique_->tracker().status()).IgnoreError();
     }
     return Assemble(group, coordinator.get(), timeout);
   }
@@ -91,7 +88,7 @@ class Maker final : public NcclTeamMaker {
   absl::StatusOr<bool> Reconnect(distributed::Coordinator& coordinator,
                                  absl::Duration timeout) override {
     if (!coordinator.follows_a_failure()) {
-      if (clique_ != nullptr) clique_->ledger().Confirm();
+      if (clique_ != nullptr) clique_->tracker().Confirm();
       return false;
     }
     PARDEV_RETURN_IF_ERROR(coordinator.Barrier("the check of NCCL"));
@@ -104,30 +101,31 @@ class Maker final : public NcclTeamMaker {
     const distributed::Membership& membership = coordinator.membership();
     clique_ = std::make_shared<Clique>(
         gpus_,
-        LabelsOf(membership.roster(), membership.first_rank(), gpus_.size()),
+        LabelsOf(membership.rank_table(), membership.first_rank(),
+                 gpus_.size()),
         Placement{id, membership.first_rank(), membership.ranks()});
     // Another process's first transfer needs these ranks too. A failure shows
-    // in the next team.
+    // in the next communicator set.
     clique_->Start(timeout).IgnoreError();
     return true;
   }
 
-  absl::Status AwaitWork(const Group& group) override {
-    Ledger& ledger = clique_->ledger();
+  absl::Status AwaitWork(const LocalGroup& group) override {
+    WorkTracker& tracker = clique_->tracker();
     for (int rank = 0; rank < group.size(); ++rank) {
       PollUntil([&] {
-        if (ledger.IsBusy(rank)) ledger.Review(rank);
-        return !ledger.IsBusy(rank) || ledger.failed() || group.aborted();
+        if (tracker.IsBusy(rank)) tracker.Review(rank);
+        return !tracker.IsBusy(rank) || tracker.failed() || group.aborted();
       });
     }
-    PARDEV_RETURN_IF_ERROR(ledger.status());
+    PARDEV_RETURN_IF_ERROR(tracker.status());
     return group.status();
   }
 
  private:
   std::optional<NcclId> UsableId(
       const distributed::Coordinator& coordinator) const {
-    if (clique_ == nullptr || clique_->ledger().failed() ||
+    if (clique_ == nullptr || clique_->tracker().failed() ||
         clique_->out_of_step() || coordinator.generation() != generation_) {
       return std::nullopt;
     }
@@ -137,10 +135,13 @@ class Maker final : public NcclTeamMaker {
   // Another process's abort may have fed garbage to the calls that were
   // unfinished there, so those fail here even if they have ended.
   absl::Status Abort(distributed::Coordinator& coordinator) {
+    const WorkTracker::Step own = clique_ == nullptr
+                                      ? WorkTracker::kNoStep
+                                      : clique_->tracker().FirstUnfinished();
     PARDEV_ASSIGN_OR_RETURN(const uint64_t first_unfinished,
-        FirstUnfinishedOfAll(coordinator, clique_ == nullptr ? Ledger::kNoStep : clique_->ledger().FirstUnfinished()));
+                            FirstUnfinishedOfAll(coordinator, own));
     if (clique_ == nullptr) return absl::OkStatus();
-    clique_->ledger().FailFrom(
+    clique_->tracker().FailFrom(
         first_unfinished,
         absl::UnavailableError(
             "NCCL was aborted, since an execution failed with its work under "
@@ -148,10 +149,10 @@ class Maker final : public NcclTeamMaker {
     return absl::OkStatus();
   }
 
-  Team Assemble(const std::shared_ptr<Group>& group,
-                distributed::Coordinator* coordinator,
-                absl::Duration timeout) const {
-    return AssembleTeam(group, timeout, [&](int rank) {
+  CommunicatorSet Assemble(const std::shared_ptr<LocalGroup>& group,
+                           distributed::Coordinator* coordinator,
+                           absl::Duration timeout) const {
+    return AssembleCommunicatorSet(group, timeout, [&](int rank) {
       return CreateCliqueBackend(clique_, group, coordinator, rank,
                                  arithmetic_);
     });
@@ -168,7 +169,7 @@ class Maker final : public NcclTeamMaker {
 
 absl::Status CheckNcclLoads() { return nccl::LoadLibrary().status(); }
 
-absl::StatusOr<std::unique_ptr<NcclTeamMaker>> CreateNcclTeamMaker(
+absl::StatusOr<std::unique_ptr<NcclFactory>> CreateNcclFactory(
     std::vector<int> gpus, NcclArithmetic arithmetic) {
   for (const int gpu : gpus) {
     PARDEV_RETURN_IF_ERROR(cuda::CheckDevice(gpu));
@@ -179,7 +180,7 @@ absl::StatusOr<std::unique_ptr<NcclTeamMaker>> CreateNcclTeamMaker(
     }
   }
   PARDEV_RETURN_IF_ERROR(CheckNcclLoads());
-  return std::make_unique<nccl::Maker>(std::move(gpus), arithmetic);
+  return std::make_unique<nccl::Factory>(std::move(gpus), arithmetic);
 }
 
 }  // namespace pardev::internal

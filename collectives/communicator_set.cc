@@ -1,4 +1,4 @@
-#include "collectives/team.h"
+#include "collectives/communicator_set.h"
 
 #include <cstdint>
 #include <iterator>
@@ -14,9 +14,9 @@
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "collectives/backend.h"
-#include "collectives/cuda/cuda_team.h"
+#include "collectives/cuda/cuda_backend.h"
 #include "collectives/endpoint.h"
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 #include "collectives/shared_memory/shared_memory_backend.h"
 #include "pardev/collectives/communicator.h"
 #include "pardev/device_thread/status_macros.h"
@@ -24,25 +24,26 @@
 namespace pardev {
 namespace internal {
 
-Team AssembleTeam(
-    std::shared_ptr<Group> group, absl::Duration timeout,
+CommunicatorSet AssembleCommunicatorSet(
+    std::shared_ptr<LocalGroup> group, absl::Duration timeout,
     absl::FunctionRef<std::unique_ptr<Backend>(int rank)> make_backend) {
-  Team team = {.group = std::move(group)};
-  for (int rank = 0; rank < team.group->size(); ++rank) {
-    auto endpoint = std::make_unique<Endpoint>(team.group, rank,
+  CommunicatorSet comms = {.group = std::move(group)};
+  for (int rank = 0; rank < comms.group->size(); ++rank) {
+    auto endpoint = std::make_unique<Endpoint>(comms.group, rank,
                                                make_backend(rank), timeout);
-    team.endpoints.push_back(endpoint.get());
-    team.communicators.push_back(
+    comms.endpoints.push_back(endpoint.get());
+    comms.communicators.push_back(
         std::make_unique<Communicator>(std::move(endpoint)));
   }
-  return team;
+  return comms;
 }
 
-Team CreateSharedMemoryTeam(std::vector<std::string> names,
-                            absl::Duration timeout) {
+CommunicatorSet CreateSharedMemoryCommunicatorSet(
+    std::vector<std::string> names, absl::Duration timeout) {
   const auto size = static_cast<int>(names.size());
-  return AssembleTeam(std::make_shared<Group>(std::move(names)), timeout,
-                      [size](int) { return CreateSharedMemoryBackend(size); });
+  return AssembleCommunicatorSet(
+      std::make_shared<LocalGroup>(std::move(names)), timeout,
+      [size](int) { return CreateSharedMemoryBackend(size); });
 }
 
 absl::Status CheckGroupSize(int64_t size) {
@@ -77,7 +78,8 @@ absl::StatusOr<std::vector<std::unique_ptr<Communicator>>>
 CreateSharedMemoryCommunicators(int size, const CommunicatorOptions& options) {
   PARDEV_ASSIGN_OR_RETURN(std::vector<std::string> names,
                           internal::NamesOf(size, options));
-  return internal::CreateSharedMemoryTeam(std::move(names), options.timeout)
+  return internal::CreateSharedMemoryCommunicatorSet(std::move(names),
+                                                     options.timeout)
       .communicators;
 }
 
@@ -87,8 +89,8 @@ CreateCudaCommunicators(absl::Span<const int> gpus,
   PARDEV_ASSIGN_OR_RETURN(const std::vector<std::string> names,
                           internal::NamesOf(std::ssize(gpus), options));
   PARDEV_RETURN_IF_ERROR(internal::ConnectGpus(gpus));
-  return internal::CreateCudaTeam(gpus, names, options.timeout,
-                                  internal::Completion::kFinished)
+  return internal::CreateCudaCommunicatorSet(gpus, names, options.timeout,
+                                             internal::Completion::kFinished)
       .communicators;
 }
 

@@ -1,4 +1,4 @@
-#include "collectives/nccl/mover.h"
+#include "collectives/nccl/op_builder.h"
 
 #include <algorithm>
 #include <cstddef>
@@ -8,10 +8,10 @@
 #include "collectives/byte_range.h"
 #include "collectives/call.h"
 #include "collectives/cuda/reduce.h"
+#include "collectives/nccl/comm_thread.h"
 #include "collectives/nccl/deadline.h"
 #include "collectives/nccl/divide.h"
-#include "collectives/nccl/link.h"
-#include "collectives/nccl/nccl_team.h"
+#include "collectives/nccl/nccl_factory.h"
 #include "collectives/nccl/operation.h"
 #include "gpu/buffer.h"
 #include "gpu/stream.h"
@@ -36,7 +36,7 @@ constexpr size_t Lines(size_t bytes) {
 
 }  // namespace
 
-Mover::Mover(int rank, int size, NcclArithmetic arithmetic)
+OpBuilder::OpBuilder(int rank, int size, NcclArithmetic arithmetic)
     : rank_(rank),
       size_(size),
       arithmetic_(arithmetic),
@@ -46,7 +46,7 @@ Mover::Mover(int rank, int size, NcclArithmetic arithmetic)
 }
 
 // The bytes of a reduction that `rank` computes. Rank 0's are the most.
-ByteRange Mover::ShareOf(const Call& call, int rank) const {
+ByteRange OpBuilder::ShareOf(const Call& call, int rank) const {
   if (call.kind == CallKind::kReduceScatter) {
     const Shard rows = ShardOf(call.rows(), rank, size_);
     return {rows.begin * call.row_bytes, rows.size * call.row_bytes};
@@ -54,7 +54,7 @@ ByteRange Mover::ShareOf(const Call& call, int rank) const {
   return SplitOnLines(call.bytes, kLineBytes, rank, size_);
 }
 
-absl::Status Mover::Prepare(const Call& call, cuda::Stream& stream) {
+absl::Status OpBuilder::Prepare(const Call& call, cuda::Stream& stream) {
   stream_ = &stream;
   size_t scratch_bytes = 0;
   algorithm_ = "nccl_native";
@@ -77,16 +77,17 @@ absl::Status Mover::Prepare(const Call& call, cuda::Stream& stream) {
   return absl::OkStatus();
 }
 
-absl::Status Mover::Move(const Call& call, const Meeting& meeting, Link& link,
-                         const Deadline& deadline) {
-  link_ = &link;
+absl::Status OpBuilder::Move(const Call& call, const CallContext& context,
+                             CommThread& comm_thread,
+                             const Deadline& deadline) {
+  comm_thread_ = &comm_thread;
   deadline_ = &deadline;
-  absl::Status status = Dispatch(call, meeting);
+  absl::Status status = Dispatch(call, context);
   scratch_ = {};
   return status;
 }
 
-absl::Status Mover::Dispatch(const Call& call, const Meeting& meeting) {
+absl::Status OpBuilder::Dispatch(const Call& call, const CallContext& context) {
   if (Reduces(call.kind)) {
     if (native_) return ReduceNatively(call, *native_);
     const size_t longest = ShareOf(call, 0).size;
@@ -102,14 +103,14 @@ absl::Status Mover::Dispatch(const Call& call, const Meeting& meeting) {
     return Flush();
   }
   for (int rank = 0; rank < size_; ++rank) {
-    const Shard rows = meeting.RowsOf(rank);
+    const Shard rows = context.RowsOf(rank);
     ranges_[rank] = {rows.begin * call.row_bytes, rows.size * call.row_bytes};
   }
   return Gather(call.input, call.output);
 }
 
-absl::Status Mover::ReduceNatively(const Call& call,
-                                   const NativeReduction& native) {
+absl::Status OpBuilder::ReduceNatively(const Call& call,
+                                       const NativeReduction& native) {
   const size_t element = ElementSize(call.dtype);
   const bool scatters = call.kind == CallKind::kReduceScatter;
   const size_t count =
@@ -133,7 +134,7 @@ absl::Status Mover::ReduceNatively(const Call& call,
 // Each rank collects everyone's values for a piece of its share, reduces them,
 // and hands the result on. No byte of an input is overwritten before it is
 // read.
-absl::Status Mover::ReducePiece(const Call& call, size_t offset) {
+absl::Status OpBuilder::ReducePiece(const Call& call, size_t offset) {
   for (int rank = 0; rank < size_; ++rank) {
     const ByteRange share = ShareOf(call, rank);
     const size_t skipped = std::min(offset, share.size);
@@ -175,7 +176,7 @@ absl::Status Mover::ReducePiece(const Call& call, size_t offset) {
   return Flush();
 }
 
-absl::Status Mover::AllToAll(const Call& call) {
+absl::Status OpBuilder::AllToAll(const Call& call) {
   const size_t block = call.bytes / size_;
   const std::byte* input = call.input;
   if (call.input == call.output) {
@@ -194,7 +195,7 @@ absl::Status Mover::AllToAll(const Call& call) {
   return Flush();
 }
 
-absl::Status Mover::Gather(const std::byte* part, std::byte* output) {
+absl::Status OpBuilder::Gather(const std::byte* part, std::byte* output) {
   const ByteRange first = ranges_[0];
   bool regular = true;
   for (int rank = 1; rank < size_; ++rank) {
@@ -218,17 +219,18 @@ absl::Status Mover::Gather(const std::byte* part, std::byte* output) {
   return Flush();
 }
 
-std::byte* Mover::Slot(int rank) const {
+std::byte* OpBuilder::Slot(int rank) const {
   return static_cast<std::byte*>(scratch_.get()) + (rank * slot_bytes_);
 }
 
 // Both ends of an empty operation leave it out.
-void Mover::Add(const Operation& operation) {
+void OpBuilder::Add(const Operation& operation) {
   if (operation.count != 0) operations_.push_back(operation);
 }
 
-absl::Status Mover::Flush() {
-  absl::Status status = link_->Enqueue(operations_, *stream_, *deadline_);
+absl::Status OpBuilder::Flush() {
+  absl::Status status =
+      comm_thread_->Enqueue(operations_, *stream_, *deadline_);
   operations_.clear();
   return status;
 }

@@ -2,7 +2,7 @@
 // ranks may share a GPU, and the host enqueues each wait only after the work
 // that it is for, so there is nothing to cancel.
 
-#include "collectives/cuda/cuda_team.h"
+#include "collectives/cuda/cuda_backend.h"
 
 #include <cstddef>
 #include <map>
@@ -19,10 +19,10 @@
 #include "absl/types/span.h"
 #include "collectives/backend.h"
 #include "collectives/call.h"
+#include "collectives/communicator_set.h"
 #include "collectives/cuda/stream_use.h"
 #include "collectives/cuda/work_share.h"
-#include "collectives/group.h"
-#include "collectives/team.h"
+#include "collectives/local_group.h"
 #include "device_thread/errors.h"
 #include "device_thread/first_error.h"
 #include "device_thread/notifier.h"
@@ -38,7 +38,7 @@ namespace {
 
 // What a rank shows its peers during a call. It writes the first two before
 // they meet; the rank that receives from it writes the rest.
-struct alignas(kCacheAlignment) Seat {
+struct alignas(kCacheAlignment) RankState {
   StreamUse use;
   cuda::Event ready;  // After the work that came before the call.
   std::map<int, cuda::Event> copied_on;  // By the receiver's GPU.
@@ -47,11 +47,13 @@ struct alignas(kCacheAlignment) Seat {
 };
 
 struct Shared {
-  Shared(std::shared_ptr<Group> ranks, Completion completion)
-      : group(std::move(ranks)), seats(group->size()), completion(completion) {}
+  Shared(std::shared_ptr<LocalGroup> ranks, Completion completion)
+      : group(std::move(ranks)),
+        states(group->size()),
+        completion(completion) {}
 
-  std::shared_ptr<Group> group;
-  std::vector<Seat> seats;
+  std::shared_ptr<LocalGroup> group;
+  std::vector<RankState> states;
   FirstError error;  // Of any rank, after the ranks had met.
   Completion completion;
 };
@@ -60,7 +62,7 @@ class CudaBackend final : public Backend, public LocalTransfers {
  public:
   CudaBackend(std::shared_ptr<Shared> shared, int rank, int gpu)
       : shared_(std::move(shared)),
-        seat_(shared_->seats[rank]),
+        state_(shared_->states[rank]),
         rank_(rank),
         gpu_(gpu) {}
 
@@ -70,25 +72,25 @@ class CudaBackend final : public Backend, public LocalTransfers {
 
   bool uses_gpu_memory() const override { return true; }
 
-  absl::Status Prepare(const Call& call, std::byte* note) override {
-    cuda::PostBuffers(call, note);
+  absl::Status Prepare(const Call& call, std::byte* payload) override {
+    cuda::PostBuffers(call, payload);
     set_algorithm("none");
     if (!MovesData(call)) return absl::OkStatus();
     return CatchExceptions(
-        [&] { return TakeSeat(call.input, WrittenBy(call)); });
+        [&] { return BeginCall(call.input, WrittenBy(call)); });
   }
 
   // Every rank takes every step, whatever has failed: its peers wait for it,
   // and their work may be using its buffers.
-  absl::Status Move(const Call& call, Meeting& meeting) override {
+  absl::Status Move(const Call& call, CallContext& context) override {
     if (!MovesData(call)) return absl::OkStatus();
-    Attempt([&] { return Contribute(call, meeting); });
-    meeting.Barrier();
-    for (const Seat& peer : shared_->seats) {
-      if (&peer != &seat_) Attempt([&] { return Follow(peer); });
+    Attempt([&] { return Contribute(call, context); });
+    context.Barrier();
+    for (const RankState& peer : shared_->states) {
+      if (&peer != &state_) Attempt([&] { return Follow(peer); });
     }
     Attempt([&] { return Finish(call); });
-    meeting.Barrier();
+    context.Barrier();
     return shared_->error.status();
   }
 
@@ -98,7 +100,7 @@ class CudaBackend final : public Backend, public LocalTransfers {
       const std::byte* input = send != nullptr ? send->input : nullptr;
       const std::byte* output = receive != nullptr ? receive->output : nullptr;
       if (input == nullptr && output == nullptr) return absl::OkStatus();
-      return TakeSeat(input, output);
+      return BeginCall(input, output);
     });
   }
 
@@ -106,7 +108,7 @@ class CudaBackend final : public Backend, public LocalTransfers {
 
   absl::Status Receive(const Call& send, const Call& receive) override {
     if (!MovesData(receive)) return absl::OkStatus();
-    Seat& sender = shared_->seats[receive.peer];
+    RankState& sender = shared_->states[receive.peer];
     sender.delivery =
         CatchExceptions([&] { return Fetch(sender, send, receive); });
     if (!sender.delivery.ok()) Settle(stream());
@@ -115,24 +117,24 @@ class CudaBackend final : public Backend, public LocalTransfers {
 
   absl::Status FinishSend(const Call& send) override {
     if (!MovesData(send)) return absl::OkStatus();
-    PARDEV_RETURN_IF_ERROR(seat_.delivery);
+    PARDEV_RETURN_IF_ERROR(state_.delivery);
     return CatchExceptions([&] {
-      const absl::Status status = stream().WaitFor(*seat_.copied);
-      if (!status.ok()) stream().Await(*seat_.copied, timeout()).IgnoreError();
+      const absl::Status status = stream().WaitFor(*state_.copied);
+      if (!status.ok()) stream().Await(*state_.copied, timeout()).IgnoreError();
       return status;
     });
   }
 
  private:
-  cuda::Stream& stream() const { return seat_.use.stream(); }
+  cuda::Stream& stream() const { return state_.use.stream(); }
 
-  absl::Status TakeSeat(const void* input, const void* output) {
+  absl::Status BeginCall(const void* input, const void* output) {
     PARDEV_RETURN_IF_ERROR(
-        seat_.use.Prepare(gpu_, input, output, *shared_->group, timeout()));
-    if (seat_.ready.get() == nullptr) {
-      PARDEV_ASSIGN_OR_RETURN(seat_.ready, cuda::Event::Create(gpu_));
+        state_.use.Prepare(gpu_, input, output, *shared_->group, timeout()));
+    if (state_.ready.get() == nullptr) {
+      PARDEV_ASSIGN_OR_RETURN(state_.ready, cuda::Event::Create(gpu_));
     }
-    return seat_.ready.Record(stream());
+    return state_.ready.Record(stream());
   }
 
   // Tells the other ranks if `step` fails.
@@ -142,22 +144,23 @@ class CudaBackend final : public Backend, public LocalTransfers {
         .Record(CatchExceptions([&] {
           absl::Status status = CatchExceptions(step);
           if (status.ok()) return status;
-          return WithContext(status, shared_->group->roster().Label(rank_));
+          return WithContext(status, shared_->group->rank_table().Label(rank_));
         }))
         .IgnoreError();
   }
 
-  absl::Status Contribute(const Call& call, const Meeting& meeting) {
-    seat_.use.DependOn(shared_->seats[(rank_ + 1) % meeting.size()].use);
-    for (const Seat& peer : shared_->seats) {
-      if (&peer != &seat_) PARDEV_RETURN_IF_ERROR(stream().WaitFor(peer.ready));
+  absl::Status Contribute(const Call& call, const CallContext& context) {
+    state_.use.DependOn(shared_->states[(rank_ + 1) % context.size()].use);
+    for (const RankState& peer : shared_->states) {
+      if (&peer != &state_)
+        PARDEV_RETURN_IF_ERROR(stream().WaitFor(peer.ready));
     }
-    return cuda::EnqueueShare(stream(), call, meeting, *this);
+    return cuda::EnqueueShare(stream(), call, context, *this);
   }
 
   // Keeps this rank's later work, and so the reuse of its buffers, behind what
   // `peer` has enqueued.
-  absl::Status Follow(const Seat& peer) {
+  absl::Status Follow(const RankState& peer) {
     const absl::Status status =
         stream().WaitFor(peer.use.stream(), /*needed=*/0);
     if (!status.ok()) Settle(peer.use.stream());
@@ -170,32 +173,32 @@ class CudaBackend final : public Backend, public LocalTransfers {
   }
 
   // Follow comes last, or else the copies around a ring would run one by one.
-  absl::Status Fetch(Seat& sender, const Call& send, const Call& receive) {
+  absl::Status Fetch(RankState& sender, const Call& send, const Call& receive) {
     cuda::Event& copied = sender.copied_on[gpu_];
     if (copied.get() == nullptr) {
       PARDEV_ASSIGN_OR_RETURN(copied, cuda::Event::Create(gpu_));
     }
     sender.copied = &copied;
-    seat_.use.DependOn(sender.use);
+    state_.use.DependOn(sender.use);
     PARDEV_RETURN_IF_ERROR(stream().WaitFor(sender.ready));
     PARDEV_RETURN_IF_ERROR(
         cuda::Copy(stream(), receive.output, send.input, receive.bytes));
     PARDEV_RETURN_IF_ERROR(copied.Record(stream()));
-    if (&sender != &seat_) PARDEV_RETURN_IF_ERROR(Follow(sender));
+    if (&sender != &state_) PARDEV_RETURN_IF_ERROR(Follow(sender));
     return Finish(receive);
   }
 
   absl::Status Finish(const Call& call) {
     // Only now, since readers on other streams must wait for the peers too.
-    cuda::CommitUse(stream(), WrittenBy(call), seat_.use.position());
+    cuda::CommitUse(stream(), WrittenBy(call), state_.use.position());
     if (shared_->completion == Completion::kFinished) {
       PARDEV_RETURN_IF_ERROR(stream().Synchronize(timeout()));
     }
-    return stream().StatusAt(seat_.use.position());
+    return stream().StatusAt(state_.use.position());
   }
 
   std::shared_ptr<Shared> shared_;
-  Seat& seat_;
+  RankState& state_;
   int rank_;
   int gpu_;
 };
@@ -219,12 +222,13 @@ absl::Status ConnectGpus(absl::Span<const int> gpus) {
   return absl::OkStatus();
 }
 
-Team CreateCudaTeam(absl::Span<const int> gpus,
-                    const std::vector<std::string>& names,
-                    absl::Duration timeout, Completion completion) {
+CommunicatorSet CreateCudaCommunicatorSet(absl::Span<const int> gpus,
+                                          const std::vector<std::string>& names,
+                                          absl::Duration timeout,
+                                          Completion completion) {
   const auto shared =
-      std::make_shared<Shared>(std::make_shared<Group>(names), completion);
-  return AssembleTeam(shared->group, timeout, [&](int rank) {
+      std::make_shared<Shared>(std::make_shared<LocalGroup>(names), completion);
+  return AssembleCommunicatorSet(shared->group, timeout, [&](int rank) {
     return std::make_unique<CudaBackend>(shared, rank, gpus[rank]);
   });
 }

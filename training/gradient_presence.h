@@ -1,8 +1,8 @@
 // What replicas tell each other before they reduce gradients. It travels
 // between the hosts' threads, so none waits for its GPU. These are collectives.
 
-#ifndef PARDEV_TRAINING_CENSUS_H_
-#define PARDEV_TRAINING_CENSUS_H_
+#ifndef PARDEV_TRAINING_GRADIENT_PRESENCE_H_
+#define PARDEV_TRAINING_GRADIENT_PRESENCE_H_
 
 #include <cstdint>
 #include <vector>
@@ -12,7 +12,7 @@
 
 namespace pardev::internal {
 
-struct Census {
+struct GradientPresence {
   // Whether there is a gradient, for each variable.
   std::vector<bool> present;
   int64_t examples = 0;
@@ -23,11 +23,12 @@ struct Census {
 
 // That of all replicas together. One exchange, if some replica has every
 // gradient.
-absl::StatusOr<Census> TakeCensus(Replica& replica, Census own);
+absl::StatusOr<GradientPresence> ReduceGradientPresence(Replica& replica,
+                                                        GradientPresence own);
 
 // Whether all replicas have the same low 48 bits of `value`.
 absl::StatusOr<bool> AllAgree(Replica& replica, uint64_t value);
 
 }  // namespace pardev::internal
 
-#endif  // PARDEV_TRAINING_CENSUS_H_
+#endif  // PARDEV_TRAINING_GRADIENT_PRESENCE_H_

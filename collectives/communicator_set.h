@@ -1,5 +1,5 @@
-#ifndef PARDEV_COLLECTIVES_TEAM_H_
-#define PARDEV_COLLECTIVES_TEAM_H_
+#ifndef PARDEV_COLLECTIVES_COMMUNICATOR_SET_H_
+#define PARDEV_COLLECTIVES_COMMUNICATOR_SET_H_
 
 #include <cstdint>
 #include <memory>
@@ -12,26 +12,26 @@
 #include "absl/time/time.h"
 #include "collectives/backend.h"
 #include "collectives/endpoint.h"
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 #include "pardev/collectives/communicator.h"
 
 namespace pardev::internal {
 
 // A group with the communicator of each of its ranks.
-struct Team {
-  std::shared_ptr<Group> group;
+struct CommunicatorSet {
+  std::shared_ptr<LocalGroup> group;
   std::vector<std::unique_ptr<Communicator>> communicators;
   std::vector<Endpoint*> endpoints;  // Owned by the communicators.
 };
 
 // Gives each rank of `group` the back end that `make_backend` returns.
-Team AssembleTeam(
-    std::shared_ptr<Group> group, absl::Duration timeout,
+CommunicatorSet AssembleCommunicatorSet(
+    std::shared_ptr<LocalGroup> group, absl::Duration timeout,
     absl::FunctionRef<std::unique_ptr<Backend>(int rank)> make_backend);
 
 // One rank per name.
-Team CreateSharedMemoryTeam(std::vector<std::string> names,
-                            absl::Duration timeout);
+CommunicatorSet CreateSharedMemoryCommunicatorSet(
+    std::vector<std::string> names, absl::Duration timeout);
 
 // INVALID_ARGUMENT unless `size` is from 1 to kMaxDevices.
 absl::Status CheckGroupSize(int64_t size);
@@ -45,4 +45,4 @@ absl::StatusOr<std::vector<std::string>> NamesOf(
 
 }  // namespace pardev::internal
 
-#endif  // PARDEV_COLLECTIVES_TEAM_H_
+#endif  // PARDEV_COLLECTIVES_COMMUNICATOR_SET_H_

@@ -1,4 +1,4 @@
-#include "training/census.h"
+#include "training/gradient_presence.h"
 
 #include <algorithm>
 #include <cstddef>
@@ -27,13 +27,15 @@ absl::StatusOr<std::vector<int64_t>> Exchange(Replica& replica, int64_t value,
 
 }  // namespace
 
-absl::StatusOr<Census> TakeCensus(Replica& replica, Census own) {
+absl::StatusOr<GradientPresence> ReduceGradientPresence(Replica& replica,
+                                                        GradientPresence own) {
   const int64_t variables = std::ssize(own.present);
   bool complete = std::ranges::count(own.present, true) == variables;
   PARDEV_ASSIGN_OR_RETURN(
       const std::vector<int64_t> reports,
       Exchange(replica, (2 * own.examples) + (complete ? 1 : 0), variables + own.blends));
-  Census all = {.present = std::move(own.present), .blends = own.blends};
+  GradientPresence all = {.present = std::move(own.present),
+                          .blends = own.blends};
   for (const int64_t report : reports) {
     all.examples += report / 2;
     complete |= report % 2 != 0;

@@ -1,4 +1,4 @@
-#include "collectives/nccl/ledger.h"
+#include "collectives/nccl/work_tracker.h"
 
 #include <algorithm>
 #include <cstddef>
@@ -10,7 +10,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "collectives/group.h"
+#include "collectives/local_group.h"
 #include "collectives/nccl/deadline.h"
 #include "device_thread/errors.h"
 #include "gpu/stream.h"
@@ -24,20 +24,20 @@ constexpr size_t kMaxUnconfirmed = 2048;
 
 }  // namespace
 
-Ledger::Ledger(std::vector<std::string> labels)
-    : labels_(std::move(labels)), accounts_(labels_.size()) {}
+WorkTracker::WorkTracker(std::vector<std::string> labels)
+    : labels_(std::move(labels)), ranks_(labels_.size()) {}
 
-bool Ledger::Serve(std::shared_ptr<Group> group) {
+bool WorkTracker::Bind(std::shared_ptr<LocalGroup> group) {
   const std::scoped_lock lock(mutex_);
   if (cause_.failed()) return false;
   group_ = std::move(group);
   return true;
 }
 
-absl::Status Ledger::Open(int account, cuda::Stream& stream,
-                          cuda::Stream::Position position,
-                          const Deadline& deadline, Kind kind) {
-  Account& mine = accounts_[account];
+absl::Status WorkTracker::Open(int local_rank, cuda::Stream& stream,
+                               cuda::Stream::Position position,
+                               const Deadline& deadline, Kind kind) {
+  RankState& mine = ranks_[local_rank];
   std::unique_lock lock(mine.mutex);
   if (cause_.failed()) {
     lock.unlock();
@@ -56,22 +56,23 @@ absl::Status Ledger::Open(int account, cuda::Stream& stream,
 }
 
 // Here and in Close, Fail may have cleared the work.
-void Ledger::NoteStart(int account, cuda::Mark start) {
-  Account& mine = accounts_[account];
+void WorkTracker::RecordStart(int local_rank, cuda::Mark start) {
+  RankState& mine = ranks_[local_rank];
   const std::scoped_lock lock(mine.mutex);
   if (mine.work.empty() || mine.work.back().start != nullptr) return;
   mine.work.back().start = std::move(start);
 }
 
-absl::StatusOr<cuda::Mark> Ledger::Close(int account, cuda::Stream& stream) {
+absl::StatusOr<cuda::Mark> WorkTracker::Close(int local_rank,
+                                              cuda::Stream& stream) {
   absl::StatusOr<cuda::Mark> end = stream.MarkEnd();
   if (!end.ok()) return Fail(end.status());
   {
-    Account& mine = accounts_[account];
+    RankState& mine = ranks_[local_rank];
     const std::scoped_lock lock(mine.mutex);
     if (!mine.work.empty()) {
       mine.work.back().end = *end;
-      // The account's thread has not heard of work that needed no NCCL.
+      // The rank's thread has not heard of work that needed no NCCL.
       if (mine.work.back().start == nullptr) mine.notifier.NotifyAll();
     }
   }
@@ -79,7 +80,7 @@ absl::StatusOr<cuda::Mark> Ledger::Close(int account, cuda::Stream& stream) {
   return end;
 }
 
-absl::Status Ledger::Account::DropEnded() {
+absl::Status WorkTracker::RankState::DropEnded() {
   while (!work.empty() && work.front().end) {
     PARDEV_ASSIGN_OR_RETURN(const bool done, work.front().end->IsDone());
     if (!done) break;
@@ -90,7 +91,7 @@ absl::Status Ledger::Account::DropEnded() {
   return absl::OkStatus();
 }
 
-void Ledger::Account::Remember(const Work& newest) {
+void WorkTracker::RankState::Remember(const Work& newest) {
   for (auto old = unconfirmed.rbegin();
        old != unconfirmed.rend() && old->step == newest.step; ++old) {
     if (old->stream.lock() == newest.stream) return;
@@ -99,61 +100,61 @@ void Ledger::Account::Remember(const Work& newest) {
   unconfirmed.push_back({newest.stream, newest.since, newest.step});
 }
 
-void Ledger::Review(int account) {
-  Account& mine = accounts_[account];
+void WorkTracker::Review(int local_rank) {
+  RankState& mine = ranks_[local_rank];
   std::unique_lock lock(mine.mutex);
   absl::Status status = mine.DropEnded();
   if (std::exchange(mine.ended, 0) > 0) ++signs_of_life_;
   if (!status.ok()) {
-    status = WithContext(status, labels_[account]);
+    status = WithContext(status, labels_[local_rank]);
   } else if (!mine.work.empty()) {
     Work& oldest = mine.work.front();
     if (oldest.start != nullptr && !oldest.start->IsDone().value_or(true)) {
       ++signs_of_life_;
     }
     oldest.deadline.NoteProgress(signs_of_life_.load());
-    status = oldest.deadline.Check(labels_[account]);
+    status = oldest.deadline.Check(labels_[local_rank]);
   }
   lock.unlock();
   if (!status.ok()) Fail(status).IgnoreError();
 }
 
-absl::Status Ledger::Fail(const absl::Status& error) {
+absl::Status WorkTracker::Fail(const absl::Status& error) {
   const std::scoped_lock lock(mutex_);
   // The streams have been given the first, so not even CANCELLED gives way.
   if (cause_.failed()) return cause_.status();
   cause_.Record(error).IgnoreError();
   // The group first, so that whoever sees a stream fail finds it aborted.
   if (group_ != nullptr) group_->Abort(error).IgnoreError();
-  for (Account& account : accounts_) {
-    const std::scoped_lock account_lock(account.mutex);
-    account.DropEnded().IgnoreError();  // What has ended by now is good.
-    for (const Work& work : account.work) work.stream->Fail(error, work.since);
-    if (!account.work.empty()) account.aborted_from = account.work.front().step;
-    account.work.clear();
-    account.busy.store(false);
+  for (RankState& state : ranks_) {
+    const std::scoped_lock rank_lock(state.mutex);
+    state.DropEnded().IgnoreError();  // What has ended by now is good.
+    for (const Work& work : state.work) work.stream->Fail(error, work.since);
+    if (!state.work.empty()) state.aborted_from = state.work.front().step;
+    state.work.clear();
+    state.busy.store(false);
   }
   failed_.store(true);
-  for (Account& account : accounts_) account.notifier.NotifyAll();
+  for (RankState& state : ranks_) state.notifier.NotifyAll();
   return error;
 }
 
-Ledger::Step Ledger::FirstUnfinished() {
+WorkTracker::Step WorkTracker::FirstUnfinished() {
   Step first = kNoStep;
-  for (Account& account : accounts_) {
-    const std::scoped_lock lock(account.mutex);
-    account.DropEnded().IgnoreError();
-    first = std::min(first, account.work.empty() ? account.aborted_from
-                                                 : account.work.front().step);
+  for (RankState& state : ranks_) {
+    const std::scoped_lock lock(state.mutex);
+    state.DropEnded().IgnoreError();
+    first = std::min(first, state.work.empty() ? state.aborted_from
+                                               : state.work.front().step);
   }
   return first;
 }
 
-void Ledger::FailFrom(Step step, const absl::Status& error) {
+void WorkTracker::FailFrom(Step step, const absl::Status& error) {
   const absl::Status cause = Fail(error);
-  for (Account& account : accounts_) {
-    const std::scoped_lock lock(account.mutex);
-    for (const Trace& trace : account.unconfirmed) {
+  for (RankState& state : ranks_) {
+    const std::scoped_lock lock(state.mutex);
+    for (const Trace& trace : state.unconfirmed) {
       const std::shared_ptr<cuda::Stream> stream = trace.stream.lock();
       // A stream that has recovered from this very failure stays recovered.
       if (trace.step >= step && stream != nullptr &&
@@ -161,36 +162,36 @@ void Ledger::FailFrom(Step step, const absl::Status& error) {
         stream->Fail(cause, trace.since);
       }
     }
-    account.unconfirmed.clear();
+    state.unconfirmed.clear();
   }
 }
 
-void Ledger::Confirm() {
-  for (Account& account : accounts_) {
-    const std::scoped_lock lock(account.mutex);
-    account.unconfirmed.clear();
+void WorkTracker::Confirm() {
+  for (RankState& state : ranks_) {
+    const std::scoped_lock lock(state.mutex);
+    state.unconfirmed.clear();
   }
 }
 
-bool Ledger::IsSettled() {
-  for (Account& account : accounts_) {
-    if (!account.busy.load()) continue;
-    const std::scoped_lock lock(account.mutex);
-    // The work of a team that was asked to stop is the oldest or the newest.
-    if (!account.work.empty() &&
-        (account.work.front().deadline.IsAskedToStop() ||
-         account.work.back().deadline.IsAskedToStop())) {
+bool WorkTracker::IsSettled() {
+  for (RankState& state : ranks_) {
+    if (!state.busy.load()) continue;
+    const std::scoped_lock lock(state.mutex);
+    // The work of a communicator set that was asked to stop is the oldest or
+    // the newest.
+    if (!state.work.empty() && (state.work.front().deadline.IsAskedToStop() ||
+                                state.work.back().deadline.IsAskedToStop())) {
       return false;
     }
   }
   return !cause_.failed() || failed_.load();
 }
 
-void Ledger::OnTimeout(const absl::Status& error) {
-  for (Account& account : accounts_) {
-    std::unique_lock lock(account.mutex);
-    account.DropEnded().IgnoreError();
-    if (account.work.empty()) continue;
+void WorkTracker::OnTimeout(const absl::Status& error) {
+  for (RankState& state : ranks_) {
+    std::unique_lock lock(state.mutex);
+    state.DropEnded().IgnoreError();
+    if (state.work.empty()) continue;
     lock.unlock();
     Fail(error).IgnoreError();
     return;
