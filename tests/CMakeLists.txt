@@ -68,6 +68,7 @@ if(TARGET pardev_perf)
   add_subdirectory(perf)
 endif()
 add_subdirectory(fuzz)
+add_subdirectory(compatibility)
 
 if(TARGET tensorflow_register_device)
   # PASS_REGULAR_EXPRESSION would ignore the exit status.
