@@ -1,9 +1,11 @@
-"""Times pardev's Python calls beside the same work with threading and NumPy.
+"""Times pardev's Python calls on two replicas, for benchmarks/compare.
 
-A second table sets other dense layouts beside the row-major one.
-Each figure is the median of interleaved batches, on two replicas.
+"calls" sets each beside the same work with threading and NumPy, and "layouts" sets
+the row-major layout beside other dense ones. A line has a name, both times in
+microseconds and the second over the first, as medians of interleaved batches.
 """
 
+import argparse
 import statistics
 import threading
 import time
@@ -112,7 +114,7 @@ def layout_cases(
         for layout, axes in layouts.items():
             views = [array.transpose(axes) for array in rows]
             for caller, make in ("device", on_device), ("replica", on_replicas):
-                name = f"`{caller}.all_reduce` in place, {label}, {layout}"
+                name = f"`{caller}`, {label}, {layout}"
                 yield name, min(500, (128 << 20) // size), make(rows), make(views)
 
 
@@ -122,8 +124,7 @@ def microseconds(batch: Batch, count: int) -> float:
     return (time.perf_counter() - start) * 1e6 / count
 
 
-def print_table(heading: str, rows: Iterator[tuple[str, int, Batch, Batch]]) -> None:
-    print(f"| Call | {heading} | Ratio |\n|---|---|---|---|")
+def report(rows: Iterator[tuple[str, int, Batch, Batch]]) -> None:
     for name, count, first, second in rows:
         pairs = [
             (microseconds(first, count), microseconds(second, count))
@@ -131,15 +132,18 @@ def print_table(heading: str, rows: Iterator[tuple[str, int, Batch, Batch]]) -> 
         ]
         left, right = map(statistics.median, zip(*pairs, strict=True))
         ratio = statistics.median(b / a for a, b in pairs)
-        print(f"| {name} | {left:.1f} | {right:.1f} | {ratio:.2f}x |")
+        print(f"{name}\t{left:.2f}\t{right:.2f}\t{ratio:.3f}")
 
 
 def main() -> None:
-    with pardev.ParallelDevice(["cpu:0", "cpu:1"]) as device:
-        with ThreadPoolExecutor(2) as pool:
-            print_table("pardev, µs | Threads and NumPy, µs", cases(device, pool))
-        print()
-        print_table("Row-major, µs | That layout, µs", layout_cases(device))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=["calls", "layouts"])
+    table = parser.parse_args().table
+    with (
+        pardev.ParallelDevice(["cpu:0", "cpu:1"]) as device,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        report(cases(device, pool) if table == "calls" else layout_cases(device))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ from .measure import (
     Job,
     measure,
     measure_mpi,
+    measure_processes,
+    measure_python,
     measure_training,
     median_of_rounds,
 )
@@ -54,6 +56,20 @@ GROUPS = {
         ],
         tables.all_reduce,
         plots.all_reduce,
+    ),
+    "processes": Group(
+        lambda ours, _: [
+            partial(measure_processes, LAUNCH, "2", ours / "pardev_mpi_bench")
+        ],
+        tables.processes,
+    ),
+    "python": Group(
+        lambda ours, _: [partial(measure_python, ours, "calls")],
+        tables.python,
+    ),
+    "layouts": Group(
+        lambda ours, _: [partial(measure_python, ours, "layouts")],
+        tables.layouts,
     ),
     "types": Group(
         lambda ours, _: [partial(measure, ours / "pardev_bench", "types")],
@@ -128,7 +144,7 @@ def main() -> None:
         "--bin",
         type=Path,
         default=ROOT / "build/release/bin",
-        help="the folder of pardev_bench and pardev_train",
+        help="the folder of the programs, beside that of the Python package",
     )
     parser.add_argument(
         "--docs",

@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 # A benchmark's name, with the bytes that it moved or the quantity measured.
@@ -15,6 +15,8 @@ Figures = dict[Key, float]
 Job = Callable[[], Figures]
 
 RATE = "samples_per_second"
+# Of two things timed in turns: their times, and the second over the first.
+PAIRED = "first", "second", "ratio"
 
 
 def run(*command: str | Path) -> tuple[list[str], float]:
@@ -45,6 +47,39 @@ def measure(*command: str | Path) -> Figures:
 def measure_mpi(peers: Path, mpi: str, *arguments: str) -> Figures:
     figures = measure(peers, mpi, *arguments)
     return {(mpi, size): time for (_, size), time in figures.items()}
+
+
+def paired(name: str, values: Sequence[str]) -> Figures:
+    pairs = zip(PAIRED, values, strict=True)
+    return {(name, what): float(value) for what, value in pairs}
+
+
+def measure_processes(*command: str | Path) -> Figures:
+    """Reads pardev_mpi_bench's lines of "bytes time time ratio extra"."""
+    figures = {}
+    for line in run(*command)[0]:
+        if line[:1].isdigit():
+            size, *values, _ = line.split()
+            figures.update(paired(size, values))
+    return figures
+
+
+def measure_python(programs: Path, table: str) -> Figures:
+    """Runs python_calls.py on the package that was built with `programs`."""
+    build = programs.parent
+    lines, _ = run(
+        "env",
+        f"PYTHONPATH={build / 'python'}",
+        build.parent / "venv/bin/python",
+        "-B",
+        Path(__file__).parents[1] / "python_calls.py",
+        table,
+    )
+    figures = {}
+    for line in lines:
+        name, *values = line.split("\t")
+        figures.update(paired(name, values))
+    return figures
 
 
 def measure_training(name: str, *command: str | Path) -> Figures:

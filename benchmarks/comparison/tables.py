@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from .measure import RATE, Figures
+from .measure import PAIRED, RATE, Figures
 
 ALL_REDUCE_LABELS = {
     "pardev_all_reduce": "pardev `Communicator`, threads",
@@ -70,6 +70,31 @@ def all_reduce(figures: Figures) -> str:
             ["`Communicator` / bare loop", *map(ratio, ours, times["bare_all_reduce"])],
         ],
     )
+
+
+def paired_rows(figures: Figures) -> list[list[str]]:
+    rows = []
+    for name in dict.fromkeys(name for name, _ in figures):
+        first, second, quotient = (figures[name, what] for what in PAIRED)
+        rows.append([name, number(first), number(second), ratio(quotient, 1)])
+    return rows
+
+
+def processes(figures: Figures) -> str:
+    return table(
+        ["Size", "`MPI_Allreduce`, µs", "pardev, µs", "pardev / MPI"],
+        ([size_name(int(size)), *rest] for size, *rest in paired_rows(figures)),
+    )
+
+
+def python(figures: Figures) -> str:
+    header = ["Call", "pardev, µs", "Threads and NumPy, µs", "Speed-up"]
+    return table(header, paired_rows(figures))
+
+
+def layouts(figures: Figures) -> str:
+    header = ["`all_reduce` in place", "Row-major, µs", "That layout, µs", "Ratio"]
+    return table(header, paired_rows(figures))
 
 
 def types(figures: Figures) -> str:

@@ -1,8 +1,19 @@
 #!/usr/bin/env python3
 """Estimates an all-reduce on 8 to 1,024 hosts from pardev_mpi_bench's output.
 
-The input is a run on two processes. The output is Markdown for docs/hosts.md,
-which explains the model.
+The input is a run on two processes, best over TCP. pardev sizes its messages for
+shared memory if all have one host name, so on one machine, as root:
+
+    mpirun -n 2 --mca btl tcp,self --mca btl_tcp_if_include lo unshare --uts \\
+      sh -c 'hostname host$$ && exec build/release/bin/pardev_mpi_bench' >tcp.txt
+
+S bytes on P hosts, in k pieces, are modelled as a vote, and then a reduce-scatter
+and an all-gather by halving:
+
+    3 ceil(log4 P) a  +  2 k ceil(log2 P) a  +  2 (P - 1) / P * S b
+
+The time of a message, a, and of a byte, b, are fitted to the run. The model leaves
+out congestion, slow hosts, the combining within a process, and NCCL.
 """
 
 import argparse
@@ -66,7 +77,9 @@ def fit(times: dict[int, float]) -> Model:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("results", type=argparse.FileType(), help="a file, or -")
     parser.add_argument(
         "--latency-us", type=float, default=0, help="added to each message"
