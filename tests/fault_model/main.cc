@@ -1,5 +1,5 @@
 // Runs random programs with injected faults on random parallel devices, and
-// compares them with a sequential reference. See docs/failures.md.
+// compares them with a sequential reference. See CONTRIBUTING.md.
 
 #include <malloc.h>
 #include <unistd.h>

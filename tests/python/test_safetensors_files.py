@@ -50,7 +50,7 @@ def last_epoch(data, *flags):
 
 
 def checksum(path):
-    """Follows docs/checkpoints.md."""
+    """Follows docs/compatibility.md."""
     text = b""
     with safe_open(path, "np") as file:
         for key, value in sorted(file.metadata().items()):

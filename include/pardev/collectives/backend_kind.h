@@ -7,7 +7,7 @@
 
 namespace pardev {
 
-// What moves the data of collectives. docs/backends.md compares them.
+// What moves the data of collectives. docs/parallel-device.md has the choice.
 enum class BackendKind : uint8_t {
   // Host memory. Tensors that live elsewhere are copied there and back.
   kSharedMemory,

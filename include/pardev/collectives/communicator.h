@@ -38,6 +38,9 @@ inline constexpr int kMaxDevices = 1024;
 // `spec` describes this rank's input. Buffers are aligned as their
 // elements are, and overlap only as each call's "in place" says. One thread at
 // a time may call a communicator, except that any may call Abort or status.
+//
+// Any other overlap of a rank's buffers is refused. Ranks may share an input,
+// but an output must not overlap another rank's buffers, which is not checked.
 class Communicator {
  public:
   explicit Communicator(std::unique_ptr<internal::Endpoint> endpoint);
@@ -140,6 +143,9 @@ CreateSharedMemoryCommunicators(int size,
 // Calls take pointers to the rank's GPU's memory, whose contents must be ready,
 // and return once the result is there. If a GPU outlasts the timeout, its work
 // may still use the buffers after the call has failed.
+//
+// A pointer to other memory is INVALID_ARGUMENT. Memory from a CUDA pool needs
+// cudaMemPoolSetAccess for the other ranks' GPUs, or a kernel faults.
 absl::StatusOr<std::vector<std::unique_ptr<Communicator>>>
 CreateCudaCommunicators(absl::Span<const int> gpus,
                         const CommunicatorOptions& options = {});

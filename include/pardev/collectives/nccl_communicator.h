@@ -37,7 +37,18 @@ struct NcclOptions {
 // and return once the result is there. A failure after data began to move may
 // leave anything in the output, and may reach only some ranks; the others then
 // fail in their next call. To recover, destroy the communicator on every rank
-// and make a new one from a new id. docs/nccl.md has the details.
+// and make a new one from a new id.
+//
+// A call takes three steps over NCCL: the ranks compare calls, move the data,
+// and confirm that none has aborted. A timeout cannot name the missing rank. A
+// transfer that meets a collective times out, as does a cycle of three or more
+// ranks. SendReceive with one peer at both ends needs SendReceive there too.
+//
+// If a rank aborts between calls, passes a bad argument or is destroyed, peers
+// that are in a collective or enter one within 1 s get the cause, and its
+// destructor waits as long. An error outranks a cancellation, and that a
+// destruction. Other peers, and those of a rank that dies or aborts during a
+// call, get UNAVAILABLE if NCCL notices, or else time out.
 absl::StatusOr<std::unique_ptr<Communicator>> CreateNcclCommunicator(
     const NcclId& id, int rank, int size, int gpu,
     const NcclOptions& options = {});

@@ -20,6 +20,9 @@ namespace pardev {
 // Complex numbers have a sum, a mean and a product, which is (ac - bd) + (ad +
 // bc)i with each term rounded. The 8-bit floats have no reduction. No result
 // depends on a thread's rounding mode, or on its flushing of subnormals.
+//
+// A float mean is infinite if its sum overflows float32, or float64 for that
+// type.
 enum class Reduction : uint8_t {
   kSum,
   kProd,

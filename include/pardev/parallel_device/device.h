@@ -42,6 +42,9 @@ struct Allocation {
 
 // Something that holds tensors and runs ops on them. Owned by std::shared_ptr.
 // Implementations must be thread-safe.
+//
+// Your own implements Dispatch and CopyFromHost, and its tensors shape and
+// CopyToHost. Collectives then work through host copies; see DeviceTraits.
 class Device : public Executor, public std::enable_shared_from_this<Device> {
  public:
   Device(const Device&) = delete;

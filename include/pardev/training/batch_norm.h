@@ -42,6 +42,9 @@ class BatchNorm {
   // that takes the tape, and so not if that is skipped or fails; or else when
   // the tape gives its Gradients. On any other executor they move at once. They
   // never take in what is not finite, such as the variance of one example.
+  //
+  // Every replica gives a step the same number of such tapes; each micro-batch
+  // is normalized by itself. There is no second derivative.
   absl::StatusOr<Tensor> Train(Executor& executor, const Tensor& x) const;
 
   // Normalizes by the running statistics. Not a collective.

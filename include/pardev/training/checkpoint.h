@@ -1,5 +1,5 @@
 // Saves training in one safetensors file, and restores it on any devices.
-// docs/checkpoints.md describes the format.
+// docs/compatibility.md describes the format.
 //
 // Every call blocks, and every error names the file. If `device` spans
 // processes, all of them make the call and all get its outcome. Only the first
@@ -59,6 +59,9 @@ absl::Status SaveCheckpoint(ParallelDevice& device,
 // After a failure no variable has changed, in any process. NOT_FOUND without a
 // file; DATA_LOSS if it is truncated or corrupt; UNIMPLEMENTED if its format is
 // newer; INVALID_ARGUMENT if it is no checkpoint or does not fit `state`.
+//
+// The file is held in host memory, beside the values made from it. Processes
+// wait for the first one's disk under the device's timeout.
 absl::StatusOr<Progress> RestoreCheckpoint(
     ParallelDevice& device, const std::filesystem::path& file,
     const TrainingState& state,

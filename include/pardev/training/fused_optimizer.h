@@ -73,6 +73,9 @@ struct OptimizerState {
 //
 // Where a call takes an Executor, that is the one that made the optimizer, or
 // each Replica of it. Steps, ExportState and ImportState are collectives.
+//
+// Unlike PyTorch's, clipping adds no 1e-6 to the norm, and subnormal values in
+// the state become 0.
 class FusedOptimizer final : public Optimizer {
  public:
   // `variables` are distinct, and hold float32 or float64. Blocks while

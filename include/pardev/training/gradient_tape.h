@@ -24,6 +24,11 @@ class Recording;
 // The tape sees only the inputs and outputs of ops that run through it, so a
 // new tensor made elsewhere is a constant to it. So are integers, and values
 // that pass through an assignment to a variable.
+//
+// Built-in ops with float results have gradients, except VarHandleOp,
+// ParallelPack, ParallelUnpack, the `backprop` of SparseSoftmaxCrossEntropy,
+// and CollectiveReduce with a merge_op other than Add. The gradient of
+// CollectiveReduce is a collective, so every replica must ask for it.
 class GradientTape final : public Executor {
  public:
   // `executor`, and `registry` if given, must outlive the tape. Without a

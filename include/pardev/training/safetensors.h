@@ -26,7 +26,12 @@ struct Safetensors {
 //
 // Every error names the file. DATA_LOSS if it is truncated or its header is
 // corrupt; INVALID_ARGUMENT if it is not safetensors; UNIMPLEMENTED for a
-// tensor whose type is no DType. The format cannot tell if data has changed.
+// tensor whose type is not in kDataTypes. The format cannot tell if data has
+// changed.
+//
+// Corrupt means bad JSON, a repeated key, a gap, an overlap, a wrong size,
+// excess bytes or a shape past the limits. A header of over 100 MB is taken for
+// another kind of file.
 absl::StatusOr<Safetensors> ReadSafetensors(const std::filesystem::path& file,
                                             Device& device);
 
@@ -38,6 +43,8 @@ absl::StatusOr<Safetensors> ReadSafetensors(
 // Creates or replaces `file`, and blocks until it is on the disk. After a
 // failure or a kill it is whole, as the old file or the new. Names and metadata
 // are UTF-8. Every error names the file.
+//
+// UNIMPLEMENTED for complex and float8 tensors.
 absl::Status WriteSafetensors(const std::filesystem::path& file,
                               const Safetensors& contents);
 

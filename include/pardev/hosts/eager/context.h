@@ -36,6 +36,10 @@ struct ContextOptions {
 // Thread-safe. Devices and tensors may outlive the context, and built-in ops
 // still run on them; registered kernels and functions go with the context. In
 // the child of a fork(), every call is FAILED_PRECONDITION.
+//
+// An op copies in the inputs that live elsewhere. Between CPUs the copy shares
+// memory, and between GPUs it does not block. A CPU rounds a block up by at
+// most a quarter, or to a multiple of 64 bytes.
 class Context final : public Executor {
  public:
   static absl::StatusOr<std::unique_ptr<Context>> Create(

@@ -84,6 +84,8 @@ struct KernelCall {
 // Fills every output, or on a GPU enqueues the work that will. It may be called
 // from several threads at once, and may throw. After a failure the outputs are
 // dropped.
+//
+// On a GPU, an error that its launch leaves behind fails the op.
 using Kernel = std::function<absl::Status(const KernelCall& call)>;
 
 // Runs a function's ops on the device, and as the replica, that is running the
@@ -98,6 +100,9 @@ class FunctionScope : public Executor {
 // An op made of other ops. Its inputs live on scope.device(), and its outputs
 // are copied there if they do not. It may be called from several threads at
 // once, and may throw.
+//
+// On a parallel device it runs on each replica, and may call collectives. After
+// a cancellation its next op fails.
 using Function = std::function<absl::StatusOr<Tensors>(
     FunctionScope& scope, absl::Span<const Tensor> inputs,
     const Attributes& attributes)>;

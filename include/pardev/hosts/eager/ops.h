@@ -5,6 +5,7 @@
 //
 // Arithmetic takes float32, float64, int32 and int64, and never converts: the
 // inputs share a dtype. Integers wrap. A negative axis counts from the end.
+// Sum and Mean accumulate floats in float64. An unknown attribute is an error.
 //
 // A GPU finds a division by zero, or an index or label out of range, after the
 // op has returned. Reads fail with it until Device::Synchronize has reported
