@@ -99,7 +99,7 @@ absl::Status Endpoint::RunCollective(Call& call) {
       });
   MarkMet();
   if (!agreed.ok()) return agreed;
-  const FloatModeScope default_mode;
+  const DefaultFloatMode default_mode;
   const absl::Status status = backend_->Move(call, current);
   return status.ok() ? status : Refuse(call, status);
 }

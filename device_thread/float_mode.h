@@ -55,23 +55,21 @@ class FloatMode {
   Register bits_ = kDefault;
 };
 
-// Gives the calling thread `mode` while it lives. All of the library's own
-// arithmetic runs in one, with the default mode.
-class FloatModeScope {
+// Gives the calling thread the default mode while it lives. All of the
+// library's own arithmetic runs in one.
+class DefaultFloatMode {
  public:
-  explicit FloatModeScope(FloatMode mode = {})
-      : outer_(FloatMode::Current()), changed_(mode != outer_) {
-    if (changed_) mode.Apply();
+  DefaultFloatMode() {
+    if (outer_ != FloatMode()) FloatMode().Apply();
   }
-  FloatModeScope(const FloatModeScope&) = delete;
-  FloatModeScope& operator=(const FloatModeScope&) = delete;
-  ~FloatModeScope() {
-    if (changed_) outer_.Apply();
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
+  ~DefaultFloatMode() {
+    if (outer_ != FloatMode()) outer_.Apply();
   }
 
  private:
-  FloatMode outer_;
-  bool changed_;
+  FloatMode outer_ = FloatMode::Current();
 };
 
 }  // namespace pardev::internal

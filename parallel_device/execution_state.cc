@@ -75,8 +75,9 @@ void ExecutionState::RunReplica(int rank) {
 
   const ExecutionState* const outer = std::exchange(current_execution, this);
   Replica replica(*this, launcher_.first_rank() + rank, rank);
+  const FloatMode own_mode = FloatMode::Current();
+  if (own_mode != float_mode_) float_mode_.Apply();
   const absl::Status status = CatchExceptions([&] {
-    const FloatModeScope callers_mode(float_mode_);
     if (ReplicaStream* const stream = launcher_.stream(rank)) {
       // A round's start may abort work that an earlier one left on the stream.
       if (spans_processes() && !attached()) launcher_.AwaitAttached(*this);
@@ -85,6 +86,7 @@ void ExecutionState::RunReplica(int rank) {
     return task_.RunReplica(replica);
   });
   current_execution = outer;
+  if (FloatMode::Current() != own_mode) own_mode.Apply();
   if (fork_guard_.forked()) return;  // The work forked; this is the child.
 
   if (tracer != nullptr) {

@@ -15,6 +15,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "collectives/communicator_set.h"
@@ -85,9 +86,11 @@ absl::Status CheckOptions(const ParallelDeviceOptions& options,
 std::string NameOf(const Devices& components,
                    const ParallelDeviceOptions& options) {
   if (!options.name.empty()) return options.name;
-  std::vector<std::string> names;
-  for (const auto& component : components) names.push_back(component->name());
-  return absl::StrCat("parallel(", internal::ListFirstFew(names), ")");
+  const auto append_name = [](std::string* text, const auto& device) {
+    text->append(device->name());
+  };
+  return absl::StrCat("parallel(", absl::StrJoin(components, ", ", append_name),
+                      ")");
 }
 
 // `inputs` are tensors of the running parallel device.

@@ -29,7 +29,7 @@ absl::StatusOr<Tensor> ScaledUniform(Executor& executor, const TensorSpec& spec,
   const int64_t outputs = spec.shape.back();
   const int64_t fan =
       size == 0 ? 1 : (size / outputs) + (counts_outputs ? outputs : 0);
-  const internal::FloatModeScope default_mode;
+  const internal::DefaultFloatMode default_mode;
   const double limit = std::sqrt(6 / static_cast<double>(fan));
   const Op draw = {internal::op_names::kRandomUniform,
                    {{"dtype", spec.dtype},

@@ -13,7 +13,7 @@
 namespace pardev {
 
 absl::StatusOr<double> Schedule::At(int64_t step) const {
-  const internal::FloatModeScope default_mode;
+  const internal::DefaultFloatMode default_mode;
   if (step < 0 || warmup_steps < 0) {
     return absl::InvalidArgumentError(
         absl::StrCat("the step and warmup_steps must not be negative, but are ",

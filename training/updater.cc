@@ -111,7 +111,7 @@ ParallelDevice* DeviceOf(absl::Span<const Tensor> variables) {
 }
 
 Attributes RuleOf(const OptimizerOptions& options, double rate_scale) {
-  const FloatModeScope default_mode;
+  const DefaultFloatMode default_mode;
   const double rate = options.learning_rate * rate_scale;
   const bool is_sgd = options.kind == OptimizerKind::kSgd;
   const bool shrinks = options.kind == OptimizerKind::kAdamW;
@@ -305,7 +305,7 @@ absl::Status Updater::ApplyBuckets(Replica& replica,
         sharded() ? Slice(replica, bucket, piece.offset_in_shard, {piece.size})
                   : Slice(replica, bucket, place.offset, place.spec.shape));
   }
-  const FloatModeScope default_mode;
+  const DefaultFloatMode default_mode;
   const double scale = 1 / static_cast<double>(std::max<int64_t>(examples, 1));
   return Step(replica, {gradients, squares, scale, reduced.blends}, rate_scale);
 }

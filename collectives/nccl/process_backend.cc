@@ -91,7 +91,7 @@ class ProcessBackend final : public Backend {
   // Abort must not block, so a thread tells the peers of it.
   absl::Status StartAbortSender() {
     PARDEV_ASSIGN_OR_RETURN(abort_sender_,
-                            DeviceThread::Create({.name = "pardev:herald"}));
+                            DeviceThread::Create({.name = "pardev:abort"}));
     return abort_sender_->StartExecute([this](const std::stop_token&) {
       group_->arrivals().Wait([&] { return group_->aborted(); },
                               absl::InfiniteDuration(), /*may_spin=*/false);

@@ -139,6 +139,12 @@ absl::Status WorkTracker::Fail(const absl::Status& error) {
   return error;
 }
 
+absl::Status WorkTracker::status() const {
+  if (!cause_.failed()) return absl::OkStatus();
+  const std::scoped_lock lock(mutex_);
+  return cause_.status();
+}
+
 WorkTracker::Step WorkTracker::FirstUnfinished() {
   Step first = kNoStep;
   for (RankState& state : ranks_) {

@@ -68,7 +68,8 @@ class WorkTracker final : public cuda::StreamMonitor,
   // Returns the first error that it was given. Does not wait for NCCL.
   absl::Status Fail(const absl::Status& error);
   bool failed() const { return failed_.load(); }
-  absl::Status status() const { return cause_.status(); }
+  // An error only once Fail has told the group and the streams.
+  absl::Status status() const;
 
   // The first step with work that has not ended, or had not when this failed.
   Step FirstUnfinished();

@@ -166,7 +166,7 @@ absl::StatusOr<Tensors> EagerDevice::RunBuiltin(const OpDefinition& definition,
                                                 absl::Span<const Tensor> inputs,
                                                 Replica* replica) {
   PARDEV_RETURN_IF_ERROR(CheckSignature(definition, op, inputs.size()));
-  const FloatModeScope default_mode;
+  const DefaultFloatMode default_mode;
   const OpCall call = {*this, op.attributes, inputs, replica,
                        definition.kernels[static_cast<size_t>(type_)]};
   if (definition.handler != nullptr) return definition.handler(call);

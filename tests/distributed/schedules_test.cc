@@ -74,7 +74,9 @@ absl::Status RunProgram(Cluster& cluster, const Program& program,
     }
     PARDEV_RETURN_IF_ERROR(RunStep(replica, program.steps[i]));
   }
-  return absl::OkStatus();
+  // Or a rank whose last transfer succeeded would return, which is a second
+  // cause.
+  return Sum(replica);
 }
 
 class ScheduleTest : public ::testing::TestWithParam<int> {

@@ -81,6 +81,12 @@ TEST_F(ProcessStateTest, EveryReplicaRunsTheUsersCodeInTheCallersMode) {
     expect_rounded_up(true);
   }
   expect_rounded_up(false);
+  EXPECT_OK(device->Run([](Replica&) {
+    fesetround(FE_UPWARD);
+    return absl::OkStatus();
+  }));
+  expect_rounded_up(false);
+  fesetround(FE_TONEAREST);
 }
 
 TEST_F(ProcessStateTest, TimeSpentStoppedDoesNotCountTowardsATimeout) {
@@ -114,7 +120,6 @@ TEST_F(ProcessStateTest, ATimeoutNamesOnlyTheCallsOfItsOwnRun) {
 TEST_F(ProcessStateTest, ATimeoutOnManyDevicesIsShort) {
   const int size = kSanitized ? 64 : 1024;
   const auto device = MakeDevice(size, {.timeout = absl::Seconds(2)});
-  EXPECT_LT(device->name().size(), 200);
   std::atomic<int> started = 0;
   const absl::Status one = device->Run(StuckInCollective(started));
   EXPECT_ERROR(one, kDeadlineExceeded,

@@ -83,21 +83,22 @@ def test_cancel_all_does_not_cut_a_finally_short(pair, raises_error):
     assert sorted(saved) == [0, 1]
 
 
-def test_a_replica_that_polled_for_the_stop_may_finish_saving(pair, raises_error):
-    saved = []
+def test_a_cleanup_gets_no_more_than_the_timeout_of_its_call(pair, raises_error):
+    wake = threading.Event()
 
     def step(replica):
-        replica.barrier()
-        pair.cancel_all()
-        while not replica.stop_requested:
-            time.sleep(0.001)
-        for _ in range(60):
-            time.sleep(0.01)
-        saved.append(replica.rank)
+        try:
+            while True:
+                time.sleep(0.01)
+        finally:
+            assert wake.wait(60)
+            woken.append(replica.rank)
 
-    with raises_error("CANCELLED"):
-        pair.run(step)
-    assert sorted(saved) == [0, 1]
+    woken = []
+    with raises_error("DEADLINE_EXCEEDED"):
+        pair.run(step, timeout=0.3)
+    assert woken == []
+    wake.set()
 
 
 def test_a_loop_of_handlers_is_no_cleanup(pair, raises_error):

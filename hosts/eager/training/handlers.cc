@@ -96,6 +96,10 @@ absl::StatusOr<Writer> FindWriter(const OpCall& call, const Op& op,
   PARDEV_ASSIGN_OR_RETURN(TensorSpecs outputs,
                           definition->shape_function(op.attributes, specs));
   const bool copies = definition->forwards_input && outputs[0] == specs[0];
+  if (copies && !IsData(specs[0].dtype)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("no kernel copies ", DTypeName(specs[0].dtype)));
+  }
   return Writer{&KernelOf(call, copies ? *FindBuiltinOp("Cast") : *definition),
                 std::move(outputs)};
 }

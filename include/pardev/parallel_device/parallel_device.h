@@ -34,7 +34,7 @@ class Launcher;
 inline constexpr int kMaxPendingExecutions = 4096;
 
 struct ParallelDeviceOptions {
-  // The device's name. The default lists the first 16 components.
+  // The device's name. The default lists the components.
   std::string name;
   // Refuses implicit copies on and off the device, and implicit placement.
   bool strict = false;

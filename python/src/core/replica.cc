@@ -242,7 +242,7 @@ void DefineReplica(nb::module_& module) {
       .Property(
           "device",
           [](const PyReplica& self) { return ToStr(self.device().name()); })
-      .Property("stop_requested", &PyReplica::PollStop)
+      .Property("stop_requested", &PyReplica::stop_requested)
       .Method("__repr__",
               [](const PyReplica& self) {
                 return ToStr(absl::StrCat("<pardev.Replica ", self.rank(),

@@ -35,9 +35,6 @@ class PyReplica {
   int size() const { return size_; }
   const Device& device() const { return *device_; }
   bool stop_requested() const;
-  // stop_requested for the user, who is then given time to clean up.
-  bool PollStop() { return has_seen_stop_ = stop_requested(); }
-  bool has_seen_stop() const { return has_seen_stop_; }
 
   nanobind::object Local(nanobind::handle value);
   nanobind::list Execute(std::string_view op, nanobind::handle inputs,
@@ -71,7 +68,6 @@ class PyReplica {
   int local_rank_;
   int size_;
   bool in_use_ = false;
-  bool has_seen_stop_ = false;
 };
 
 void DefineReplica(nanobind::module_& module);

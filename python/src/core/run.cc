@@ -45,8 +45,10 @@ class Activity {
   // Call after each slice of the wait.
   bool HasEnded(bool active) {
     elapsed_ = stopwatch_.Elapsed();
-    if (active) last_active_ = elapsed_;
-    return elapsed_ - last_active_ >= kGrace;
+    // By the plain clock, since a long wait for the GIL looks like a stop.
+    const internal::Clock::time_point now = internal::Clock::now();
+    if (active) last_active_ = now;
+    return absl::FromChrono(now - last_active_) >= kGrace;
   }
 
   absl::Duration elapsed() const { return elapsed_; }
@@ -54,7 +56,7 @@ class Activity {
  private:
   internal::Stopwatch stopwatch_{kStopwatchScale};
   absl::Duration elapsed_;
-  absl::Duration last_active_;
+  internal::Clock::time_point last_active_ = internal::Clock::now();
 };
 
 absl::Status ShutdownError() {
@@ -70,8 +72,9 @@ class Run : public std::enable_shared_from_this<Run> {
     return *runs;
   }
 
-  Run(const Session& session, nb::handle function)
-      : session_(session.shared_from_this()),
+  Run(const Session& session, nb::handle function, absl::Duration timeout)
+      : timeout_(timeout),
+        session_(session.shared_from_this()),
         function_(nb::borrow(function)),
         replicas_(session.device().size()),
         overlaps_(session.device().first_rank(), session.device().size()),
@@ -121,9 +124,9 @@ class Run : public std::enable_shared_from_this<Run> {
     bool ended = pending.Await([&] { return quiet.HasEnded(false); });
     Activity cleaning;
     ended = ended || pending.Await([&] {
-      return cleaning.HasEnded(Interrupt()) || cleaning.elapsed() > timeout();
+      return cleaning.HasEnded(Interrupt()) || cleaning.elapsed() > timeout_;
     });
-    if (ended || cleaning.elapsed() <= timeout()) std::move(force).Cancel();
+    if (ended || cleaning.elapsed() <= timeout_) std::move(force).Cancel();
   }
 
   // Cancels it because the interpreter is about to shut down.
@@ -149,7 +152,7 @@ class Run : public std::enable_shared_from_this<Run> {
         active |= slot.thread != nullptr && slot.thread->IsInNativeWork();
       }
       return !IsRunning() || activity.HasEnded(active) ||
-             activity.elapsed() > timeout();
+             activity.elapsed() > timeout_;
     });
   }
 
@@ -176,14 +179,9 @@ class Run : public std::enable_shared_from_this<Run> {
 
  private:
   struct Slot {
-    ReplicaThread* thread = nullptr;     // While it is inside the function.
-    const PyReplica* replica = nullptr;  // Valid as long.
+    ReplicaThread* thread = nullptr;  // While it is inside the function.
     nb::object result;
   };
-
-  absl::Duration timeout() const {
-    return session_->device().options().timeout;
-  }
 
   bool IsRunning() const {
     return std::ranges::any_of(
@@ -194,7 +192,6 @@ class Run : public std::enable_shared_from_this<Run> {
     Slot& slot = replicas_[local_rank];
     ReplicaThread thread(local_rank);
     slot.thread = &thread;
-    slot.replica = nb::inst_ptr<PyReplica>(argument);
     const absl::Cleanup leave = [&] { slot.thread = nullptr; };
     slot.result = Call(function_, {argument.ptr()});
   }
@@ -204,8 +201,7 @@ class Run : public std::enable_shared_from_this<Run> {
     bool cleaning_up = false;
     for (const Slot& slot : replicas_) {
       if (slot.thread == nullptr) continue;
-      if (!forced_ &&
-          (slot.replica->has_seen_stop() || slot.thread->IsCleaningUp())) {
+      if (!forced_ && slot.thread->IsCleaningUp()) {
         cleaning_up = true;
       } else if (!slot.thread->interrupted()) {
         slot.thread->Interrupt();
@@ -222,6 +218,7 @@ class Run : public std::enable_shared_from_this<Run> {
     }
   }
 
+  absl::Duration timeout_;
   // Shared, since Ctrl-C can leave a run to start after its caller has gone.
   std::shared_ptr<const Session> session_;
   nb::object function_;
@@ -268,7 +265,9 @@ nb::list RunFunction(Session& session, nb::handle function,
                      std::optional<absl::Duration> timeout) {
   if (Py_IsInitialized() == 0) Raise(ShutdownError());
   const nb::object warn_of_draws = WatchGenerator(session.device());
-  const auto run = MakeSharedUnderGil<Run>(session, function);
+  const absl::Duration limit =
+      timeout.value_or(session.device().options().timeout);
+  const auto run = MakeSharedUnderGil<Run>(session, function, limit);
   const Pending::Handle pending = session.Start(
       timeout, [run](ParallelDevice& device, const CallOptions& options) {
         return device.StartRun(
@@ -277,8 +276,7 @@ nb::list RunFunction(Session& session, nb::handle function,
       });
   bool finished = false;
   try {
-    finished = AwaitReplicas(
-        *pending, *run, timeout.value_or(session.device().options().timeout));
+    finished = AwaitReplicas(*pending, *run, limit);
   } catch (const nb::python_error&) {
     run->Stop(*pending);
     throw;
