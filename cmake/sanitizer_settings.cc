@@ -12,7 +12,8 @@ const char* __asan_default_options() {
 const char* __ubsan_default_options() { return "print_stacktrace=1"; }
 
 const char* __tsan_default_options() {
-  return "allocator_may_return_null=1:halt_on_error=1:second_deadlock_stack=1";
+  return "allocator_may_return_null=1:halt_on_error=1:second_deadlock_stack=1:"
+         "atexit_sleep_ms=50";
 }
 
 // Only for code that was built without ThreadSanitizer, and never for pardev's.

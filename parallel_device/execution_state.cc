@@ -43,6 +43,10 @@ ExecutionState::ExecutionState(Launcher& launcher, Task& task,
   if (launcher.tracer() != nullptr) created_ = Clock::now();
 }
 
+// Not inline, or ThreadSanitizer loses the frame that its suppression for
+// absl::Status names.
+ExecutionState::~ExecutionState() = default;
+
 const ExecutionState* ExecutionState::Current() { return current_execution; }
 
 std::stop_token ExecutionState::CurrentStopToken() {

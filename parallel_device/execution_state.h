@@ -36,6 +36,7 @@ class ExecutionState {
   // `parent` is the execution whose replica blocks on this one, or null.
   ExecutionState(Launcher& launcher, Task& task, absl::Duration timeout,
                  const ExecutionState* parent);
+  ~ExecutionState();
 
   // The execution whose replica the calling thread is running, or null.
   static const ExecutionState* Current();
