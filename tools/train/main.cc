@@ -88,6 +88,7 @@ absl::Status SaveIfFinite(const TrainingRun& run, const EpochOutcome& outcome,
 
 // A signal that came after the last step still decides the exit status.
 absl::StatusOr<int> FinalStatus(const TrainingRun& run) {
+  StopCatchingSignals();
   int signal = 0;
   PARDEV_RETURN_IF_ERROR(run.device.Run([&](pardev::Replica& replica) {
     PARDEV_ASSIGN_OR_RETURN(const int agreed, SignalPoll().Next(replica));

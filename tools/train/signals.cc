@@ -46,6 +46,15 @@ void CatchSignals() {
   sigaction(SIGTERM, &action, nullptr);
 }
 
+void StopCatchingSignals() {
+  // Or the echo of a request would end a process that is leaving in order.
+  if (caught_at.load() != 0) return;
+  for (const int signal : {SIGINT, SIGTERM}) {
+    const auto previous = std::signal(signal, SIG_DFL);
+    if (previous != OnSignal) std::signal(signal, previous);
+  }
+}
+
 absl::StatusOr<int> SignalPoll::Next(pardev::Replica& replica) {
   if (--steps_left_ > 0) return 0;
   const Clock::time_point now = Clock::now();

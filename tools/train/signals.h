@@ -15,6 +15,9 @@ namespace train {
 // process at once.
 void CatchSignals();
 
+// Once nothing is left to save: lets a first signal end the process again.
+void StopCatchingSignals();
+
 // One replica's watch for a signal to any process.
 class SignalPoll {
  public:
