@@ -26,6 +26,8 @@ static_assert(std::endian::native == std::endian::little,
 // Several times what a sleep and a wake-up cost, so that replicas which drift
 // apart within a training step do not pay for one.
 constexpr absl::Duration kSpinTime = absl::Microseconds(250);
+// A Poller's shortest nap, about 70 us, then adds under a tenth to the wait.
+constexpr absl::Duration kSpinTimeOnOwnCpu = absl::Milliseconds(1);
 // The scheduler may have put the awaited thread on this very CPU.
 constexpr auto kYieldInterval = std::chrono::microseconds(25);
 constexpr auto kCrowdedTime = std::chrono::milliseconds(100);
@@ -66,14 +68,6 @@ bool RunnableThreadsFitCpus() {
   return cpus > 1 && runnable <= cpus;
 }
 
-void PauseCpu() {
-#if defined(__x86_64__) || defined(__i386__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
 // A yield to another program costs a whole time slice, whereas a sleeper runs
 // as soon as it is woken. So after such a yield, this returns false for a
 // while.
@@ -111,15 +105,20 @@ WorkerScope::~WorkerScope() {
 
 bool Backoff::Spin() {
   if (spins_ % kSpinsPerCheck == 0) {
-    if (!may_spin_ || !RunnableThreadsFitCpus()) return false;
+    const bool owns_cpu = policy_ == Policy::kOnOwnCpu;
+    if (policy_ == Policy::kNever || !(owns_cpu || RunnableThreadsFitCpus())) {
+      return false;
+    }
     if (spins_ > 0) {
       const absl::Duration elapsed = stopwatch_.Elapsed();
-      if (elapsed > kSpinTime || elapsed > timeout_) {
+      if (elapsed > (owns_cpu ? kSpinTimeOnOwnCpu : kSpinTime) ||
+          elapsed > timeout_) {
         return false;
       }
       if (elapsed > absl::FromChrono(kYieldInterval * (yields_ + 1))) {
+        if (!YieldUnlessCrowded()) return false;
         ++yields_;
-        return YieldUnlessCrowded();
+        return true;
       }
     }
   }

@@ -16,6 +16,15 @@ namespace pardev::internal {
 // since processors fetch them in pairs.
 inline constexpr size_t kCacheAlignment = 128;
 
+// One turn of a spin.
+inline void PauseCpu() {
+#if defined(__x86_64__) || defined(__i386__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 // Counts the calling thread, while this lives, among those that compete for
 // the CPUs. All other threads together count as one.
 class WorkerScope {
@@ -33,8 +42,14 @@ class WorkerScope {
 // Paces one wait. Reads the clock only once the wait is no longer short.
 class Backoff {
  public:
-  Backoff(absl::Duration timeout, bool may_spin)
-      : timeout_(timeout), may_spin_(may_spin), stopwatch_(timeout) {}
+  enum class Policy : uint8_t {
+    kNever,
+    kIfCpuIsFree,  // Judging by this process's threads.
+    kOnOwnCpu,     // For longer, since the caller knows that it has a CPU.
+  };
+
+  Backoff(absl::Duration timeout, Policy policy)
+      : timeout_(timeout), policy_(policy), stopwatch_(timeout) {}
 
   // Pauses for a few cycles, or returns false if it is time to sleep.
   bool Spin();
@@ -43,7 +58,7 @@ class Backoff {
 
  private:
   absl::Duration timeout_;
-  bool may_spin_;
+  Policy policy_;
   int spins_ = 0;
   int yields_ = 0;
   Stopwatch stopwatch_;
@@ -60,7 +75,8 @@ class Notifier {
   bool Wait(Ready ready, absl::Duration timeout = absl::InfiniteDuration(),
             bool may_spin = true) {
     if (ready()) return true;
-    Backoff backoff(timeout, may_spin);
+    Backoff backoff(timeout, may_spin ? Backoff::Policy::kIfCpuIsFree
+                                      : Backoff::Policy::kNever);
     while (backoff.Spin()) {
       if (ready()) return true;
     }

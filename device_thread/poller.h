@@ -1,8 +1,6 @@
 #ifndef PARDEV_DEVICE_THREAD_POLLER_H_
 #define PARDEV_DEVICE_THREAD_POLLER_H_
 
-#include <cstdint>
-
 #include "absl/time/time.h"
 #include "device_thread/notifier.h"
 #include "device_thread/stopwatch.h"
@@ -17,24 +15,25 @@ inline constexpr absl::Duration kPollInterval = absl::Milliseconds(1);
 // beside the time waited so far.
 class Poller {
  public:
-  enum class Spin : uint8_t {
-    kNever,
-    kIfCpuIsFree,  // As a Notifier does.
-    kOnOwnCpu,     // For longer, since the caller knows that it has a CPU.
-  };
+  using Spin = Backoff::Policy;
 
   explicit Poller(Spin spin = Spin::kIfCpuIsFree)
-      : spin_(spin),
-        backoff_(absl::InfiniteDuration(), spin == Spin::kIfCpuIsFree) {}
+      : backoff_(absl::InfiniteDuration(), spin) {}
 
   // Call between polls, holding no lock. False once `timeout` has passed.
   bool Pause(absl::Duration timeout = absl::InfiniteDuration());
+
+  // In its place, for a caller that has a better way to sleep: spins, or
+  // returns false if it is time for that.
+  bool SpinOnce(bool may_spin = true) {
+    elapsed_ = stopwatch_.Elapsed();
+    return may_spin && backoff_.Spin();
+  }
 
   // Up to the last pause, as a Stopwatch counts.
   absl::Duration elapsed() const { return elapsed_; }
 
  private:
-  Spin spin_;
   Backoff backoff_;
   Stopwatch stopwatch_;
   absl::Duration elapsed_;

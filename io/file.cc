@@ -16,10 +16,6 @@
 
 namespace pardev::internal {
 
-File::~File() {
-  if (is_open()) close(descriptor_);
-}
-
 absl::StatusOr<File> File::OpenToRead(const std::filesystem::path& path) {
   File file(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
   if (!file.is_open()) return absl::ErrnoToStatus(errno, "cannot open");
@@ -28,7 +24,7 @@ absl::StatusOr<File> File::OpenToRead(const std::filesystem::path& path) {
 
 absl::StatusOr<uint64_t> File::Size() const {
   struct stat info = {};
-  if (fstat(descriptor_, &info) != 0) {
+  if (fstat(descriptor(), &info) != 0) {
     return absl::ErrnoToStatus(errno, "cannot read");
   }
   if (S_ISREG(info.st_mode)) return info.st_size;
@@ -38,7 +34,7 @@ absl::StatusOr<uint64_t> File::Size() const {
 
 absl::Status File::ReadAt(uint64_t offset, absl::Span<std::byte> bytes) const {
   while (!bytes.empty()) {
-    const ssize_t got = pread(descriptor_, bytes.data(), bytes.size(),
+    const ssize_t got = pread(descriptor(), bytes.data(), bytes.size(),
                               static_cast<off_t>(offset));
     if (got == 0) {
       return absl::DataLossError("truncated: the file shrank as it was read");
@@ -55,7 +51,7 @@ absl::Status File::ReadAt(uint64_t offset, absl::Span<std::byte> bytes) const {
 
 absl::Status File::Write(absl::Span<const std::byte> bytes) const {
   while (!bytes.empty()) {
-    const ssize_t written = write(descriptor_, bytes.data(), bytes.size());
+    const ssize_t written = write(descriptor(), bytes.data(), bytes.size());
     if (written < 0) {
       if (errno == EINTR) continue;
       return absl::ErrnoToStatus(errno, "cannot write");

@@ -64,7 +64,8 @@ PyThreadState* DropGil() {
 
 void TakeGil(PyThreadState* state) {
   if (in_replica) {
-    internal::Backoff backoff(kGilSpin, /*may_spin=*/true);
+    internal::Backoff backoff(kGilSpin,
+                              internal::Backoff::Policy::kIfCpuIsFree);
     while ((gil_claimed.load() || gil_claimed.exchange(true)) &&
            backoff.Spin()) {
     }
