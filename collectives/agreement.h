@@ -16,25 +16,24 @@ absl::Status CheckAgreement(
     const RankTable& rank_table,
     absl::FunctionRef<Signature(int rank)> signature_of);
 
-// The two parts of that check: whether two ranks made the same call, and
-// whether the ranks of an all-gather agree on where everyone's rows go.
+// The two parts of that check: whether two ranks made the same call, and then
+// whether the ranks agree on how many rows each gives and gets.
 absl::Status CheckSameCall(const RankTable& rank_table, int rank_a,
                            const Signature& a, int rank_b, const Signature& b);
-absl::Status CheckGatheredRows(
-    const RankTable& rank_table,
-    absl::FunctionRef<Signature(int rank)> signature_of);
+absl::Status CheckRows(const RankTable& rank_table,
+                       absl::FunctionRef<Signature(int rank)> signature_of);
 
 // The same for a send and the receive that it meets.
-absl::Status CheckTransfer(const RankTable& rank_table, const Signature& send,
-                           const Signature& receive);
+absl::Status CheckTransfer(const RankTable& rank_table, int sender,
+                           const Signature& send, const Signature& receive);
 
 // `waiter` is in `call`, and `exited_rank` will make no more calls.
 absl::Status PeerExitedError(const RankTable& rank_table, int waiter,
                              const Signature& call, int exited_rank);
 
-// `waiter` is in the transfer `call`, whose peer waits for it in turn.
+// `waiter` is in the transfer `call`, whose `peer` waits for it in turn.
 absl::Status DeadlockError(const RankTable& rank_table, int waiter,
-                           const Signature& call);
+                           const Signature& call, int peer);
 
 }  // namespace pardev::internal
 

@@ -6,16 +6,31 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
+#include "absl/types/span.h"
 #include "collectives/call.h"
 #include "collectives/local_group.h"
 #include "pardev/collectives/tensor_spec.h"
 
 namespace pardev::internal {
+
+// A payload that lets the other ranks of the process work on a rank's memory.
+struct Buffers {
+  static void Post(const Call& call, std::byte* payload) {
+    const Buffers buffers = {call.input, call.output};
+    std::memcpy(payload, &buffers, sizeof(buffers));
+  }
+
+  bool in_place() const { return input == output; }
+
+  const std::byte* input;
+  std::byte* output;
+};
 
 // One rank's view of a collective that every rank has entered and agrees on.
 // Its ranks are those of the group, in this process.
@@ -35,8 +50,17 @@ class CallContext {
     return group_.rendezvous().PayloadOf(rank, number_);
   }
 
-  // Where an all-gather puts the rows of a rank, counted over all processes.
+  Buffers BuffersOf(int rank) const {
+    Buffers buffers = {};
+    std::memcpy(&buffers, PayloadOf(rank), sizeof(buffers));
+    return buffers;
+  }
+
+  // The next three count the ranks of all processes.
+  int global_size() const { return group_.global_size(); }
+  // Where a gather puts the rows of a rank.
   Shard RowsOf(int global_rank) const;
+  absl::Span<const int64_t> DetailsOf(int global_rank) const;
 
   // All ranks must get to each of these two, or none: up to seven times in a
   // call.
@@ -96,11 +120,16 @@ class Backend {
   // Moves the data of a collective.
   virtual absl::Status Move(const Call& call, CallContext& context) = 0;
 
+  // Whether that includes a gather, a scatter and an uneven all-to-all. If not,
+  // it gets them without their data, which then moves in transfers.
+  virtual bool moves_every_kind() const { return false; }
+
   // Whether calls take pointers to GPU memory, rather than to host memory.
   virtual bool uses_gpu_memory() const { return false; }
 
-  // Either call may be null. With local_transfers(), this does whatever may
-  // fail before a transfer is offered to the peers. Without, it does all of it.
+  // Does whatever may fail before a blocking transfer is offered to the peers;
+  // or all of it, for GPU memory without local_transfers(). Either call may be
+  // null.
   virtual absl::Status BeginTransfer(const Call* /*send*/,
                                      const Call* /*receive*/) {
     return absl::OkStatus();

@@ -2,11 +2,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
+#include "pardev/collectives/communicator.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/reduction.h"
 #include "pardev/collectives/tensor_spec.h"
@@ -19,7 +22,8 @@ namespace {
 struct Footprint {
   size_t input_bytes = 0;
   size_t output_bytes = 0;
-  ptrdiff_t in_place_offset = 0;  // Output minus input.
+  // Output minus input, if the call may be in place.
+  std::optional<ptrdiff_t> in_place_offset = 0;
 };
 
 Footprint FootprintOf(const Call& call, int rank, int size) {
@@ -33,13 +37,20 @@ Footprint FootprintOf(const Call& call, int rank, int size) {
       return {call.bytes, root_bytes};
     case CallKind::kBroadcast:
       return {root_bytes, call.bytes};
-    case CallKind::kReduceScatter: {
+    case CallKind::kReduceScatter:
+    case CallKind::kScatter: {
       const Shard shard = ShardOf(call.rows(), rank, size);
-      return {call.bytes, shard.size * call.row_bytes, shard.begin * row_bytes};
+      return {call.kind == CallKind::kScatter ? root_bytes : call.bytes,
+              shard.size * call.row_bytes, shard.begin * row_bytes};
     }
     case CallKind::kAllGather:
-      return {call.bytes, call.total_rows * call.row_bytes,
+    case CallKind::kGather: {
+      const bool gets = call.kind == CallKind::kAllGather || rank == call.peer;
+      return {call.bytes, gets ? call.total_rows * call.row_bytes : 0,
               -call.first_row * row_bytes};
+    }
+    case CallKind::kAllToAllUneven:
+      return {call.bytes, call.details.back() * call.row_bytes, std::nullopt};
     case CallKind::kSend:
       return {call.bytes, 0};
     case CallKind::kReceive:
@@ -47,6 +58,12 @@ Footprint FootprintOf(const Call& call, int rank, int size) {
     default:
       return {};
   }
+}
+
+bool SplitsRows(CallKind kind) {
+  return kind == CallKind::kReduceScatter || kind == CallKind::kScatter ||
+         kind == CallKind::kAllToAll || kind == CallKind::kAllToAllUneven ||
+         kind == CallKind::kAllToAllRows;
 }
 
 absl::Status CheckShape(Call& call, int size) {
@@ -57,18 +74,21 @@ absl::Status CheckShape(Call& call, int size) {
   call.bytes = count * ElementSize(call.dtype);
   call.row_bytes = row_count * ElementSize(call.dtype);
 
-  if (call.kind == CallKind::kAllGather) {
+  if (Gathers(call.kind)) {
     return ElementCount({call.total_rows, row_count}).status();
   }
-  if (call.shape.empty() && (call.kind == CallKind::kReduceScatter ||
-                             call.kind == CallKind::kAllToAll)) {
+  if (call.kind == CallKind::kAllToAllUneven) {
+    PARDEV_RETURN_IF_ERROR(
+        ElementCount({call.details.back(), row_count}).status());
+  }
+  if (call.shape.empty() && SplitsRows(call.kind)) {
     return absl::InvalidArgumentError(
         "a scalar has no rows to split; reshape it");
   }
   if (call.kind == CallKind::kAllToAll && call.rows() % size != 0) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(call.rows(), " rows do not split evenly over ", size,
-                     " ranks; pad the first dimension"));
+    return absl::InvalidArgumentError(absl::StrCat(
+        call.rows(), " rows do not split evenly over ", size,
+        " ranks; pad the first dimension, or give each rank's rows"));
   }
   return absl::OkStatus();
 }
@@ -90,24 +110,46 @@ absl::Status CheckPointer(absl::string_view role, const void* pointer,
 }  // namespace
 
 absl::string_view CallKindName(CallKind kind) {
-  static constexpr absl::string_view kNames[] = {
-      "all_reduce", "reduce",          "reduce_scatter", "broadcast",
-      "all_gather", "all_gather_rows", "all_to_all",     "barrier",
-      "send",       "receive"};
-  return kNames[static_cast<size_t>(kind)];
+  static constexpr absl::string_view kNames[] = {"all_reduce",
+                                                 "reduce",
+                                                 "reduce_scatter",
+                                                 "broadcast",
+                                                 "all_gather",
+                                                 "all_gather_rows",
+                                                 "all_to_all",
+                                                 "barrier",
+                                                 "send",
+                                                 "receive",
+                                                 "gather",
+                                                 "scatter",
+                                                 "all_to_all_uneven",
+                                                 "all_to_all_rows",
+                                                 "list",
+                                                 "split"};
+  const auto index = static_cast<size_t>(kind);
+  return index < std::size(kNames) ? kNames[index] : "unknown";
 }
 
 std::string Signature::ToString() const {
   std::string text = absl::StrCat(CallKindName(kind), "(");
-  if (kind != CallKind::kBarrier) {
+  if (kind == CallKind::kList) {
+    absl::StrAppend(&text, rows(), rows() == 1 ? " tensor" : " tensors");
+  } else if (kind != CallKind::kBarrier && kind != CallKind::kSplit) {
     absl::StrAppend(&text, DTypeName(dtype), ShapeString(shape));
   }
+
   if (Reduces(kind)) absl::StrAppend(&text, ", ", ReductionName(reduction));
-  if (kind == CallKind::kReduce || kind == CallKind::kBroadcast) {
+  if (kind == CallKind::kReduce || kind == CallKind::kBroadcast ||
+      kind == CallKind::kGather || kind == CallKind::kScatter) {
     absl::StrAppend(&text, ", root ", peer);
   }
   if (kind == CallKind::kSend) absl::StrAppend(&text, ", to rank ", peer);
-  if (kind == CallKind::kReceive) absl::StrAppend(&text, ", from rank ", peer);
+  if (kind == CallKind::kReceive) {
+    absl::StrAppend(
+        &text, ", from ",
+        peer == kAnySource ? "any rank" : absl::StrCat("rank ", peer));
+  }
+  if (tag > 0) absl::StrAppend(&text, ", tag ", tag);
   return text + ")";
 }
 
@@ -115,8 +157,14 @@ bool MovesData(const Call& call) {
   switch (call.kind) {
     case CallKind::kBarrier:
     case CallKind::kAllGatherRows:
+    case CallKind::kAllToAllRows:
+    case CallKind::kList:
+    case CallKind::kSplit:
       return false;
+    case CallKind::kAllToAllUneven:
+      return call.row_bytes != 0;
     case CallKind::kAllGather:
+    case CallKind::kGather:
       return call.total_rows != 0 && call.row_bytes != 0;
     default:
       return call.bytes != 0;
@@ -132,7 +180,9 @@ bool Overlap(const void* first, size_t first_bytes, const void* second,
 }
 
 absl::Status CheckCall(Call& call, int rank, int size) {
-  if (call.peer < 0 || call.peer >= size) {
+  const bool from_any =
+      call.kind == CallKind::kReceive && call.peer == kAnySource;
+  if ((call.peer < 0 && !from_any) || call.peer >= size) {
     return absl::InvalidArgumentError(absl::StrCat(
         "there is no rank ", call.peer, "; the ranks are 0 to ", size - 1));
   }

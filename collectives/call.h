@@ -26,6 +26,12 @@ enum class CallKind : uint8_t {
   kBarrier,
   kSend,
   kReceive,
+  kGather,
+  kScatter,
+  kAllToAllUneven,
+  kAllToAllRows,
+  kList,  // Compares the tensors of a call that takes several.
+  kSplit,
 };
 
 // "all_reduce" and so on.
@@ -35,7 +41,24 @@ constexpr bool Reduces(CallKind kind) {
   return kind <= CallKind::kReduceScatter;
 }
 
-// The part of a call that the ranks compare. It does not own `shape`.
+constexpr bool Gathers(CallKind kind) {
+  return kind == CallKind::kAllGather || kind == CallKind::kGather;
+}
+
+constexpr bool HasDetails(CallKind kind) {
+  return kind >= CallKind::kAllToAllUneven;
+}
+
+// Whether the signature, and nothing else, says all that a rank expects.
+constexpr bool IsSameOnAllRanks(CallKind kind) {
+  return !Gathers(kind) && kind != CallKind::kAllGatherRows &&
+         !HasDetails(kind);
+}
+
+// The tag of transfers that make up a collective. A user's is not negative.
+inline constexpr int kCollectiveTag = -1;
+
+// The part of a call that the ranks compare. It owns no span.
 struct Signature {
   // A scalar counts as one row.
   int64_t rows() const { return shape.empty() ? 1 : shape[0]; }
@@ -48,9 +71,17 @@ struct Signature {
   Reduction reduction = Reduction::kSum;
   int peer = 0;  // The root, or the other end of a transfer.
   absl::Span<const int64_t> shape;
-  // In an all-gather, where this rank expects its rows, and how many in all.
+  // In a gather, where this rank expects its rows, and how many in all.
   int64_t first_row = 0;
   int64_t total_rows = 0;
+  // Numbers that may differ from rank to rank, and that all get to see:
+  //   kAllToAllUneven  The row of the input at which each rank's block begins,
+  //                    and the end; then the same for the output.
+  //   kAllToAllRows    The first half of that.
+  //   kList            A hash of each tensor's dtype, shape and name.
+  //   kSplit           The color and the key.
+  absl::Span<const int64_t> details;
+  int tag = 0;  // Of a transfer.
 };
 
 struct Call : Signature {

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
@@ -14,6 +15,8 @@
 #include "collectives/backend.h"
 #include "collectives/call.h"
 #include "collectives/endpoint.h"
+#include "collectives/started_calls.h"
+#include "device_thread/errors.h"
 #include "pardev/collectives/reduction.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
@@ -36,7 +39,7 @@ Call MakeCall(CallKind kind, const void* input, void* output,
           static_cast<std::byte*>(output)};
 }
 
-// Works out where an all-gather's rows go.
+// Works out where a gather's rows go.
 absl::Status PlaceRows(Call& call, absl::Span<const int64_t> rows, int rank,
                        int size) {
   if (!rows.empty() &&
@@ -52,6 +55,57 @@ absl::Status PlaceRows(Call& call, absl::Span<const int64_t> rows, int rank,
     call.total_rows += count;
   }
   return absl::OkStatus();
+}
+
+// Appends the row at which each rank's block begins, and the end.
+absl::Status AppendOffsets(absl::string_view name,
+                           absl::Span<const int64_t> rows, int size,
+                           std::vector<int64_t>& offsets) {
+  if (size > kMaxDevices) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "there are ", size, " ranks; the limit of this call is ", kMaxDevices));
+  }
+  if (std::cmp_not_equal(rows.size(), size)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("`", name, "` has ", rows.size(),
+                     " entries, but there are ", size, " ranks"));
+  }
+  offsets.push_back(0);
+  for (const int64_t count : rows) {
+    PARDEV_RETURN_IF_ERROR(ElementCount({count}).status());
+    offsets.push_back(offsets.back() + count);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AppendSendOffsets(const Call& call, absl::Span<const int64_t> rows,
+                               int size, std::vector<int64_t>& offsets) {
+  PARDEV_RETURN_IF_ERROR(AppendOffsets("send_rows", rows, size, offsets));
+  if (offsets.back() == call.rows()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("`send_rows` adds up to ", offsets.back(),
+                   ", but the input has ", call.rows(), " rows"));
+}
+
+// Runs a call with details, for which `body` allocates. Any failure aborts the
+// group.
+template <typename Body>
+auto WithDetails(internal::Endpoint& endpoint, const Call& call, Body body)
+    -> decltype(body()) {
+  // In NCCL's own groups, no rank sees another's.
+  if (call.kind != CallKind::kAllToAllUneven && !endpoint.shares_details()) {
+    return endpoint.Refuse(
+        call,
+        absl::UnimplementedError("a communicator from CreateNcclCommunicator "
+                                 "lacks this call; use a parallel device"));
+  }
+  auto result = internal::CatchExceptions(body);
+  if (result.ok()) return result;
+  if constexpr (requires { result.status(); }) {
+    return endpoint.Refuse(call, result.status());
+  } else {
+    return endpoint.Refuse(call, result);
+  }
 }
 
 }  // namespace
@@ -132,6 +186,62 @@ absl::Status Communicator::AllToAll(const void* input, void* output,
   return endpoint_->Collective(call);
 }
 
+absl::Status Communicator::Gather(const void* input, void* output,
+                                  const TensorSpec& spec, int root,
+                                  absl::Span<const int64_t> rows) {
+  Call call = MakeCall(CallKind::kGather, input, output, spec, root);
+  const absl::Status placed = PlaceRows(call, rows, rank(), size());
+  if (!placed.ok()) return endpoint_->Refuse(call, placed);
+  return endpoint_->Collective(call);
+}
+
+absl::Status Communicator::Scatter(const void* input, void* output,
+                                   const TensorSpec& spec, int root) {
+  Call call = MakeCall(CallKind::kScatter, input, output, spec, root);
+  return endpoint_->Collective(call);
+}
+
+absl::Status Communicator::AllToAllUneven(
+    const void* input, void* output, const TensorSpec& spec,
+    absl::Span<const int64_t> send_rows,
+    absl::Span<const int64_t> receive_rows) {
+  Call call = MakeCall(CallKind::kAllToAllUneven, input, output, spec);
+  return WithDetails(*endpoint_, call, [&] {
+    std::vector<int64_t> offsets;
+    PARDEV_RETURN_IF_ERROR(AppendSendOffsets(call, send_rows, size(), offsets));
+    PARDEV_RETURN_IF_ERROR(
+        AppendOffsets("receive_rows", receive_rows, size(), offsets));
+    call.details = offsets;
+    return endpoint_->Collective(call);
+  });
+}
+
+absl::StatusOr<std::vector<int64_t>> Communicator::AllToAllRows(
+    const TensorSpec& spec, absl::Span<const int64_t> send_rows) {
+  Call call = MakeCall(CallKind::kAllToAllRows, nullptr, nullptr, spec);
+  return WithDetails(*endpoint_, call,
+                     [&]() -> absl::StatusOr<std::vector<int64_t>> {
+                       std::vector<int64_t> offsets;
+                       PARDEV_RETURN_IF_ERROR(
+                           AppendSendOffsets(call, send_rows, size(), offsets));
+                       call.details = offsets;
+                       PARDEV_RETURN_IF_ERROR(endpoint_->Collective(call));
+                       std::vector<int64_t> rows(size());
+                       for (int peer = 0; peer < size(); ++peer) {
+                         const absl::Span<const int64_t> theirs =
+                             endpoint_->context().DetailsOf(peer);
+                         rows[peer] = theirs[rank() + 1] - theirs[rank()];
+                       }
+                       return rows;
+                     });
+}
+
+absl::StatusOr<std::unique_ptr<Communicator>> Communicator::Split(int color,
+                                                                  int key) {
+  return WithDetails(*endpoint_, {{.kind = CallKind::kSplit}},
+                     [&] { return endpoint_->Split(color, key); });
+}
+
 absl::Status Communicator::Barrier() {
   Call call = {{.kind = CallKind::kBarrier}};
   return endpoint_->Collective(call);
@@ -158,6 +268,44 @@ absl::Status Communicator::SendReceive(const void* input,
   Call receive =
       MakeCall(CallKind::kReceive, nullptr, output, output_spec, from);
   return endpoint_->Transfer(&send, &receive);
+}
+
+Request Communicator::Start(
+    absl::AnyInvocable<absl::Status(Communicator&)> work) {
+  auto bound = [this, work = std::move(work)]() mutable {
+    return work != nullptr ? work(*this)
+                           : absl::InvalidArgumentError("the work is empty");
+  };
+  if (!uses_gpu_memory()) {
+    return Request(endpoint_->BeginAsynchronous().Queue(std::move(bound)));
+  }
+  // Its calls belong on this thread's stream.
+  auto request = std::make_shared<internal::RequestState>(endpoint_->group());
+  const absl::Status status = internal::CatchExceptions(bound);
+  request->Complete(status.ok() ? status : endpoint_->group().Abort(status));
+  return Request(std::move(request));
+}
+
+Request Communicator::StartAllReduce(const void* input, void* output,
+                                     const TensorSpec& spec,
+                                     Reduction reduction) {
+  return Start([=](Communicator& peers) {
+    return peers.AllReduce(input, output, spec, reduction);
+  });
+}
+
+Request Communicator::StartSend(const void* input, const TensorSpec& spec,
+                                int to, int tag) {
+  Call send = MakeCall(CallKind::kSend, input, nullptr, spec, to);
+  send.tag = tag;
+  return Request(endpoint_->BeginAsynchronous().StartTransfer(send));
+}
+
+Request Communicator::StartReceive(void* output, const TensorSpec& spec,
+                                   int from, int tag) {
+  Call receive = MakeCall(CallKind::kReceive, nullptr, output, spec, from);
+  receive.tag = tag;
+  return Request(endpoint_->BeginAsynchronous().StartTransfer(receive));
 }
 
 void Communicator::Abort(const absl::Status& cause) {

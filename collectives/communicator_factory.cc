@@ -123,7 +123,8 @@ absl::Status CommunicatorFactory::JoinProcesses() {
   absl::StatusOr<std::vector<std::string>> gpus = std::vector<std::string>();
   if (wanted == BackendKind::kNccl) {
     gpus = OfferGpus();
-  } else if (wanted != BackendKind::kMpi) {
+  } else if (wanted != BackendKind::kMpi &&
+             wanted != BackendKind::kSharedMemory) {
     gpus = absl::InvalidArgumentError(
         "it cannot span processes; leave the back end unset");
   }
@@ -139,7 +140,7 @@ absl::Status CommunicatorFactory::JoinProcesses() {
   if (!nccl.ok() && request_.backend == BackendKind::kNccl) {
     return CannotUse(wanted, nccl);
   }
-  backend_ = nccl.ok() ? BackendKind::kNccl : BackendKind::kMpi;
+  backend_ = nccl.ok() ? BackendKind::kNccl : coordinator_->transport().kind();
   return absl::OkStatus();
 }
 
@@ -166,11 +167,10 @@ CommunicatorSet CommunicatorFactory::MakeSet(absl::Duration timeout) {
     case BackendKind::kNccl:
       return coordinator_ != nullptr ? nccl_->MakeSetIn(coordinator_, timeout)
                                      : nccl_->MakeSet(request_.names, timeout);
-    case BackendKind::kMpi:
-      return distributed::CreateHostCommunicatorSet(
-          coordinator_, request_.deterministic, timeout);
     default:
-      return CreateSharedMemoryCommunicatorSet(request_.names, timeout);
+      return coordinator_ != nullptr
+                 ? distributed::CreateHostCommunicatorSet(coordinator_, timeout)
+                 : CreateSharedMemoryCommunicatorSet(request_.names, timeout);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <limits>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -15,9 +16,9 @@
 #include "collectives/backend.h"
 #include "collectives/call.h"
 #include "collectives/local_group.h"
-#include "collectives/mailboxes.h"
 #include "collectives/remote_peers.h"
 #include "collectives/rendezvous.h"
+#include "collectives/started_calls.h"
 #include "device_thread/errors.h"
 #include "device_thread/float_mode.h"
 #include "device_thread/notifier.h"
@@ -37,30 +38,25 @@ Endpoint::Endpoint(std::shared_ptr<LocalGroup> group, int rank,
 }
 
 Endpoint::~Endpoint() {
+  StartedCalls::Destroy(std::move(started_));
   group_->Leave(rank_, std::numeric_limits<uint64_t>::max());
 }
 
-template <typename Body>
-absl::Status Endpoint::Observe(const Signature& call, Body body) {
-  if (observer_ == nullptr) return body();
-  const Clock::time_point start = Clock::now();
-  met_ = Clock::time_point::max();
-  absl::Status status = body();
-  observer_->OnCall(rank_, call, start, std::min(met_, Clock::now()), status);
-  return status;
+StartedCalls& Endpoint::BeginAsynchronous() {
+  if (started_ == nullptr) started_ = std::make_unique<StartedCalls>(*this);
+  group_->rank_table().SetAsynchronous(rank_, true);
+  return *started_;
 }
 
-void Endpoint::MarkMet() {
-  if (observer_ != nullptr) met_ = Clock::now();
+void Endpoint::FinishStartedCalls() {
+  started_->FinishAll();
+  group_->rank_table().SetAsynchronous(rank_, false);
 }
 
 absl::Status Endpoint::Collective(Call& call) {
-  return Observe(call, [&] { return RunCollective(call); });
-}
-
-absl::Status Endpoint::Transfer(Call* send, Call* receive) {
-  return Observe(receive != nullptr ? *receive : *send,
-                 [&] { return RunTransfer(send, receive); });
+  if (started_ != nullptr) started_->AwaitQueue();
+  return Observe(
+      call, [&](Clock::time_point* met) { return RunCollective(call, met); });
 }
 
 absl::Status Endpoint::Refuse(const Signature& call,
@@ -73,19 +69,31 @@ absl::Status Endpoint::Refuse(const Signature& call,
 
 absl::Status Endpoint::Admit(Call& call) {
   // After a failure, peers may still be reading this rank's slots.
-  PARDEV_RETURN_IF_ERROR(group_->status());
+  if (const absl::Status status = group_->status(); !status.ok()) {
+    return group_->Abort(status);  // A related group may have told nobody.
+  }
   group_->rank_table().Enter(rank_, call.kind);
   const absl::Status status =
       CheckCall(call, global_rank(), group_->global_size());
   return status.ok() ? status : Refuse(call, status);
 }
 
-absl::Status Endpoint::RunCollective(Call& call) {
+absl::Status Endpoint::RunCollective(Call& call, Clock::time_point* met) {
   PARDEV_RETURN_IF_ERROR(Admit(call));
+  std::optional<Call> without_data;
+  if (call.kind >= CallKind::kGather &&
+      call.kind <= CallKind::kAllToAllUneven && !backend_->moves_every_kind()) {
+    without_data = Call{call};
+    without_data->input = without_data->output = nullptr;
+    without_data->bytes = without_data->row_bytes = 0;
+  }
+  const Call& for_backend = without_data ? *without_data : call;
   std::byte* payload = group_->rendezvous().Post(rank_, ++number_, call);
-  if (absl::Status status = backend_->Prepare(call, payload); !status.ok()) {
+  if (absl::Status status = backend_->Prepare(for_backend, payload);
+      !status.ok()) {
     return Refuse(call, status);
   }
+
   arrived_ = group_->rendezvous().Arrive(rank_, number_);
   // Overlaps with the wait. The next call is likely to resemble this one.
   group_->rendezvous().PrefetchSlot(rank_, number_ + 1, call.bytes);
@@ -95,13 +103,19 @@ absl::Status Endpoint::RunCollective(Call& call) {
   RemotePeers* const others = group_->others();
   absl::Status agreed =
       others == nullptr ? CheckPeersAgree(call) : current.RunOnLeader([&] {
-        return others->Agree(*group_, call, current, *backend_);
+        return others->Agree(*group_, for_backend, current, *backend_);
       });
-  MarkMet();
+  if (met != nullptr) *met = Clock::now();
   if (!agreed.ok()) return agreed;
   const DefaultFloatMode default_mode;
-  const absl::Status status = backend_->Move(call, current);
-  return status.ok() ? status : Refuse(call, status);
+  if (absl::Status status = backend_->Move(for_backend, current);
+      !status.ok()) {
+    return Refuse(call, status);
+  }
+  if (call.kind == CallKind::kSplit) {
+    return current.RunOnLeader([&] { return CreateSubgroups(current); });
+  }
+  return without_data ? MoveByTransfers(call, current) : absl::OkStatus();
 }
 
 absl::Status Endpoint::AwaitPeers(const Call& call) {
@@ -135,8 +149,8 @@ absl::Status Endpoint::AwaitPeers(const Call& call) {
   } else if (arrival == ArrivalState::kPeerExited && !group_->aborted()) {
     // The group was whole after that rank left, so it did not leave because of
     // an abort, as others may have by now.
-    return group_->Abort(
-        CatchExceptions([&] { return AbsenceError(call, first_missing); }));
+    return group_->Abort(CatchExceptions(
+        [&] { return AbsenceError(call, first_missing, /*blocking=*/true); }));
   }
   return group_->status();
 }
@@ -169,8 +183,8 @@ bool Endpoint::HasExited(int rank) const {
 
 absl::Status Endpoint::CheckPeersAgree(const Call& call) const {
   const Rendezvous& rendezvous = group_->rendezvous();
-  // Identical signatures agree, except that an all-gather's must add up.
-  bool identical = call.kind != CallKind::kAllGather;
+  // Identical signatures agree, unless their rows must add up.
+  bool identical = IsSameOnAllRanks(call.kind);
   for (int rank = 0; identical && rank < group_->size(); ++rank) {
     identical = rank == rank_ || rendezvous.HasPosted(rank, number_, call);
   }
@@ -183,92 +197,12 @@ absl::Status Endpoint::CheckPeersAgree(const Call& call) const {
   return status.ok() ? status : group_->Abort(status);
 }
 
-absl::Status Endpoint::RunTransfer(Call* send, Call* receive) {
-  if (send != nullptr) PARDEV_RETURN_IF_ERROR(Admit(*send));
-  if (receive != nullptr) PARDEV_RETURN_IF_ERROR(Admit(*receive));
-  if (send != nullptr && receive != nullptr &&
-      Overlap(send->input, send->bytes, receive->output, receive->bytes)) {
-    return Refuse(*receive, absl::InvalidArgumentError(
-                                "the output overlaps the data being sent"));
-  }
-  if (absl::Status prepared = backend_->BeginTransfer(send, receive);
-      !prepared.ok()) {
-    return Refuse(receive != nullptr ? *receive : *send, prepared);
-  }
-  LocalTransfers* const transfers = backend_->local_transfers();
-  if (transfers == nullptr) return absl::OkStatus();
-  Mailboxes& mailboxes = group_->mailboxes();
-  absl::Status status =
-      CatchExceptions([&] { return mailboxes.Post(rank_, send, receive); });
-  if (!status.ok()) status = group_->Abort(status);
-
-  // The receive comes first: the sender has nothing to do but wait.
-  if (receive != nullptr) {
-    if (AwaitMatch(*receive, send)) {
-      MarkMet();
-      const absl::Status moved =
-          transfers->Receive(mailboxes.SendOf(receive->peer), *receive);
-      if (!moved.ok()) status = Refuse(*receive, moved);
-      mailboxes.Complete(receive->peer, rank_);
-    } else {
-      status = group_->status();
-    }
-  }
-  if (send != nullptr) {
-    if (!AwaitMatch(*send, nullptr)) return group_->status();
-    const auto received = [&] {
-      return mailboxes.StateOf(rank_, CallKind::kSend) ==
-             Mailboxes::State::kIdle;
-    };
-    mailboxes.NotifierOf(rank_).Wait(received, absl::InfiniteDuration(),
-                                     group_->may_spin());
-    const absl::Status finished = transfers->FinishSend(*send);
-    if (!finished.ok()) status = Refuse(*send, finished);
-  }
-  return status;
-}
-
-// Returns false, with the group aborted, if `call` was withdrawn. `other` is
-// the other side of a SendReceive, or null.
-bool Endpoint::AwaitMatch(const Call& call, const Call* other) {
-  const Call* hopeless = nullptr;
-  const auto decided = [&] {
-    for (const Call* half : {other, &call}) {
-      if (CannotMatch(half)) hopeless = half;
-    }
-    return hopeless != nullptr || !IsUnmatched(call) || group_->aborted();
-  };
-  const bool in_time = group_->mailboxes().NotifierOf(rank_).Wait(
-      decided, timeout_, group_->may_spin());
-  if (!group_->aborted() && (hopeless != nullptr || !in_time)) {
-    const absl::Status cause = CatchExceptions([&] {
-      return in_time
-                 ? AbsenceError(*hopeless, hopeless->peer)
-                 : TimeoutError(call, group_->rank_table().Label(call.peer));
-    });
-    group_->Abort(cause).IgnoreError();
-  }
-  return !IsUnmatched(call) || !group_->mailboxes().Withdraw(rank_, call.kind);
-}
-
-bool Endpoint::IsUnmatched(const Call& call) const {
-  return group_->mailboxes().StateOf(rank_, call.kind) ==
-         Mailboxes::State::kPosted;
-}
-
-// A peer in the next collective stays there until this rank joins it.
-bool Endpoint::CannotMatch(const Call* call) const {
-  return call != nullptr &&
-         (group_->rank_table().HasLeft(call->peer, round_) ||
-          group_->rendezvous().StateOf(call->peer, number_ + 1) ==
-              SlotState::kArrived) &&
-         IsUnmatched(*call);
-}
-
-absl::Status Endpoint::AbsenceError(const Call& call, int peer) const {
+absl::Status Endpoint::AbsenceError(const Call& call, int peer,
+                                    bool blocking) const {
   const RankTable& rank_table = group_->rank_table();
   // Not HasLeft, which a peer in another collective has too after an abort.
-  if (group_->rendezvous().StateOf(peer, number_ + 1) != SlotState::kArrived) {
+  if (!blocking ||
+      group_->rendezvous().StateOf(peer, number_ + 1) != SlotState::kArrived) {
     return PeerExitedError(rank_table, rank_, call, peer);
   }
   return CheckSameCall(rank_table, rank_, call, peer,

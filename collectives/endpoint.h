@@ -1,18 +1,24 @@
 #ifndef PARDEV_COLLECTIVES_ENDPOINT_H_
 #define PARDEV_COLLECTIVES_ENDPOINT_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <string>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "collectives/backend.h"
 #include "collectives/call.h"
 #include "collectives/local_group.h"
+#include "collectives/pending_transfer.h"
 #include "device_thread/notifier.h"
+#include "pardev/collectives/communicator.h"
 
 namespace pardev::internal {
+
+class StartedCalls;
 
 // Hears of each call that a rank has finished, on that rank's thread.
 class CallObserver {
@@ -42,15 +48,27 @@ class alignas(kCacheAlignment) Endpoint {
   // Leaves the group for good.
   ~Endpoint();
 
+  static Endpoint& Of(Communicator& communicator) {
+    return *communicator.endpoint_;
+  }
+
   int global_rank() const { return group_->first_rank() + rank_; }
+  int rank() const { return rank_; }
   uint64_t collectives() const { return number_; }  // Entered so far.
   LocalGroup& group() const { return *group_; }
   const Backend& backend() const { return *backend_; }
+  // Whether the ranks see the details of each other's calls.
+  bool shares_details() const {
+    return group_->others() != nullptr ||
+           backend_->local_transfers() != nullptr;
+  }
 
   // Applies to the calls that follow. See RankTable::Leave for rounds.
   // `observer` may be null, and is not owned.
   void SetRound(uint64_t round, absl::Duration timeout,
                 CallObserver* observer) {
+    // Started calls may be reading all of these.
+    if (round == round_ && timeout == timeout_ && observer == observer_) return;
     if (round != round_) group_->rank_table().BeginRound(rank_, round);
     round_ = round;
     timeout_ = timeout;
@@ -60,11 +78,27 @@ class alignas(kCacheAlignment) Endpoint {
 
   absl::Status Collective(Call& call);
 
+  // Communicator::Split.
+  absl::StatusOr<std::unique_ptr<Communicator>> Split(int color, int key);
+
   // The last collective, which must have succeeded.
   CallContext context() const { return {*group_, rank_, number_}; }
 
   // Either call may be null.
   absl::Status Transfer(Call* send, Call* receive);
+
+  // Readies this rank for calls that go on beside its thread.
+  StartedCalls& BeginAsynchronous();
+  // Blocks until all of those have finished.
+  void FinishAsynchronous() {
+    if (started_ != nullptr) FinishStartedCalls();
+  }
+
+  // The steps of a transfer that does not block, for any thread. The last must
+  // follow the first, whatever that returns. See Request for the second.
+  absl::Status StartTransfer(Call& call, PendingTransfer& transfer);
+  bool WaitFor(const PendingTransfer& transfer, absl::Duration duration);
+  absl::Status Finish(Transfers transfers);
 
   // Aborts the group because this rank's call has a bad argument.
   absl::Status Refuse(const Signature& call, const absl::Status& error);
@@ -73,11 +107,19 @@ class alignas(kCacheAlignment) Endpoint {
   enum class ArrivalState : uint8_t { kComplete, kOpen, kAborted, kPeerExited };
 
   template <typename Body>
-  absl::Status Observe(const Signature& call, Body body);
-  void MarkMet();
+  absl::Status Observe(const Signature& call, Body body) {
+    if (observer_ == nullptr) return body(nullptr);
+    const Clock::time_point start = Clock::now();
+    Clock::time_point met = Clock::time_point::max();
+    absl::Status status = body(&met);
+    observer_->OnCall(observed_rank_, call, start, std::min(met, Clock::now()),
+                      status);
+    return status;
+  }
+  void FinishStartedCalls();
 
   absl::Status Admit(Call& call);
-  absl::Status RunCollective(Call& call);
+  absl::Status RunCollective(Call& call, Clock::time_point* met);
   absl::Status AwaitPeers(const Call& call);
   // Moves `first_missing` past the ranks that have arrived, or to one that has
   // exited.
@@ -85,12 +127,16 @@ class alignas(kCacheAlignment) Endpoint {
   bool HasExited(int rank) const;
   absl::Status CheckPeersAgree(const Call& call) const;
 
-  absl::Status RunTransfer(Call* send, Call* receive);
-  bool AwaitMatch(const Call& call, const Call* other);
-  bool IsUnmatched(const Call& call) const;
-  bool CannotMatch(const Call* call) const;
+  absl::Status CreateSubgroups(const CallContext& context);
+  absl::Status MoveByTransfers(const Call& call, const CallContext& context);
+  absl::Status MoveBetween(const Call* send, const Call* receive);
+  absl::Status Post(Transfers transfers);
+  absl::Status FinishAmongThreads(PendingTransfer& transfer,
+                                  const PendingTransfer& other);
+  bool AwaitMatch(PendingTransfer& transfer, const PendingTransfer& other);
+  bool CannotMatch(const PendingTransfer& transfer) const;
 
-  absl::Status AbsenceError(const Call& call, int peer) const;
+  absl::Status AbsenceError(const Call& call, int peer, bool blocking) const;
   absl::Status TimeoutError(const Call& call, const std::string& missing) const;
 
   std::shared_ptr<LocalGroup> group_;
@@ -101,7 +147,8 @@ class alignas(kCacheAlignment) Endpoint {
   uint64_t number_ = 0;   // Of the last collective.
   bool arrived_ = false;  // At that collective.
   CallObserver* observer_ = nullptr;
-  Clock::time_point met_;
+  int observed_rank_ = rank_;  // For a group from Split, that in the first.
+  std::unique_ptr<StartedCalls> started_;  // Or null.
 };
 
 }  // namespace pardev::internal

@@ -1,9 +1,9 @@
 #ifndef PARDEV_COLLECTIVES_LOCAL_GROUP_H_
 #define PARDEV_COLLECTIVES_LOCAL_GROUP_H_
 
-#include <atomic>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -17,13 +17,13 @@
 #include "device_thread/first_error.h"
 #include "device_thread/fork_guard.h"
 #include "device_thread/notifier.h"
-#include "pardev/collectives/tensor_spec.h"
+#include "pardev/collectives/communicator.h"
 
 namespace pardev::internal {
 
 // What the ranks of one process share, whichever back end moves their data.
-// Thread-safe.
-class LocalGroup {
+// Thread-safe, and always owned by a shared_ptr.
+class LocalGroup : public std::enable_shared_from_this<LocalGroup> {
  public:
   // One name, which may be empty, per rank.
   explicit LocalGroup(std::vector<std::string> names);
@@ -39,6 +39,14 @@ class LocalGroup {
   LocalGroup(std::vector<std::string> names, const Place& place,
              std::unique_ptr<RemotePeers> others);
 
+  LocalGroup(const LocalGroup&) = delete;
+  LocalGroup& operator=(const LocalGroup&) = delete;
+  ~LocalGroup();
+
+  // For a new group that was split from `parent`. From then on, all groups that
+  // are related so are aborted together.
+  void RelateTo(LocalGroup& parent);
+
   int size() const { return rank_table_.size(); }
   int first_rank() const { return rank_table_.first_rank(); }
   int global_size() const { return global_size_; }
@@ -49,9 +57,18 @@ class LocalGroup {
   Notifier& arrivals() { return arrivals_; }
   LocalBarrier& barrier() { return barrier_; }
 
-  // In a job, where each of its ranks' rows go in the last all-gather. Only the
-  // first rank writes it, while the others wait.
-  std::vector<Shard>& gathered_rows() { return gathered_rows_; }
+  // Only the first rank writes these two, while the others wait. In a job, the
+  // details of each of its ranks in the last call that had any; for a gather,
+  // they are the first row, the rows and the total.
+  std::vector<int64_t>& shared_details() { return shared_details_; }
+  // What the last split has made for each rank, until that rank takes it.
+  std::vector<std::unique_ptr<Communicator>>& split_results() {
+    return split_results_;
+  }
+
+  // For a watchdog. These two count the related groups too.
+  uint64_t CallsEntered() const;
+  bool WaitsForOtherProcesses() const;
 
   // Whether the ranks, if all run, have a CPU each.
   bool may_spin() const { return may_spin_; }
@@ -72,7 +89,14 @@ class LocalGroup {
   void Leave(int rank, uint64_t round);
 
  private:
+  struct Relatives {
+    std::mutex mutex;
+    std::vector<LocalGroup*> groups;
+  };
+
   absl::Status Cause() const;
+  absl::Status AbortAlone(const absl::Status& cause);
+  void TellOtherProcesses(const absl::Status& cause);
 
   ForkGuard fork_guard_;
   RankTable rank_table_;
@@ -84,8 +108,11 @@ class LocalGroup {
   int global_size_;
   std::unique_ptr<RemotePeers> others_;
   FirstError cause_;
-  std::atomic<bool> closed_ = false;  // The rendezvous has been.
-  std::vector<Shard> gathered_rows_;
+  bool closed_ = false;  // The rendezvous has been.
+  std::vector<int64_t> shared_details_;
+  std::vector<std::unique_ptr<Communicator>> split_results_;
+  std::shared_ptr<Relatives> relatives_ =
+      std::make_shared<Relatives>();  // This one too.
 };
 
 }  // namespace pardev::internal

@@ -2,47 +2,36 @@
 #define PARDEV_COLLECTIVES_MAILBOXES_H_
 
 #include <atomic>
-#include <cstdint>
 #include <mutex>
 #include <vector>
 
 #include "absl/status/status.h"
-#include "collectives/call.h"
+#include "absl/status/statusor.h"
+#include "collectives/pending_transfer.h"
 #include "collectives/rank_table.h"
 #include "device_thread/notifier.h"
 
 namespace pardev::internal {
 
-// Matches sends with receives. A rank has at most one of each at a time. Until
-// they match, either may be withdrawn; after that the receiver copies, and the
-// sender must keep its buffer until Complete. Nothing here waits. Thread-safe.
+// Matches sends with receives among threads. Until they match, either may be
+// withdrawn. After that a blocking receiver moves the data, and calls Complete.
+// For any other receive, the rank that made the match has done both by the time
+// Post returns. Nothing here waits. Thread-safe.
 class Mailboxes {
  public:
-  enum class State : uint8_t { kIdle, kPosted, kMatched };
-
   explicit Mailboxes(const RankTable& rank_table)
       : rank_table_(rank_table), boxes_(rank_table.size()) {}
 
-  // Posts either call or both; they must outlive the transfer. INVALID_ARGUMENT
-  // if one disagrees with its counterpart or closes a cycle of waiting ranks.
-  // Even then the calls are posted, and one of them may have matched.
-  absl::Status Post(int rank, const Call* send, const Call* receive);
+  // Posts the transfers of one rank. INVALID_ARGUMENT if one disagrees with its
+  // counterpart or closes a cycle of waiting ranks. Even then they may have
+  // been posted, or have matched.
+  absl::Status Post(Transfers transfers);
 
-  // `kind` is kSend or kReceive.
-  State StateOf(int rank, CallKind kind) const {
-    return boxes_[rank].requests[Index(kind)].state.load();
-  }
+  // False if `transfer` has matched, and so must go on.
+  bool Withdraw(PendingTransfer& transfer);
 
-  // False if the call has matched, and so must go on.
-  bool Withdraw(int rank, CallKind kind);
-
-  // The send of `sender`, for the rank whose receive has matched it.
-  const Call& SendOf(int sender) const {
-    return *boxes_[sender].requests[Index(CallKind::kSend)].call;
-  }
-
-  // Ends a matched transfer.
-  void Complete(int sender, int receiver);
+  // Ends a matched receive, and its send.
+  void Complete(PendingTransfer& receive);
 
   // Where `rank` waits for a change.
   Notifier& NotifierOf(int rank) { return boxes_[rank].changed; }
@@ -54,25 +43,27 @@ class Mailboxes {
   }
 
  private:
-  struct Request {
-    std::atomic<State> state = State::kIdle;
-    const Call* call = nullptr;
-  };
-
   struct alignas(kCacheAlignment) Box {
-    Request requests[2];
+    // Unmatched, and oldest first.
+    std::vector<PendingTransfer*> sends;  // To this rank.
+    std::vector<PendingTransfer*> receives;
+    // Those of its own unmatched transfers that hold it up: a receive, a send.
+    const PendingTransfer* blocked_in[2] = {};
     Notifier changed;
   };
 
-  static int Index(CallKind kind) { return kind == CallKind::kSend ? 0 : 1; }
-
-  absl::Status TryMatch(int sender, int receiver);
+  // All need the mutex.
+  std::vector<PendingTransfer*>& ListOf(const PendingTransfer& transfer);
+  void Add(PendingTransfer& transfer);
+  void Remove(PendingTransfer& transfer, PendingTransfer::State state);
+  // Returns a matched receive whose data the caller must move, or else null.
+  absl::StatusOr<PendingTransfer*> TryMatch(PendingTransfer& transfer);
   absl::Status CheckNoCycle(int rank) const;
 
   const RankTable& rank_table_;
   std::vector<Box> boxes_;
   std::atomic<int> unmatched_ = 0;
-  std::mutex mutex_;  // Guards every change to or from kPosted.
+  std::mutex mutex_;  // Guards the lists, and every change to or from kPosted.
 };
 
 }  // namespace pardev::internal

@@ -24,6 +24,11 @@ RankTable::RankTable(std::vector<std::string> names, int first_rank)
       members_(names_.size()),
       first_rank_(first_rank) {}
 
+std::string RankTable::NameInSubgroup(int rank) const {
+  return absl::StrCat("rank ", first_rank_ + rank, " before the split",
+                      names_[rank].empty() ? "" : ", ", names_[rank]);
+}
+
 std::string RankTable::Labels(
     absl::FunctionRef<bool(int rank)> selected) const {
   std::vector<std::string> labels;

@@ -29,6 +29,9 @@ class RankTable {
     return RankLabel(first_rank_ + rank, names_[rank]);
   }
 
+  // The name of a rank in a group that is split from this one.
+  std::string NameInSubgroup(int rank) const;
+
   // The labels of the first few ranks that `selected` accepts.
   std::string Labels(absl::FunctionRef<bool(int rank)> selected) const;
 
@@ -60,6 +63,15 @@ class RankTable {
     return members_[rank].left.load() >= round;
   }
 
+  // Whether a rank has started calls that go on beside its own thread. Until
+  // then, it does nothing else while it waits in a call. Only it sets this.
+  void SetAsynchronous(int rank, bool value) {
+    members_[rank].asynchronous.store(value);
+  }
+  bool IsAsynchronous(int rank) const {
+    return members_[rank].asynchronous.load();
+  }
+
  private:
   struct Member {
     // How many calls it has entered << 8 | the last one's kind.
@@ -67,6 +79,7 @@ class RankTable {
     std::atomic<uint64_t> round = 1;
     std::atomic<uint64_t> calls_before = 0;  // That round.
     alignas(kCacheAlignment) std::atomic<uint64_t> left = 0;
+    std::atomic<bool> asynchronous = false;
   };
 
   std::vector<std::string> names_;

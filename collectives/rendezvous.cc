@@ -14,9 +14,12 @@ std::byte* Rendezvous::Post(int rank, uint64_t number,
   slot.header = Header::Of(signature);
   int64_t* word = slot.words;
   for (const int64_t dimension : signature.shape) *word++ = dimension;
-  if (signature.kind == CallKind::kAllGather) {
+  if (Gathers(signature.kind)) {
     *word++ = signature.first_row;
     *word++ = signature.total_rows;
+  }
+  if (HasDetails(signature.kind)) {
+    slot.details.assign(signature.details.begin(), signature.details.end());
   }
   return reinterpret_cast<std::byte*>(word);
 }
@@ -35,10 +38,11 @@ Signature Rendezvous::SignatureOf(int rank, uint64_t number) const {
                          .reduction = header.reduction,
                          .peer = header.peer,
                          .shape = {slot.words, header.dimensions}};
-  if (header.kind == CallKind::kAllGather) {
+  if (Gathers(header.kind)) {
     signature.first_row = slot.words[header.dimensions];
     signature.total_rows = slot.words[header.dimensions + 1];
   }
+  if (HasDetails(header.kind)) signature.details = slot.details;
   return signature;
 }
 

@@ -35,6 +35,7 @@ class Rendezvous {
   explicit Rendezvous(int size) : ranks_(size) {}
 
   // Writes the signature, and returns the 8-byte aligned place for the payload.
+  // Allocates only for details.
   std::byte* Post(int rank, uint64_t number, const Signature& signature);
 
   // Publishes what was posted, or returns false if Close came first. A rank had
@@ -85,13 +86,14 @@ class Rendezvous {
   // Packed, so that a small call reaches its peers as one cache line.
   struct alignas(kCacheAlignment) Slot {
     size_t SignatureWords() const {
-      return header.dimensions + (header.kind == CallKind::kAllGather ? 2 : 0);
+      return header.dimensions + (Gathers(header.kind) ? 2 : 0);
     }
 
     std::atomic<uint64_t> state = 0;  // The call's number << 1 | kClosedBit.
     Header header = {};
-    // The shape, an all-gather's first and total rows, and the payload.
+    // The shape, a gather's first and total rows, and the payload.
     int64_t words[kMaxRank + 2 + (kPayloadBytes / sizeof(int64_t))] = {};
+    std::vector<int64_t> details;
   };
 
   struct RankSlots {

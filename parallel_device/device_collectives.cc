@@ -85,6 +85,22 @@ absl::StatusOr<Tensor> ParallelDevice::AllToAll(const Tensor& input,
       [](Replica& replica, const Tensor& x) { return replica.AllToAll(x); });
 }
 
+absl::StatusOr<Tensor> ParallelDevice::Gather(const Tensor& input, int root,
+                                              const CallOptions& options) {
+  return RunCollective("Gather", input, options,
+                       [root](Replica& replica, const Tensor& x) {
+                         return replica.Gather(x, root);
+                       });
+}
+
+absl::StatusOr<Tensor> ParallelDevice::Scatter(const Tensor& input, int root,
+                                               const CallOptions& options) {
+  return RunCollective("Scatter", input, options,
+                       [root](Replica& replica, const Tensor& x) {
+                         return replica.Scatter(x, root);
+                       });
+}
+
 absl::StatusOr<Tensor> ParallelDevice::SendReceive(const Tensor& input,
                                                    int from, int to,
                                                    const CallOptions& options) {

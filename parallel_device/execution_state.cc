@@ -97,7 +97,11 @@ void ExecutionState::RunReplica(int rank) {
     tracer->OnOp(rank, task_.name(), created_, start, status);
   }
   FailReplica(rank, status);
-
+  if (const CommunicatorSet* const comms = CommunicatorsInUse()) {
+    comms->endpoints[rank]->FinishAsynchronous();
+    replica.Finish();
+    FailReplica(rank, absl::OkStatus());  // In case a started call has failed.
+  }
   stages_[rank].store(Stage::kReturned);
   if (CommunicatorSet* const comms = comms_.load())
     comms->group->Leave(rank, number_);

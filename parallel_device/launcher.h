@@ -128,6 +128,7 @@ class Launcher {
   void DropFinished();
   bool CommunicatorsAreHealthy() const;
   Progress CurrentProgress() const;
+  bool WaitsForOtherProcesses() const;
   std::vector<std::shared_ptr<ExecutionState>> PendingExecutions();
   static absl::Duration CheckInterval(absl::Duration timeout);
   void Watch(absl::Duration timeout);

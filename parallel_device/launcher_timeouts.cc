@@ -19,7 +19,7 @@ namespace {
 
 // How often the watchdog listens for other processes while an execution is
 // pending.
-constexpr absl::Duration kListenInterval = absl::Milliseconds(20);
+constexpr absl::Duration kListenInterval = absl::Milliseconds(5);
 
 }  // namespace
 
@@ -37,10 +37,15 @@ void Launcher::Watch(absl::Duration timeout) {
 Launcher::Progress Launcher::CurrentProgress() const {
   if (pending_.empty()) return {};
   const ExecutionState& oldest = *pending_.front().state;
-  return {
-      oldest.number(), oldest.unfinished(),
-      comms_.group == nullptr ? 0 : comms_.group->rank_table().CallsEntered(),
-      coordinator_ == nullptr ? 0 : coordinator_->waits()};
+  return {oldest.number(), oldest.unfinished(),
+          comms_.group == nullptr ? 0 : comms_.group->CallsEntered(),
+          coordinator_ == nullptr ? 0 : coordinator_->waits()};
+}
+
+bool Launcher::WaitsForOtherProcesses() const {
+  return coordinator_ != nullptr &&
+         (coordinator_->is_waiting() ||
+          (comms_.group != nullptr && comms_.group->WaitsForOtherProcesses()));
 }
 
 std::string Launcher::LastCalls(uint64_t number) {
@@ -74,8 +79,7 @@ absl::Duration Launcher::ExpireStalled() {
       if (state->failed() || state->finished()) continue;
       // A wait for other processes has its own deadline, and a better error. An
       // execution behind it that is no less patient waits for that decision.
-      const bool waits = coordinator_ != nullptr &&
-                         coordinator_->is_waiting() &&
+      const bool waits = WaitsForOtherProcesses() &&
                          state->timeout() >= pending_.front().state->timeout();
       if (progressed || waits || !quiet) {
         quiet.emplace(state->timeout());

@@ -7,6 +7,8 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "collectives/endpoint.h"
+#include "device_thread/errors.h"
 #include "device_thread/notifier.h"
 #include "parallel_device/execution_state.h"
 #include "parallel_device/host_bytes.h"
@@ -23,7 +25,9 @@
 
 namespace pardev {
 
-int Replica::size() const { return state_.launcher().global_size(); }
+int Replica::size() const {
+  return group_ != nullptr ? group_->size() : state_.launcher().global_size();
+}
 
 Device& Replica::device() const {
   return *state_.task().device().replica_devices()[local_rank_];
@@ -38,7 +42,32 @@ void Replica::Fail(const absl::Status& error) {
 }
 
 absl::StatusOr<Communicator*> Replica::communicator() {
+  if (group_ != nullptr) return group_.get();
   return state_.CommunicatorOf(local_rank_);
+}
+
+absl::StatusOr<Replica*> Replica::Split(int color, int key) {
+  absl::StatusOr<Replica*> result =
+      internal::CatchExceptions([&]() -> absl::StatusOr<Replica*> {
+        PARDEV_ASSIGN_OR_RETURN(Communicator* const peers, communicator());
+        // Made first, since dropping a new group would look like an early
+        // return.
+        subgroups_.emplace_back(
+            std::unique_ptr<Replica>(new Replica(state_, 0, local_rank_)));
+        Replica& member = *subgroups_.back();
+        PARDEV_ASSIGN_OR_RETURN(member.group_, peers->Split(color, key));
+        if (member.group_ == nullptr) return nullptr;
+        member.rank_ = member.group_->rank();
+        return &member;
+      });
+  if (!result.ok()) Fail(result.status());
+  return result;
+}
+
+void Replica::Finish() {
+  if (group_ != nullptr) internal::Endpoint::Of(*group_).FinishAsynchronous();
+  for (const std::unique_ptr<Replica>& member : subgroups_) member->Finish();
+  subgroups_.clear();
 }
 
 absl::StatusOr<Tensor> Replica::Local(const Tensor& tensor) const {

@@ -1,15 +1,17 @@
 // Replica's collectives: Communicator's, on tensors.
 
 #include <cstdint>
+#include <deque>
 #include <numeric>
-#include <optional>
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "device_thread/errors.h"
-#include "parallel_device/host_bytes.h"
+#include "parallel_device/operands.h"
 #include "pardev/collectives/communicator.h"
 #include "pardev/collectives/reduction.h"
 #include "pardev/collectives/tensor_spec.h"
@@ -21,64 +23,7 @@
 namespace pardev {
 namespace {
 
-using internal::HostBytes;
-
-// The memory of one collective on one replica: the tensors' own if the back end
-// can use it, and otherwise copies on the host.
-class Operands {
- public:
-  Operands(Replica& replica, const Communicator& peers)
-      : replica_(replica), on_gpu_(peers.uses_gpu_memory()) {}
-
-  absl::Status SetInput(const Tensor& tensor) {
-    PARDEV_ASSIGN_OR_RETURN(input_, replica_.Local(tensor));
-    PARDEV_ASSIGN_OR_RETURN(spec_, input_->spec());
-    if (on_gpu_ || input_->device()->traits().host_memory) {
-      input_data_ = input_->data();
-      // The work that wrote it may have failed, and a read says how.
-      if (input_data_ == nullptr && spec_.ByteSize().value_or(0) != 0) {
-        return HostBytes::CopyOf(*input_).status();
-      }
-    } else {
-      PARDEV_ASSIGN_OR_RETURN(input_copy_, HostBytes::CopyOf(*input_));
-      input_data_ = input_copy_.bytes().data();
-    }
-    return absl::OkStatus();
-  }
-
-  const TensorSpec& spec() const { return spec_; }
-  const void* input() const { return input_data_; }
-
-  absl::StatusOr<void*> AllocateOutput(const TensorSpec& spec) {
-    if (on_gpu_ || replica_.device().traits().host_memory) {
-      PARDEV_ASSIGN_OR_RETURN(Allocation output,
-                              replica_.device().Allocate(spec));
-      output_ = std::move(output.tensor);
-      return output.data;
-    }
-    PARDEV_ASSIGN_OR_RETURN(output_copy_, HostBytes::Allocate(spec));
-    return output_copy_->bytes().data();
-  }
-
-  // The output, or the input if none was allocated.
-  absl::StatusOr<Tensor> TakeResult() {
-    if (output_copy_) {
-      return replica_.device().CopyFromHost(output_copy_->spec(),
-                                            output_copy_->bytes());
-    }
-    return std::move(output_ != nullptr ? output_ : input_);
-  }
-
- private:
-  Replica& replica_;
-  bool on_gpu_;
-  Tensor input_;
-  TensorSpec spec_;
-  const void* input_data_ = nullptr;
-  HostBytes input_copy_;
-  Tensor output_;
-  std::optional<HostBytes> output_copy_;
-};
+using internal::Operands;
 
 // Calls `body(communicator, operands)`. Any failure fails the execution, so
 // that a replica which carries on cannot pair its next call with this one.
@@ -98,11 +43,46 @@ absl::StatusOr<Tensor> Collect(Replica& replica, const Tensor* input,
   return result;
 }
 
+// The same for a call on several tensors. `in_place` is for one that writes
+// nothing.
+absl::StatusOr<Tensors> CollectMany(
+    Replica& replica, absl::Span<const Tensor> inputs, bool in_place,
+    absl::FunctionRef<absl::Status(Communicator&, absl::Span<const Operand>)>
+        body) {
+  Tensors results;
+  PARDEV_RETURN_IF_ERROR(
+      Collect(replica, nullptr, [&](Communicator& peers, Operands&) {
+        std::deque<Operands> memory;
+        std::vector<Operand> operands;
+        for (const Tensor& input : inputs) {
+          Operands& x = memory.emplace_back(replica, peers);
+          PARDEV_RETURN_IF_ERROR(x.SetInput(input));
+          void* output = const_cast<void*>(x.input());
+          if (!in_place) {
+        PARDEV_ASSIGN_OR_RETURN(output, x.AllocateOutput(x.spec()));
+          }
+          operands.push_back({x.input(), output, x.spec()});
+        }
+        PARDEV_RETURN_IF_ERROR(body(peers, operands));
+        for (Operands& x : memory) {
+      PARDEV_ASSIGN_OR_RETURN(results.emplace_back(), x.TakeResult());
+        }
+        return absl::OkStatus();
+      }).status());
+  return results;
+}
+
 // `spec` with `rows` rows; a scalar gains a dimension.
 TensorSpec WithRows(TensorSpec spec, int64_t rows) {
   if (spec.shape.empty()) spec.shape.push_back(0);
   spec.shape[0] = rows;
   return spec;
+}
+
+// Of the rows of `spec` that fall to this rank.
+TensorSpec ShardSpec(const TensorSpec& spec, const Communicator& peers) {
+  const int64_t rows = spec.shape.empty() ? 0 : spec.shape[0];
+  return WithRows(spec, ShardOf(rows, peers.rank(), peers.size()).size);
 }
 
 }  // namespace
@@ -151,10 +131,7 @@ absl::StatusOr<Tensor> Replica::AllGather(const Tensor& input) {
 absl::StatusOr<Tensor> Replica::ReduceScatter(const Tensor& input,
                                               Reduction reduction) {
   return Collect(*this, &input, [&](Communicator& peers, Operands& x) {
-    const int64_t rows = x.spec().shape.empty() ? 0 : x.spec().shape[0];
-    const TensorSpec shard =
-        WithRows(x.spec(), ShardOf(rows, rank_, size()).size);
-    PARDEV_ASSIGN_OR_RETURN(void* const output, x.AllocateOutput(shard));
+    PARDEV_ASSIGN_OR_RETURN(void* const output, x.AllocateOutput(ShardSpec(x.spec(), peers)));
     return peers.ReduceScatter(x.input(), output, x.spec(), reduction);
   });
 }
@@ -164,6 +141,53 @@ absl::StatusOr<Tensor> Replica::AllToAll(const Tensor& input) {
     PARDEV_ASSIGN_OR_RETURN(void* const output, x.AllocateOutput(x.spec()));
     return peers.AllToAll(x.input(), output, x.spec());
   });
+}
+
+absl::StatusOr<Tensor> Replica::Gather(const Tensor& input, int root) {
+  return Collect(*this, &input, [&](Communicator& peers, Operands& x) {
+    PARDEV_ASSIGN_OR_RETURN(const std::vector<int64_t> rows, peers.AllGatherRows(x.spec()));
+    void* output = nullptr;
+    if (rank_ == root) {
+      const int64_t total = std::reduce(rows.begin(), rows.end());
+      PARDEV_ASSIGN_OR_RETURN(output, x.AllocateOutput(WithRows(x.spec(), total)));
+    }
+    return peers.Gather(x.input(), output, x.spec(), root, rows);
+  });
+}
+
+absl::StatusOr<Tensor> Replica::Scatter(const Tensor& input, int root) {
+  return Collect(*this, &input, [&](Communicator& peers, Operands& x) {
+    PARDEV_ASSIGN_OR_RETURN(void* const output, x.AllocateOutput(ShardSpec(x.spec(), peers)));
+    return peers.Scatter(x.input(), output, x.spec(), root);
+  });
+}
+
+absl::StatusOr<Tensor> Replica::AllToAllUneven(const Tensor& input,
+                                               absl::Span<const int64_t> rows) {
+  return Collect(*this, &input, [&](Communicator& peers, Operands& x) {
+    PARDEV_ASSIGN_OR_RETURN(const std::vector<int64_t> incoming, peers.AllToAllRows(x.spec(), rows));
+    const int64_t total = std::reduce(incoming.begin(), incoming.end());
+    PARDEV_ASSIGN_OR_RETURN(void* const output, x.AllocateOutput(WithRows(x.spec(), total)));
+    return peers.AllToAllUneven(x.input(), output, x.spec(), rows, incoming);
+  });
+}
+
+absl::StatusOr<Tensors> Replica::AllReduceMany(absl::Span<const Tensor> inputs,
+                                               Reduction reduction) {
+  return CollectMany(
+      *this, inputs, /*in_place=*/false,
+      [&](Communicator& peers, absl::Span<const Operand> operands) {
+        return peers.AllReduceMany(operands, reduction);
+      });
+}
+
+absl::StatusOr<Tensors> Replica::BroadcastMany(absl::Span<const Tensor> inputs,
+                                               int root) {
+  return CollectMany(
+      *this, inputs, /*in_place=*/rank_ == root,
+      [&](Communicator& peers, absl::Span<const Operand> operands) {
+        return peers.BroadcastMany(operands, root);
+      });
 }
 
 absl::Status Replica::Barrier() {

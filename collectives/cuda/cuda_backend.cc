@@ -73,7 +73,7 @@ class CudaBackend final : public Backend, public LocalTransfers {
   bool uses_gpu_memory() const override { return true; }
 
   absl::Status Prepare(const Call& call, std::byte* payload) override {
-    cuda::PostBuffers(call, payload);
+    Buffers::Post(call, payload);
     set_algorithm("none");
     if (!MovesData(call)) return absl::OkStatus();
     return CatchExceptions(

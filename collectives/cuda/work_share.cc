@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstring>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
@@ -28,13 +27,6 @@ constexpr size_t kMaxOneShotBytes = 16 << 10;
 // Shares are cut at multiples of a GPU's cache line.
 constexpr size_t kLineBytes = 128;
 
-struct Buffers {
-  bool in_place() const { return input == output; }
-
-  const std::byte* input;
-  std::byte* output;
-};
-
 class Share {
  public:
   Share(Stream& stream, const Call& call, const CallContext& context)
@@ -45,7 +37,7 @@ class Share {
         size_(context.size()),
         buffers_(size_) {
     for (int rank = 0; rank < size_; ++rank) {
-      std::memcpy(&buffers_[rank], context.PayloadOf(rank), sizeof(Buffers));
+      buffers_[rank] = context.BuffersOf(rank);
     }
   }
 
@@ -168,11 +160,6 @@ class Share {
 };
 
 }  // namespace
-
-void PostBuffers(const Call& call, std::byte* payload) {
-  const Buffers buffers = {call.input, call.output};
-  std::memcpy(payload, &buffers, sizeof(buffers));
-}
 
 absl::Status EnqueueShare(Stream& stream, const Call& call,
                           const CallContext& context, Backend& backend) {

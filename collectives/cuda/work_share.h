@@ -3,17 +3,12 @@
 #ifndef PARDEV_COLLECTIVES_CUDA_WORK_SHARE_H_
 #define PARDEV_COLLECTIVES_CUDA_WORK_SHARE_H_
 
-#include <cstddef>
-
 #include "absl/status/status.h"
 #include "collectives/backend.h"
 #include "collectives/call.h"
 #include "gpu/stream.h"
 
 namespace pardev::internal::cuda {
-
-// Writes the call's pointers to this rank's payload.
-void PostBuffers(const Call& call, std::byte* payload);
 
 // Enqueues this rank's share, which reads and writes its peers' buffers. No
 // share touches what another writes, so all may run at once, in place too.

@@ -96,7 +96,7 @@ absl::StatusOr<bool> Agreement::Count() {
     if (step_ < transport_.distances().size())
       BeginStep(transport_.Copy(*own_));
   }
-  return transport_.HasSentVotes();
+  return transport_.HasSent(MessageType::kVote);
 }
 
 absl::Status Agreement::Compare(const Message& vote) const {
@@ -124,8 +124,8 @@ absl::Status Agreement::Compare(const Message& vote) const {
 }
 
 const std::byte* Agreement::InlinePayloadOf(int process) const {
-  const int distance =
-      (transport_.index() + transport_.size() - process) % transport_.size();
+  int distance = transport_.index() - process;
+  if (distance < 0) distance += transport_.size();
   return counted_[distance - 1]->inline_payload();
 }
 

@@ -55,6 +55,16 @@ void Coordinator::Begin(uint64_t round, absl::string_view name,
   matcher_.SetRound(round);
 }
 
+absl::Duration Coordinator::timeout() const {
+  const Lock lock = transport_->Acquire();
+  return timeout_;
+}
+
+void Coordinator::set_timeout(absl::Duration timeout) {
+  const Lock lock = transport_->Acquire();
+  timeout_ = timeout;
+}
+
 void Coordinator::Bind(const std::shared_ptr<LocalGroup>& group,
                        uint64_t calls) {
   const Lock lock = transport_->Acquire();
@@ -82,8 +92,17 @@ void Coordinator::Poll() {
   if (!transport_->CheckOpen().ok()) return;
   while (HandleMessage()) {
   }
+  NoticeLocalAbort();
   const absl::Status status = CheckNoPeerExited();
   if (!status.ok()) Record(round_, status).IgnoreError();
+}
+
+// A related group's failure aborts the round's without a call of OnAbort.
+void Coordinator::NoticeLocalAbort() {
+  if (CurrentFailure() != nullptr) return;
+  const std::shared_ptr<LocalGroup> group = group_.lock();
+  if (group != nullptr && group->aborted())
+    Record(round_, group->status()).IgnoreError();
 }
 
 // So that a slow rank of this process does not delay that decision.
@@ -117,7 +136,7 @@ absl::Status Coordinator::CheckNoPeerExited() {
 absl::Status Coordinator::StatusOf(uint64_t round) {
   const Lock lock = transport_->Acquire();
   // Here, since the round may be running code that has made no call yet.
-  if (const absl::Status death = CheckNoDeath(); !death.ok())
+  if (const absl::Status death = CheckNoDeath(round, kNoLimit); !death.ok())
     Record(round, death).IgnoreError();
   const auto failure = failures_.find(round);
   return failure == failures_.end() ? absl::OkStatus() : failure->second.cause;
@@ -145,7 +164,7 @@ absl::Status Coordinator::Record(uint64_t round, const absl::Status& cause,
 
   // A call that this process's own exit cuts short says nothing of the others.
   if (transport_->CheckOpen().ok()) {
-    transport_->OnFailure(round, peer_suspected);
+    if (peer_suspected) transport_->OnSuspicion(round);
     // A silent process's neighbours must know, since only they miss its
     // goodbye.
     const MessagePtr notice =
@@ -164,6 +183,7 @@ absl::Status Coordinator::Record(uint64_t round, const absl::Status& cause,
 }
 
 void Coordinator::WantNewChannel() {
+  transport_->OnDataAbandoned();
   generation_ = std::max(generation_, generation_used_ + 1);
 }
 
@@ -173,19 +193,14 @@ absl::Status Coordinator::GiveUp(const absl::Status& cause) {
   return Record(round_, cause, votes_, /*peer_suspected=*/true);
 }
 
-// False if there was none.
+// False if there was none, and no transfer has got any further.
 bool Coordinator::HandleMessage() {
   MessagePtr message = transport_->Receive();
-  if (message == nullptr) {
-    ReviewOffers();
-    return false;
-  }
+  if (message == nullptr) return ReviewTransfers();
+
   const Message::Header header = message->header;
   if (header.type == MessageType::kVote) {
     if (header.round >= round_) agreement_.Accept(std::move(message));
-  } else if (header.type == MessageType::kOffer) {
-    if (header.round >= round_) matcher_.Accept(std::move(message));
-    ReviewOffers();
   } else if (header.type == MessageType::kNotice) {
     const auto code = static_cast<absl::StatusCode>(header.value);
     Record(header.round, {code, message->text()}, header.number,
@@ -195,8 +210,9 @@ bool Coordinator::HandleMessage() {
     Answer(header);
   } else if (header.type == MessageType::kAnswer) {
     if (straggler_probe_) straggler_probe_->Accept(*message);
-  } else if (CurrentFailure() == nullptr) {
-    const absl::Status status = matcher_.Follow(*message);
+  } else {
+    const absl::Status status =
+        matcher_.Accept(std::move(message), CurrentFailure() != nullptr);
     if (!status.ok()) Record(round_, status).IgnoreError();
   }
   return true;
@@ -224,12 +240,18 @@ void Coordinator::Answer(const Message::Header& question) {
   transport_->Send(question.source, std::move(answer));
 }
 
-void Coordinator::ReviewOffers() {
-  if (!matcher_.has_offers() || CurrentFailure() != nullptr) return;
-  const std::shared_ptr<LocalGroup> group = group_.lock();
-  if (group == nullptr) return;
-  const absl::Status status = matcher_.Review(*group, calls_before_);
+// Whether any has got further.
+bool Coordinator::ReviewTransfers() {
+  const uint64_t steps = matcher_.steps();
+  absl::Status status =
+      matcher_.is_moving() ? matcher_.Advance() : absl::OkStatus();
+  if (matcher_.has_offers() && CurrentFailure() == nullptr) {
+    if (const std::shared_ptr<LocalGroup> group = group_.lock()) {
+      status.Update(matcher_.CheckOffers(*group, calls_before_));
+    }
+  }
   if (!status.ok()) Record(round_, status).IgnoreError();
+  return matcher_.steps() != steps;
 }
 
 }  // namespace pardev::internal::distributed

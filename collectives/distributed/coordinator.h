@@ -11,6 +11,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/functional/function_ref.h"
@@ -25,7 +26,9 @@
 #include "collectives/distributed/straggler_probe.h"
 #include "collectives/distributed/transport.h"
 #include "collectives/local_group.h"
+#include "collectives/pending_transfer.h"
 #include "device_thread/fork_guard.h"
+#include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal::distributed {
 
@@ -57,6 +60,10 @@ class Coordinator {
   // Starts `round`, after all earlier ones have ended in this process.
   void Begin(uint64_t round, absl::string_view name, absl::Duration timeout);
 
+  // Of the current round's waits.
+  absl::Duration timeout() const;
+  void set_timeout(absl::Duration timeout);
+
   // Whether this is the first round, or the one before it failed.
   bool follows_a_failure() const { return follows_a_failure_; }
 
@@ -78,6 +85,9 @@ class Coordinator {
   // how many of those have ended.
   bool is_waiting() const { return waiters_.load() != 0; }
   uint64_t waits() const { return waits_.load(); }
+
+  // For a wait for `process`, which has closed or died. Needs the lock.
+  absl::Status AbsenceError(int process) const;
 
   // Those from here to Commit are for one thread at a time. Those that return
   // a status block, and an error from them has failed the round.
@@ -106,29 +116,44 @@ class Coordinator {
       absl::FunctionRef<absl::Status(absl::FunctionRef<bool()> done)>;
   absl::Status MoveData(absl::FunctionRef<absl::Status(AwaitData await)> move);
 
+  // After either: every process's `own`, a plain record.
+  template <typename Record>
+  absl::StatusOr<std::vector<Record>> FromAll(const Record& own) {
+    std::vector<Record> all(membership_.processes(), own);
+    PARDEV_RETURN_IF_ERROR(transport_->AllGather(
+        *this, BytesOf(all), std::vector<int>(all.size(), sizeof(Record))));
+    return all;
+  }
+
   // Does `work`, a part of a call that the other processes may have entered. If
   // it throws, they may send what this one never receives, and even succeed. So
   // later calls get a new channel. Call it without the lock.
   template <typename Work>
-  absl::Status RenewChannelOnException(Work work) {
+  auto RenewChannelOnException(Work work) -> decltype(work()) {
     absl::Cleanup on_exception = [this] {
       const Lock lock = transport_->Acquire();
       WantNewChannel();
     };
-    absl::Status status = work();
+    auto result = work();
     std::move(on_exception).Cancel();
-    return status;
+    return result;
   }
 
   // Waits until the ranks of every process have returned, and ends the round.
   absl::Status Commit();
 
-  // Runs a transfer of the local `rank`; either call may be null. `advance` is
-  // polled under the transport's lock.
-  enum class Step : uint8_t { kWaiting, kMoved, kDone };
-  using Advance = absl::FunctionRef<absl::StatusOr<Step>(const TransferSides&)>;
-  absl::Status Transfer(int rank, const Call* send, const Call* receive,
-                        Advance advance);
+  // Offers transfers to their peers. Does not block. Finish must follow,
+  // whatever it returns.
+  absl::Status Post(Transfers transfers);
+  // Blocks for at most `duration`. True if `transfer` is done, or the round has
+  // failed.
+  bool WaitFor(const PendingTransfer& transfer, absl::Duration duration);
+  // Blocks until they are done. An error has failed the round, and withdrawn
+  // them.
+  absl::Status Finish(Transfers transfers);
+  // Blocks while any transfer is posted and the round has not failed, and moves
+  // their data whenever no other thread waits here.
+  absl::Status DriveTransfers();
 
  private:
   using Lock = Transport::Lock;
@@ -153,20 +178,25 @@ class Coordinator {
 
   bool HandleMessage();
   void Answer(const Message::Header& question);
-  void ReviewOffers();
+  bool ReviewTransfers();
+  void NoticeLocalAbort();
   absl::Status CheckNoPeerExited();
   absl::Status CheckOpen();
-  absl::Status CheckNoDeath() const;
+  absl::Status CheckNoDeath(uint64_t round, uint64_t number) const;
   absl::Status CatchUp();
 
-  absl::Status Await(Lock& lock, absl::FunctionRef<bool()> done,
+  absl::Status Await(Lock& lock, bool may_spin, absl::FunctionRef<bool()> done,
                      absl::FunctionRef<absl::Status(absl::Duration)> check);
+  absl::Status AwaitWithDeadline(
+      Lock& lock, absl::FunctionRef<bool()> done,
+      absl::FunctionRef<absl::Status(absl::Duration)> check);
   absl::Status AwaitCall(Lock& lock, absl::FunctionRef<bool()> done);
   absl::Status TimeoutError() const;
   absl::Status Vote(Lock& lock, absl::string_view name, const Signature* call,
                     absl::FunctionRef<size_t(std::byte*)> write_payload);
-  absl::Status AwaitTransfer(Lock& lock, int rank,
-                             absl::FunctionRef<bool()> moved);
+  absl::Status CheckPeerOf(const PendingTransfer& transfer);
+  absl::Status CheckTransfers(Transfers transfers, absl::Duration elapsed,
+                              std::optional<absl::Duration>& failed_at);
 
   const ForkGuard fork_guard_;
   std::shared_ptr<Transport> transport_;

@@ -1,4 +1,4 @@
-// Coordinator's blocking calls: votes, data and transfers.
+// Coordinator's waits, votes and data.
 
 #include <algorithm>
 #include <atomic>
@@ -21,9 +21,6 @@
 namespace pardev::internal::distributed {
 namespace {
 
-// How long a transfer waits before it looks for a cycle.
-constexpr absl::Duration kProbeDelay = absl::Milliseconds(20);
-
 // So many polls of a wait need no pause, nor a look at the clock.
 constexpr int kFirstPolls = 48;
 
@@ -36,14 +33,17 @@ absl::Status Coordinator::CheckOpen() {
   return status.ok() ? status : Record(round_, status);
 }
 
-// The other processes hear of a death from these neighbours.
-absl::Status Coordinator::CheckNoDeath() const {
-  for (const int distance : transport_->distances()) {
-    const int process = transport_->Behind(distance);
-    if (transport_->StateOf(process) == PeerState::kDead)
-      return membership_.DeathError(process);
-  }
-  return absl::OkStatus();
+absl::Status Coordinator::CheckNoDeath(uint64_t round, uint64_t number) const {
+  const std::optional<int> dead = transport_->FindDeath(round, number);
+  return dead ? membership_.DeathError(*dead) : absl::OkStatus();
+}
+
+absl::Status Coordinator::AbsenceError(int process) const {
+  if (transport_->StateOf(process) == PeerState::kDead)
+    return membership_.DeathError(process);
+  // It may have closed because of another's death.
+  const absl::Status death = CheckNoDeath(kNoLimit, kNoLimit);
+  return death.ok() ? membership_.DepartureError(process) : death;
 }
 
 // Before this process commits itself: says whether the round can go on.
@@ -64,6 +64,26 @@ absl::Status Coordinator::CatchUp() {
 
 // Polls until `done()`, or until `check`, given the time waited, is an error.
 absl::Status Coordinator::Await(
+    Lock& lock, bool may_spin, absl::FunctionRef<bool()> done,
+    absl::FunctionRef<absl::Status(absl::Duration)> check) {
+  std::optional<Waiter> waiter;
+  for (int64_t polls = may_spin ? 0 : kFirstPolls; !done();) {
+    if (HandleMessage() || ++polls <= kFirstPolls) continue;
+    if (!waiter) {
+      waiter = {
+          Poller(may_spin ? Poller::Spin::kOnOwnCpu : Poller::Spin::kNever)};
+    }
+    if (!transport_->status().ok()) return GiveUp(transport_->status());
+    NoticeLocalAbort();
+    PARDEV_RETURN_IF_ERROR(check(waiter->poller.elapsed()));
+    transport_->Pause(lock, *waiter);
+    PARDEV_RETURN_IF_ERROR(CheckOpen());
+  }
+  return absl::OkStatus();
+}
+
+// The same, for a `check` that enforces the timeout.
+absl::Status Coordinator::AwaitWithDeadline(
     Lock& lock, absl::FunctionRef<bool()> done,
     absl::FunctionRef<absl::Status(absl::Duration)> check) {
   // Only holders of the lock write these.
@@ -75,19 +95,7 @@ absl::Status Coordinator::Await(
     add(waiters_, -1);
     add(waits_, 1);
   };
-  Poller poller(membership_.may_spin() ? Poller::Spin::kOnOwnCpu
-                                       : Poller::Spin::kNever);
-  for (int64_t polls = 0; !done();) {
-    if (HandleMessage() || ++polls <= kFirstPolls) continue;
-    if (!transport_->status().ok()) return GiveUp(transport_->status());
-    if (absl::Status death = CheckNoDeath(); !death.ok()) return GiveUp(death);
-    PARDEV_RETURN_IF_ERROR(check(poller.elapsed()));
-    lock.unlock();
-    poller.Pause();
-    lock.lock();
-    PARDEV_RETURN_IF_ERROR(CheckOpen());
-  }
-  return absl::OkStatus();
+  return Await(lock, membership_.may_spin(), done, check);
 }
 
 // A wait within the call last voted for.
@@ -96,7 +104,9 @@ absl::Status Coordinator::AwaitCall(Lock& lock,
   std::optional<absl::Duration> failed_at;
   absl::Duration asked_at;
   const absl::Cleanup end_probe = [&] { straggler_probe_.reset(); };
-  return Await(lock, done, [&](absl::Duration elapsed) {
+  return AwaitWithDeadline(lock, done, [&](absl::Duration elapsed) {
+    if (absl::Status death = CheckNoDeath(round_, votes_); !death.ok())
+      return GiveUp(death);
     if (const Failure* failure = CurrentFailure()) {
       if (failure->limit <= votes_) return failure->cause;
       if (!failed_at) failed_at = elapsed;
@@ -118,10 +128,12 @@ absl::Status Coordinator::AwaitCall(Lock& lock,
 
 absl::Status Coordinator::TimeoutError() const {
   const Message& vote = agreement_.own();
-  return absl::DeadlineExceededError(absl::StrCat(
-      vote.has_signature() ? vote.signature().ToString() : "the execution",
-      " timed out after ", absl::FormatDuration(timeout_), " waiting for ",
-      straggler_probe_->Result()));
+  const absl::string_view step =
+      vote.text() == name_ ? "the execution" : vote.text();
+  return absl::DeadlineExceededError(
+      absl::StrCat(vote.has_signature() ? vote.signature().ToString() : step,
+                   " timed out after ", absl::FormatDuration(timeout_),
+                   " waiting for ", straggler_probe_->Result()));
 }
 
 absl::Status Coordinator::Vote(
@@ -148,7 +160,7 @@ absl::Status Coordinator::Vote(
                   votes_);
   }
   generation_ = agreement_.own().header.value;
-  transport_->OnAgreement(round_);
+  transport_->OnAgreement(round_, votes_);
   return absl::OkStatus();
 }
 
@@ -184,56 +196,6 @@ absl::Status Coordinator::MoveData(
     const absl::Status status = move(
         [&](absl::FunctionRef<bool()> done) { return AwaitCall(lock, done); });
     return status.ok() ? status : GiveUp(status);
-  });
-}
-
-absl::Status Coordinator::Transfer(int rank, const Call* send,
-                                   const Call* receive, Advance advance) {
-  Lock lock = transport_->Acquire();
-  PARDEV_RETURN_IF_ERROR(CatchUp());
-  absl::StatusOr<Step> step = Step::kWaiting;
-  const absl::Cleanup withdraw = [&] {
-    matcher_.Withdraw(rank, /*failed=*/!step.ok() || *step != Step::kDone);
-  };
-  matcher_.Post(rank, send, receive, votes_);
-  ReviewOffers();
-  while (*step != Step::kDone) {
-    PARDEV_RETURN_IF_ERROR(AwaitTransfer(lock, rank, [&] {
-      step = advance(matcher_.SidesOf(rank));
-      return !step.ok() || *step != Step::kWaiting;
-    }));
-    if (!step.ok()) return Record(round_, step.status());
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Coordinator::AwaitTransfer(Lock& lock, int rank,
-                                        absl::FunctionRef<bool()> moved) {
-  const TransferSides& sides = matcher_.SidesOf(rank);
-  std::optional<absl::Duration> failed_at;
-  return Await(lock, moved, [&](absl::Duration elapsed) {
-    const bool about_the_send =
-        sides.receive.call == nullptr || sides.send.is_unmatched();
-    const TransferSide& side = about_the_send ? sides.send : sides.receive;
-    if (const Failure* failure = CurrentFailure()) {
-      if (!side.matched) return failure->cause;
-      if (!failed_at) failed_at = elapsed;
-      if (elapsed - *failed_at <= kGrace) return absl::OkStatus();
-      return Record(round_, failure->cause, kNoLimit, /*peer_suspected=*/true);
-    }
-    const int process = membership_.ProcessOf(side.call->peer);
-    if (!side.matched && transport_->StateOf(process) == PeerState::kClosed) {
-      return Record(round_, membership_.DepartureError(process));
-    }
-    if (!side.matched && elapsed > kProbeDelay) matcher_.Probe(rank);
-    if (elapsed <= timeout_) return absl::OkStatus();
-    return Record(round_,
-                  absl::DeadlineExceededError(absl::StrCat(
-                      side.call->ToString(), " timed out after ",
-                      absl::FormatDuration(timeout_), " waiting for ",
-                      membership_.rank_table().Label(side.call->peer),
-                      "; find what holds that rank up, or raise the timeout")),
-                  kNoLimit, /*peer_suspected=*/true);
   });
 }
 

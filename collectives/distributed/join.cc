@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -18,61 +19,66 @@
 
 namespace pardev::internal::distributed {
 
-ProcessGroup Connector::MakeGroup(int index, int size) {
+ProcessGroup Connector::MakeGroup(std::shared_ptr<Connector> connector,
+                                  int index, int size) {
   ProcessGroup group;
   group.index_ = index;
   group.size_ = size;
-  group.connector_ = this;
+  group.connector_ = std::move(connector);
   return group;
 }
 
-absl::Status ExchangeVersions(const ProcessGroup& processes, Exchange exchange,
+absl::Status ExchangeVersions(int processes, Exchange exchange,
                               uint32_t version) {
-  std::vector<uint32_t> versions(processes.size(), version);
+  std::vector<uint32_t> versions(processes, version);
   PARDEV_RETURN_IF_ERROR(exchange(
-      BytesOf(versions), std::vector<int>(processes.size(), sizeof(version))));
-  for (int process = 1; process < processes.size(); ++process) {
-    if (versions[process] == versions[0]) continue;
-    return absl::FailedPreconditionError(
-        absl::StrCat("process 0 has version ", versions[0],
-                     " of pardev's protocol, but process ", process,
-                     " has version ", versions[process],
-                     "; run the same release of pardev in every process"));
+      BytesOf(versions), std::vector<int>(processes, sizeof(version))));
+  for (int process = 1; process < processes; ++process) {
+    PARDEV_RETURN_IF_ERROR(
+        CheckVersion(versions[0], process, versions[process]));
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<Membership> ExchangeMembership(const ProcessGroup& processes,
+absl::Status CheckVersion(uint32_t first, int process, uint32_t version) {
+  if (version == first) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "process 0 has version ", first, " of pardev's protocol, but process ",
+      process, " has version ", version,
+      "; run the same release of pardev in every process"));
+}
+
+absl::StatusOr<Membership> ExchangeMembership(int index, int processes,
                                               const JoinRequest& request,
                                               Exchange exchange) {
-  std::vector<ProcessRecord> records(processes.size(),
-                                     ProcessRecord::Of(request));
-  std::vector<int> parts(processes.size(), sizeof(ProcessRecord));
+  std::vector<ProcessRecord> records(processes, ProcessRecord::Of(request));
+  std::vector<int> parts(processes, sizeof(ProcessRecord));
   PARDEV_RETURN_IF_ERROR(exchange(BytesOf(records), parts));
   PARDEV_RETURN_IF_ERROR(Membership::Check(records));
 
   std::vector<RankRecord> ranks;
-  for (int process = 0; process < processes.size(); ++process) {
+  for (int process = 0; process < processes; ++process) {
     const size_t first = ranks.size();
     ranks.resize(first + records[process].ranks);
     parts[process] = records[process].ranks * sizeof(RankRecord);
-    if (process == processes.index())
+    if (process == index)
       std::ranges::copy(RankRecord::Of(request), &ranks[first]);
   }
   PARDEV_RETURN_IF_ERROR(exchange(BytesOf(ranks), parts));
-  return Membership(processes.index(), records, ranks);
+  return Membership(index, records, ranks);
 }
 
 absl::StatusOr<std::shared_ptr<Coordinator>> Join(const ProcessGroup& processes,
                                                   const JoinRequest& request,
                                                   absl::Duration timeout) {
-  timeout = std::max(timeout, absl::Minutes(1));
+  // A bad timeout is itself a reason to refuse, which the others must hear.
+  if (timeout <= absl::ZeroDuration()) timeout = kDefaultTimeout;
   PARDEV_ASSIGN_OR_RETURN(
       std::shared_ptr<Coordinator> coordinator,
       Connector::Of(processes).Connect(processes, request, timeout));
   // This connects the neighbours, so that a notice needs nothing of its sender
   // once it has been sent.
-  coordinator->Begin(0, "joining", timeout);
+  coordinator->Begin(0, "joining", std::max(timeout, kSetUpTimeout));
   PARDEV_RETURN_IF_ERROR(coordinator->Barrier("joining"));
   return coordinator;
 }

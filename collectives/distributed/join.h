@@ -19,7 +19,10 @@
 
 namespace pardev::internal::distributed {
 
-// Makes the transports of one kind. A ProcessGroup points to one.
+// The least time that each step of joining may take, once all have come.
+inline constexpr absl::Duration kSetUpTimeout = absl::Seconds(10);
+
+// Connects the same processes again and again. A ProcessGroup points to one.
 class Connector {
  public:
   virtual ~Connector() = default;
@@ -30,9 +33,9 @@ class Connector {
       const ProcessGroup& processes, const JoinRequest& request,
       absl::Duration timeout) = 0;
 
-  // Process `index` of `size` that this connects. It must outlive their
-  // joining.
-  ProcessGroup MakeGroup(int index, int size);
+  // Process `index` of `size` that `connector` connects.
+  static ProcessGroup MakeGroup(std::shared_ptr<Connector> connector, int index,
+                                int size);
 
   // Of a group of several processes.
   static Connector& Of(const ProcessGroup& processes) {
@@ -46,17 +49,20 @@ using Exchange = absl::FunctionRef<absl::Status(absl::Span<std::byte> bytes,
 
 // The protocol's first message, whose four bytes never change their meaning.
 // FAILED_PRECONDITION in every process unless all have one version.
-absl::Status ExchangeVersions(const ProcessGroup& processes, Exchange exchange,
+absl::Status ExchangeVersions(int processes, Exchange exchange,
                               uint32_t version = kProtocolVersion);
 
+// OK if `version`, that of `process`, is `first`, that of process 0.
+absl::Status CheckVersion(uint32_t first, int process, uint32_t version);
+
 // Fails in every process if one brings a refusal, or their options differ.
-absl::StatusOr<Membership> ExchangeMembership(const ProcessGroup& processes,
+absl::StatusOr<Membership> ExchangeMembership(int index, int processes,
                                               const JoinRequest& request,
                                               Exchange exchange);
 
-// Blocks until each of several `processes` has called it, for `timeout` or a
-// minute, whichever is longer. If any brings a refusal, all get that error.
-// The coordinator is left in round 0, which the caller fails or commits.
+// Blocks until each of several `processes` has called it, or for `timeout`. If
+// any brings a refusal, all get that error. The coordinator is left in round 0,
+// which the caller fails or commits.
 absl::StatusOr<std::shared_ptr<Coordinator>> Join(const ProcessGroup& processes,
                                                   const JoinRequest& request,
                                                   absl::Duration timeout);

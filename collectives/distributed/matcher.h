@@ -2,37 +2,26 @@
 #define PARDEV_COLLECTIVES_DISTRIBUTED_MATCHER_H_
 
 #include <cstdint>
+#include <memory>
 #include <set>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
-#include "collectives/call.h"
 #include "collectives/distributed/membership.h"
 #include "collectives/distributed/message.h"
 #include "collectives/distributed/transport.h"
 #include "collectives/local_group.h"
+#include "collectives/pending_transfer.h"
 
 namespace pardev::internal::distributed {
 
-// A send or a receive of a rank of this process.
-struct TransferSide {
-  bool is_unmatched() const { return call != nullptr && !matched; }
-
-  const Call* call = nullptr;
-  bool matched = false;  // The peer has made the counterpart.
-  int tag = 0;           // Of the data, once matched. The receiver chooses it.
-};
-
-// One rank's transfer.
-struct TransferSides {
-  TransferSide send;
-  TransferSide receive;
-};
-
-// Matches sends with receives, wherever the two ranks are: each sends an offer
-// to the other's process. Nothing here waits, and every call needs the
-// transport's lock. Ranks are local.
+// Matches sends with receives, wherever the two ranks are, and has their data
+// moved. Nothing here waits, and every call needs the transport's lock.
+//
+// A send is offered to the receiver's process, with its data if that is small.
+// The match is made there, and an acceptance goes back. A receive is offered
+// too, but only so that a peer which will never send can say so.
 class Matcher {
  public:
   Matcher(const Membership& membership, Transport& transport)
@@ -42,45 +31,70 @@ class Matcher {
 
   void SetRound(uint64_t round);
 
-  // Keeps an offer, which may be of a later round.
-  void Accept(MessagePtr offer) { offers_.push_back(std::move(offer)); }
+  // `calls` is how many collectives this round has had. An error if `transfer`
+  // disagrees with its counterpart; even then it must be withdrawn.
+  absl::Status Post(PendingTransfer& transfer, uint64_t calls);
+  // Forgets a transfer, unless it is done.
+  void Withdraw(PendingTransfer& transfer);
+
+  // Takes an offer, which may be of a later round, an acceptance or a probe.
+  // Once the round has `failed`, nothing more matches. Fails as Post does, and
+  // for a probe that has come back.
+  absl::Status Accept(MessagePtr message, bool failed);
+
+  // Moves what data it can.
+  absl::Status Advance();
+
   bool has_offers() const { return !offers_.empty(); }
+  bool has_transfers() const { return !unmatched_.empty() || is_moving(); }
+  bool is_moving() const { return !moving_.empty(); }
+  // Grows whenever a transfer gets any further.
+  uint64_t steps() const { return steps_; }
 
-  // Either call may be null; both must last until Withdraw. `calls` is how many
-  // collectives this round has had.
-  void Post(int rank, const Call* send, const Call* receive, uint64_t calls);
-  // If `failed`, data may yet arrive under the rank's tag, so it gets another.
-  void Withdraw(int rank, bool failed);
-  const TransferSides& SidesOf(int rank) const { return states_[rank].sides; }
+  // An error if an offer is for a rank that has returned, or that is held up in
+  // a collective. `group` had had `calls_before` collectives when the round
+  // began.
+  absl::Status CheckOffers(LocalGroup& group, uint64_t calls_before) const;
 
-  // Matches what it can. An error if an offer disagrees with its counterpart,
-  // or is for a rank that has returned or is in a collective. `group` had had
-  // `calls_before` collectives when the round began.
-  absl::Status Review(LocalGroup& group, uint64_t calls_before);
-
-  // A rank that has waited for a while sends a probe along the chain of ranks
-  // that wait for each other. If it comes back, Follow gives an error.
+  // A blocked local `rank` that has waited for a while sends a probe along the
+  // chain of ranks that wait for each other.
   void Probe(int rank);
-  absl::Status Follow(const Message& probe);
 
  private:
   struct RankState {
-    TransferSides sides;
-    int tag = 0;
-    uint64_t transfers = 0;
-    std::set<std::pair<int, uint64_t>> probes;  // Passed on in this transfer.
+    uint64_t transfers = 0;                     // Blocking ones, so far.
+    std::set<std::pair<int, uint64_t>> probes;  // Passed on during the last.
   };
 
-  absl::Status Match(MessagePtr& offer, LocalGroup& group,
-                     uint64_t calls_before);
+  struct Moving {
+    PendingTransfer* transfer;
+    int channel;  // 0 if the data, if any, came with the offer.
+    std::unique_ptr<Mover> mover;  // Null then.
+  };
+
+  MessagePtr Compose(MessageType type, const PendingTransfer& transfer, int to,
+                     uint64_t number);
+  bool Fits(const PendingTransfer& receive, const Message& offer) const;
+  absl::Status Match(PendingTransfer& receive, Message& offer);
+  void OnAcceptance(const Message::Header& header);
+  void StartMoving(PendingTransfer& transfer, int peer, int channel);
+  PendingTransfer* FindSend(const Message::Header& header) const;
   void Forward(int rank, int origin, uint64_t transfer);
+  absl::Status Follow(const Message& probe);
 
   const Membership& membership_;
   Transport& transport_;
   uint64_t round_ = 0;
-  int last_tag_ = 0;
+  uint64_t steps_ = 0;
   std::vector<RankState> states_;
-  std::vector<MessagePtr> offers_;  // Unmatched, in order of arrival.
+  // All three are oldest first.
+  std::vector<PendingTransfer*> unmatched_;
+  std::vector<Moving> moving_;
+  std::vector<MessagePtr> offers_;  // Unmatched.
+  // Data may yet arrive on the channel of a failed receive, so it is never
+  // reused.
+  int channels_ = 0;
+  std::vector<int> free_channels_;
 };
 
 }  // namespace pardev::internal::distributed

@@ -6,16 +6,20 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <map>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "collectives/distributed/launch_environment.h"
+#include "pardev/collectives/communicator.h"
 #include "pardev/device_thread/cpus.h"
 
 namespace pardev::internal::distributed {
@@ -27,6 +31,18 @@ void CopyText(absl::string_view text, char (&to)[kSize]) {
   size_t size = std::min(text.size(), kSize - 1);
   while (size < text.size() && size > 0 && (text[size] & 0xC0) == 0x80) --size;
   text.copy(to, size);
+}
+
+template <size_t kSize>
+absl::string_view TextOf(const char (&text)[kSize]) {
+  return {text, strnlen(text, kSize)};
+}
+
+bool IsPlausible(const ProcessRecord& record) {
+  return record.host[sizeof(record.host) - 1] == '\0' &&
+         record.remark[sizeof(record.remark) - 1] == '\0' &&
+         (record.refusal_code != 0 ||
+          (record.ranks >= 1 && record.ranks <= kMaxDevices));
 }
 
 int FirstUsableCpu() {
@@ -47,12 +63,28 @@ std::vector<std::string> NamesOf(absl::Span<const ProcessRecord> processes,
   std::vector<std::string> names;
   for (size_t process = 0; process < processes.size(); ++process) {
     for (int i = 0; i < processes[process].ranks; ++i) {
-      const absl::string_view name = ranks[names.size()].name;
+      const absl::string_view name = TextOf(ranks[names.size()].name);
       names.push_back(absl::StrCat(name, name.empty() ? "in " : " in ",
                                    Place(process, processes[process].host)));
     }
   }
   return names;
+}
+
+std::vector<std::string> NamesIn(const RankTable& whole,
+                                 absl::Span<const int> ranks) {
+  std::vector<std::string> names;
+  for (const int rank : ranks) names.push_back(whole.NameInSubgroup(rank));
+  return names;
+}
+
+std::string DescribeProcess(int process, absl::string_view host, int first,
+                            int ranks) {
+  return absl::StrCat(
+      Place(process, host),
+      ranks == 1 ? absl::StrCat(" (rank ", first)
+                 : absl::StrCat(" (ranks ", first, " to ", first + ranks - 1),
+      ")");
 }
 
 }  // namespace
@@ -86,6 +118,10 @@ std::vector<RankRecord> RankRecord::Of(const JoinRequest& request) {
 
 absl::Status Membership::Check(absl::Span<const ProcessRecord> processes) {
   for (size_t i = 0; i < processes.size(); ++i) {
+    if (!IsPlausible(processes[i])) {
+      return absl::DataLossError(
+          absl::StrCat("what process ", i, " sent to join is damaged"));
+    }
     if (processes[i].refusal_code == 0) continue;
     return {
         static_cast<absl::StatusCode>(processes[i].refusal_code),
@@ -108,7 +144,9 @@ absl::Status Membership::Check(absl::Span<const ProcessRecord> processes) {
 
 Membership::Membership(int index, absl::Span<const ProcessRecord> processes,
                        absl::Span<const RankRecord> ranks)
-    : index_(index), rank_table_(NamesOf(processes, ranks)) {
+    : index_(index),
+      options_(processes[0].options),
+      rank_table_(NamesOf(processes, ranks)) {
   const ProcessRecord& self = processes[index];
   int rivals = 0;
   int warned = 0;
@@ -117,12 +155,11 @@ Membership::Membership(int index, absl::Span<const ProcessRecord> processes,
       warnings_.push_back(absl::StrCat(Place(hosts_.size(), process.host), ": ",
                                        process.remark));
     }
-    hosts_.emplace_back(process.host);
-    first_ranks_.push_back(first_ranks_.back() + process.ranks);
-    most_local_ranks_ = std::max(most_local_ranks_, process.ranks);
-    if (hosts_.back() != self.host) {
-      on_one_host_ = false;
-    } else if (process.first_cpu == self.first_cpu) {
+    const int place = this->processes();
+    AddProcess(
+        place, process.ranks, process.host,
+        DescribeProcess(place, process.host, this->ranks(), process.ranks));
+    if (hosts_.back() == self.host && process.first_cpu == self.first_cpu) {
       rivals += process.ranks;
     }
   }
@@ -131,6 +168,63 @@ Membership::Membership(int index, absl::Span<const ProcessRecord> processes,
   }
   may_spin_ = rivals <= self.cpus;
   nccl_status_ = CheckGpus(ranks);
+}
+
+Membership::Membership(const Membership& whole, absl::Span<const int> ranks)
+    : options_(whole.options_),
+      rank_table_(NamesIn(whole.rank_table_, ranks)),
+      may_spin_(whole.may_spin_) {
+  for (size_t first = 0, end = 0; first < ranks.size(); first = end) {
+    const int process = whole.ProcessOf(ranks[first]);
+    while (end < ranks.size() && whole.ProcessOf(ranks[end]) == process) ++end;
+    if (process == whole.index_) index_ = processes();
+    AddProcess(process, static_cast<int>(end - first), whole.hosts_[process],
+               whole.Describe(process));
+  }
+}
+
+Membership Membership::OnThisHost(int index, int size) {
+  return {index, std::vector(size, ProcessRecord::Of({.names = {""}})),
+          std::vector<RankRecord>(size)};
+}
+
+void Membership::AddProcess(int parent_index, int ranks, std::string host,
+                            std::string description) {
+  parent_indices_.push_back(parent_index);
+  first_ranks_.push_back(first_ranks_.back() + ranks);
+  most_local_ranks_ = std::max(most_local_ranks_, ranks);
+  hosts_.push_back(std::move(host));
+  descriptions_.push_back(std::move(description));
+  if (hosts_.back() != hosts_.front()) on_one_host_ = false;
+}
+
+absl::StatusOr<std::vector<int>> Membership::ProcessesOf(
+    absl::Span<const int> ranks) const {
+  std::vector<int> processes;
+  std::set<int> seen;
+  for (const int rank : ranks) {
+    const int process = ProcessOf(rank);
+    if (!processes.empty() && processes.back() == process) continue;
+    if (!seen.insert(process).second) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "the keys of a split put other ranks between those of ",
+          Describe(process), "; keep each process's ranks together"));
+    }
+    processes.push_back(process);
+  }
+  return processes;
+}
+
+std::optional<BackendKind> Membership::backend() const {
+  if (options_ >> 2 == 0) return std::nullopt;
+  return static_cast<BackendKind>((options_ >> 2) - 1);
+}
+
+bool Membership::deterministic() const { return (options_ & 2) != 0; }
+
+int Membership::index_on_host() const {
+  return static_cast<int>(
+      std::count(hosts_.begin(), hosts_.begin() + index_, hosts_[index_]));
 }
 
 absl::Status Membership::CheckGpus(absl::Span<const RankRecord> ranks) const {
@@ -142,8 +236,8 @@ absl::Status Membership::CheckGpus(absl::Span<const RankRecord> ranks) const {
                        " is in a process without NCCL, or with a device that "
                        "is not a GPU; leave the back end unset"));
     }
-    const auto [user, is_first] =
-        users.try_emplace({hosts_[ProcessOf(rank)], ranks[rank].gpu}, rank);
+    const auto [user, is_first] = users.try_emplace(
+        {hosts_[ProcessOf(rank)], std::string(TextOf(ranks[rank].gpu))}, rank);
     if (is_first) continue;
     return absl::InvalidArgumentError(
         absl::StrCat("NCCL cannot put ", rank_table_.Label(user->second),
@@ -164,16 +258,6 @@ std::vector<std::string> Membership::LocalNames() const {
     names[i] = rank_table_.name(first_rank() + i);
   }
   return names;
-}
-
-std::string Membership::Describe(int process) const {
-  const int first = FirstRankOf(process);
-  const int last = first + RanksOf(process) - 1;
-  return absl::StrCat(Place(process, hosts_[process]),
-                      first == last
-                          ? absl::StrCat(" (rank ", first)
-                          : absl::StrCat(" (ranks ", first, " to ", last),
-                      ")");
 }
 
 absl::Status Membership::DepartureError(int process) const {

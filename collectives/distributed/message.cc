@@ -49,7 +49,26 @@ Signature Message::signature() const {
           .dtype = summary.dtype,
           .reduction = summary.reduction,
           .peer = summary.peer,
-          .shape = {words_ + 1, signature_words_ - size_t{1}}};
+          .shape = {words_ + 1, signature_words_ - size_t{1}},
+          .tag = header.type == MessageType::kVote ? 0 : header.value};
+}
+
+bool Message::IsWellFormed(size_t received) const {
+  if (received < sizeof(Message) - sizeof(words_) || size() != received ||
+      signature_words_ > 1 + kMaxRank) {
+    return false;
+  }
+  switch (header.type) {
+    case MessageType::kVote:
+      return text_bytes_ <= kNameBytes;
+    case MessageType::kNotice:
+      return header.value != 0;
+    case MessageType::kOffer:
+    case MessageType::kProbe:
+      return has_signature();
+    default:
+      return header.type <= MessageType::kPieceTaken;
+  }
 }
 
 bool Message::SaysTheSameAs(const Message& other) const {

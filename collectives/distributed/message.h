@@ -13,9 +13,9 @@
 
 namespace pardev::internal::distributed {
 
-// Raise it with any change to a message, a record of membership.h, or the order
-// in which they are sent.
-inline constexpr uint32_t kProtocolVersion = 1;
+// Raise it with any change to a message, a record of membership.h, the order in
+// which they are sent, or the layout of shared memory.
+inline constexpr uint32_t kProtocolVersion = 2;
 
 // The most data that may travel with a vote.
 inline constexpr size_t kInlinePayloadBytes = 3072;
@@ -24,13 +24,17 @@ inline constexpr size_t kInlinePayloadBytes = 3072;
 inline constexpr size_t kNameBytes = 64;
 
 enum class MessageType : uint8_t {
-  kVote,      // The sender's ranks have all made call `number`.
-  kNotice,    // The round has failed, and call `number` will not happen.
-  kQuestion,  // Has the receiver got to call `number`?
-  kAnswer,    // The text names the sender's ranks that have not.
-  kOffer,     // A rank has begun a send or a receive, after `number` calls.
-  kProbe,     // A rank waits for a transfer, perhaps in a cycle.
-  kGoodbye,   // The sender will send nothing more.
+  kVote,        // The sender's ranks have all made call `number`.
+  kNotice,      // The round has failed, and call `number` will not happen.
+  kQuestion,    // Has the receiver got to call `number`?
+  kAnswer,      // The text names the sender's ranks that have not.
+  kOffer,       // A rank has begun a send or a receive, after `number` calls.
+  kAcceptance,  // A receive has matched, and its data goes on channel `number`.
+  kProbe,       // A rank waits for a transfer, perhaps in a cycle.
+  // The rest never leave a transport.
+  kGoodbye,     // The sender will send nothing more.
+  kPiece,       // The sender's buffer `value` has data for channel `number`.
+  kPieceTaken,  // That buffer is free again.
 };
 
 // Plain bytes, of which only the first size() are sent. It is small enough that
@@ -44,13 +48,14 @@ class Message {
     uint64_t number = 0;
     uint32_t nonce = 0;  // For the transport, which sets the next too.
     int32_t source = 0;  // A process.
-    // A vote's generation, a notice's code, or the tag that an offer asks for.
+    // A vote's generation, a notice's code, or a transfer's tag.
     int32_t value = 0;
-    int32_t from = 0;  // In an offer or a probe, the waiting rank,
-    int32_t to = 0;    // and the rank that it waits for.
+    int32_t from = 0;  // About a transfer: the sender of this message,
+    int32_t to = 0;    // and the rank at the other end.
     MessageType type = MessageType::kVote;
     // In a notice: some process may be out of reach.
-    bool peer_suspected = false;
+    uint8_t peer_suspected = 0;
+    uint8_t blocking = 0;  // In an offer: as in PendingTransfer.
   };
 
   // Empties the body.
@@ -76,6 +81,10 @@ class Message {
   std::byte* inline_payload() {
     return reinterpret_cast<std::byte*>(words_ + InlinePayloadWord());
   }
+
+  // Whether bytes from elsewhere, `received` of them, make a message on which
+  // all other calls are safe.
+  bool IsWellFormed(size_t received) const;
 
   // Whether the signatures and the texts are the very same.
   bool SaysTheSameAs(const Message& other) const;

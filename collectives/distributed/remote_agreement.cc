@@ -1,12 +1,17 @@
 #include "collectives/distributed/remote_agreement.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/types/span.h"
 #include "collectives/agreement.h"
 #include "collectives/backend.h"
 #include "collectives/call.h"
@@ -21,45 +26,85 @@
 namespace pardev::internal::distributed {
 namespace {
 
-// The part of an all-gather's signature that differs from rank to rank.
-struct RowPlacement {
-  int64_t rows;
-  int64_t first_row;
-  int64_t total_rows;
-};
-
-absl::Status ShareRows(Coordinator& coordinator, LocalGroup& group,
-                       const Call& call, const CallContext& context) {
+// Fills in the group's shared details.
+absl::Status ShareDetails(Coordinator& coordinator, LocalGroup& group,
+                          const Call& call, const CallContext& context) {
   const Membership& membership = coordinator.membership();
-  std::vector<RowPlacement> placements(membership.ranks());
-  std::vector<int> parts(membership.processes());
-  for (int process = 0; process < membership.processes(); ++process) {
-    parts[process] = membership.RanksOf(process) * sizeof(RowPlacement);
-  }
+  const size_t width = HasDetails(call.kind) ? call.details.size() : 3;
+  std::vector<int64_t>& all = group.shared_details();
+  all.resize(membership.ranks() * width);
   for (int rank = 0; rank < context.size(); ++rank) {
     const Signature own = context.SignatureOf(rank);
-    placements[membership.first_rank() + rank] = {own.rows(), own.first_row,
-                                                  own.total_rows};
+    const int64_t placement[] = {own.first_row, own.rows(), own.total_rows};
+    std::copy_n(HasDetails(call.kind) ? own.details.data() : placement, width,
+                all.data() + ((membership.first_rank() + rank) * width));
   }
-  PARDEV_RETURN_IF_ERROR(coordinator.transport().AllGather(
-      coordinator, BytesOf(placements), parts));
+  std::vector<int> parts(membership.processes());
+  for (int process = 0; process < membership.processes(); ++process) {
+    parts[process] = membership.RanksOf(process) * width * sizeof(int64_t);
+  }
+  return coordinator.transport().AllGather(coordinator, BytesOf(all), parts);
+}
 
-  std::vector<Shard>& rows = group.gathered_rows();
-  rows.resize(membership.ranks());
-  for (int rank = 0; rank < membership.ranks(); ++rank) {
-    rows[rank] = {placements[rank].first_row, placements[rank].rows};
+absl::Status CheckSharedRows(const Membership& membership, LocalGroup& group,
+                             const Call& call, const CallContext& context) {
+  if (call.kind == CallKind::kList || call.kind == CallKind::kSplit)
+    return absl::OkStatus();
+  const auto is_count = [](int64_t rows) {
+    return rows >= 0 && rows <= kMaxElements;
+  };
+  if (!std::ranges::all_of(group.shared_details(), is_count)) {
+    return absl::DataLossError(
+        absl::StrCat("the row counts for ", call.ToString(), " are damaged"));
   }
-  if (call.kind != CallKind::kAllGather) return absl::OkStatus();
   std::vector<Shape> shapes(membership.ranks(),
                             Shape(call.shape.begin(), call.shape.end()));
-  return CheckGatheredRows(membership.rank_table(), [&](int rank) {
-    if (!call.shape.empty()) shapes[rank][0] = placements[rank].rows;
-    return Signature{.kind = call.kind,
-                     .dtype = call.dtype,
-                     .shape = shapes[rank],
-                     .first_row = placements[rank].first_row,
-                     .total_rows = placements[rank].total_rows};
+  return CheckRows(membership.rank_table(), [&](int rank) {
+    Signature signature = call;
+    signature.details = context.DetailsOf(rank);
+    if (Gathers(call.kind)) {
+      if (!call.shape.empty()) shapes[rank][0] = signature.details[1];
+      signature.shape = shapes[rank];
+      signature.first_row = signature.details[0];
+      signature.total_rows = signature.details[2];
+    }
+    return signature;
   });
+}
+
+absl::StatusOr<std::vector<CommunicatorSet>> SplitAcrossProcesses(
+    Coordinator& coordinator, absl::Span<const std::vector<int>> groups,
+    absl::Duration timeout) {
+  const Membership& whole = coordinator.membership();
+  // Groups that share no process are connected in one step.
+  std::vector<size_t> free_from(whole.processes());
+  std::vector<std::optional<size_t>> own_group_in_step;
+  for (size_t i = 0; i < groups.size(); ++i) {
+    PARDEV_ASSIGN_OR_RETURN(const std::vector<int> processes,
+                            whole.ProcessesOf(groups[i]));
+    if (processes.size() == 1) continue;
+    size_t step = 0;
+    for (const int process : processes)
+      step = std::max(step, free_from[process]);
+    if (step == own_group_in_step.size()) own_group_in_step.emplace_back();
+    for (const int process : processes) {
+      free_from[process] = step + 1;
+      if (process == whole.index()) own_group_in_step[step] = i;
+    }
+  }
+  std::vector<CommunicatorSet> sets(groups.size());
+  for (const std::optional<size_t> own : own_group_in_step) {
+    std::optional<Membership> members;
+    if (own) members.emplace(whole, groups[*own]);
+    PARDEV_ASSIGN_OR_RETURN(std::shared_ptr<Transport> transport,
+        coordinator.transport().Branch(coordinator, own ? &*members : nullptr, whole.backend()));
+    if (!own) continue;
+    sets[*own] = CreateLastingCommunicatorSet(
+        std::make_shared<Coordinator>(std::move(transport),
+                                      *std::move(members)),
+        timeout);
+  }
+  return sets;
 }
 
 class RemoteAgreement final : public RemotePeers {
@@ -76,13 +121,34 @@ class RemoteAgreement final : public RemotePeers {
     PARDEV_RETURN_IF_ERROR(coordinator_->Agree(call, [&](std::byte* room) {
       return backend.WriteInlinePayload(call, context, room);
     }));
-    if (call.kind != CallKind::kAllGather &&
-        call.kind != CallKind::kAllGatherRows) {
-      return absl::OkStatus();
-    }
-    return coordinator_->RenewChannelOnException(
-        [&] { return ShareRows(*coordinator_, group, call, context); });
+    if (IsSameOnAllRanks(call.kind)) return absl::OkStatus();
+    return coordinator_->RenewChannelOnException([&] {
+      PARDEV_RETURN_IF_ERROR(ShareDetails(*coordinator_, group, call, context));
+      return CheckSharedRows(coordinator_->membership(), group, call, context);
+    });
   }
+
+  absl::StatusOr<std::vector<CommunicatorSet>> Split(
+      absl::Span<const std::vector<int>> groups,
+      absl::Duration timeout) override {
+    return coordinator_->RenewChannelOnException(
+        [&] { return SplitAcrossProcesses(*coordinator_, groups, timeout); });
+  }
+
+  absl::Status Post(Transfers transfers) override {
+    return coordinator_->Post(transfers);
+  }
+  bool WaitFor(const PendingTransfer& transfer,
+               absl::Duration duration) override {
+    return coordinator_->WaitFor(transfer, duration);
+  }
+  absl::Status Finish(Transfers transfers) override {
+    return coordinator_->Finish(transfers);
+  }
+  absl::Status DriveTransfers() override {
+    return coordinator_->DriveTransfers();
+  }
+  bool is_waiting() const override { return coordinator_->is_waiting(); }
 
   void OnAbort(const LocalGroup& group, const absl::Status& cause) override {
     coordinator_->OnAbort(group, cause);
@@ -106,13 +172,19 @@ std::shared_ptr<LocalGroup> CreateGroupIn(
 }
 
 CommunicatorSet CreateHostCommunicatorSet(
-    const std::shared_ptr<Coordinator>& coordinator, bool deterministic,
-    absl::Duration timeout) {
+    const std::shared_ptr<Coordinator>& coordinator, absl::Duration timeout) {
   return AssembleCommunicatorSet(
       CreateGroupIn(coordinator), timeout, [&](int rank) {
-        return coordinator->transport().CreateBackend(*coordinator, rank,
-                                                      deterministic);
+        return coordinator->transport().CreateBackend(*coordinator, rank);
       });
+}
+
+CommunicatorSet CreateLastingCommunicatorSet(
+    const std::shared_ptr<Coordinator>& coordinator, absl::Duration timeout) {
+  CommunicatorSet comms = CreateHostCommunicatorSet(coordinator, timeout);
+  coordinator->Begin(1, "", timeout);
+  coordinator->Bind(comms.group, 0);
+  return comms;
 }
 
 }  // namespace pardev::internal::distributed

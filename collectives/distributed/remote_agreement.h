@@ -17,8 +17,12 @@ std::shared_ptr<LocalGroup> CreateGroupIn(
 
 // Those ranks with the back end of the coordinator's transport.
 CommunicatorSet CreateHostCommunicatorSet(
-    const std::shared_ptr<Coordinator>& coordinator, bool deterministic,
-    absl::Duration timeout);
+    const std::shared_ptr<Coordinator>& coordinator, absl::Duration timeout);
+
+// The same for communicators that no execution uses: their whole life is
+// round 1.
+CommunicatorSet CreateLastingCommunicatorSet(
+    const std::shared_ptr<Coordinator>& coordinator, absl::Duration timeout);
 
 }  // namespace pardev::internal::distributed
 

@@ -32,6 +32,12 @@ MessagePtr Transport::Copy(const Message& message) {
   return copy;
 }
 
+void Transport::Pause(Lock& lock, Waiter& waiter) {
+  lock.unlock();
+  waiter.poller.Pause();
+  lock.lock();
+}
+
 void Transport::SendToNeighbours(const Message& message) {
   for (const int distance : distances_) Send(Ahead(distance), Copy(message));
 }

@@ -1,27 +1,32 @@
 #include "collectives/mpi/bootstrap.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
-#include <memory>
+#include <list>
+#include <numeric>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
-#include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "collectives/distributed/coordinator.h"
+#include "collectives/distributed/join.h"
 #include "collectives/distributed/membership.h"
-#include "collectives/mpi/library.h"
 #include "collectives/mpi/mpi_transport.h"
-#include "collectives/mpi/session.h"
+#include "device_thread/errors.h"
 #include "device_thread/fork_guard.h"
 #include "device_thread/poller.h"
-#include "pardev/collectives/process_group.h"
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal::mpi {
 namespace {
+
+// Up to so many processes meet in an all-to-all, which shows who is missing.
+// More would open too many connections.
+constexpr int kMostProcessesToName = 32;
 
 // What MPI's processes tell each other beside the protocol's records.
 struct SessionRecord {
@@ -29,67 +34,108 @@ struct SessionRecord {
   uint32_t wants_exit_barrier;  // See Session.
 };
 
-// The steps before there is a transport. It holds all the memory that MPI uses,
-// so that it can be abandoned.
+// Makes the first transport on one of the application's communicators. It holds
+// all the memory that MPI uses, so that it can be abandoned.
 class Bootstrap {
  public:
-  Bootstrap(Session& session, const ProcessGroup& group, absl::Duration timeout)
+  Bootstrap(Session& session, Handle parent, int index, int size)
       : session_(session),
         mpi_(session.library()),
-        group_(group),
-        timeout_(timeout) {}
+        parent_(parent),
+        index_(index),
+        size_(size) {}
 
-  absl::StatusOr<std::shared_ptr<Coordinator>> Run(
-      const distributed::JoinRequest& request) {
+  // After a process was late, the next call goes on where this one stopped.
+  absl::StatusOr<std::shared_ptr<Coordinator>> Run(absl::Duration timeout) {
     Session::Lock lock = session_.Acquire();
     if (session_.ended()) return Session::EndedError();
-    session_.ReleaseClosedTransports();
-    PARDEV_ASSIGN_OR_RETURN(const Handle parent,
-                            mpi_.FromFortran(*group_.mpi_communicator()));
-    // Before the lock is let go, so that all processes pick the same bootstrap.
-    const SessionRecord own = {
-        .nonce = static_cast<uint32_t>(Clock::now().time_since_epoch().count()),
-        .wants_exit_barrier =
-            parent == mpi_.world && session_.ClaimExitBarrier()};
-    PARDEV_RETURN_IF_ERROR(
-        Await(lock, mpi_.comm_idup(parent, &communicator_, &request_)));
-    mpi_.comm_set_errhandler(communicator_, mpi_.errors_return);
-
-    std::vector<SessionRecord> sessions(group_.size(), own);
-    absl::StatusOr<Membership> membership =
-        ExchangeRecords(lock, request, sessions);
-    if (!membership.ok()) {
-      if (!in_use_) mpi_.comm_free(&communicator_);
-      return membership.status();
-    }
-    auto transport =
-        std::make_shared<MpiTransport>(session_, communicator_, group_.index(),
-                                       group_.size(), sessions[0].nonce);
-    session_.Adopt(transport);
-    return std::make_shared<Coordinator>(std::move(transport),
-                                         *std::move(membership));
+    PARDEV_RETURN_IF_ERROR(broken_);
+    const absl::Status met = Meet(lock, timeout);
+    session_.SuspectTheOthers(!met.ok());
+    PARDEV_RETURN_IF_ERROR(met);
+    timeout_ = std::max(timeout, absl::Minutes(1));
+    absl::StatusOr<std::shared_ptr<Coordinator>> root = Connect(lock);
+    broken_ = root.status();
+    if (in_use_) session_.SuspectTheOthers(true);
+    return root;
   }
 
   bool is_in_use() const { return in_use_; }
 
  private:
-  absl::StatusOr<Membership> ExchangeRecords(
-      Session::Lock& lock, const distributed::JoinRequest& request,
-      std::vector<SessionRecord>& sessions) {
+  // An unfinished MPI_Comm_idup would hold up every later one, the
+  // application's too, so none starts before all processes are here. They meet
+  // twice, since one that has given up has still entered the first meeting.
+  absl::Status Meet(Session::Lock& lock, absl::Duration timeout) {
+    for (; meetings_ < 2; ++meetings_) {
+      if (!in_use_) PARDEV_RETURN_IF_ERROR(Start(StartMeeting()));
+      const absl::Duration limit =
+          meetings_ == 0 ? timeout : std::max(timeout, absl::Seconds(1));
+      PARDEV_ASSIGN_OR_RETURN(const bool met, Await(lock, limit));
+      if (met) continue;
+      return absl::DeadlineExceededError(absl::StrCat(
+          "the creation of a device or communicator timed out after ",
+          absl::FormatDuration(timeout), " waiting for ", Missing(),
+          "; create it in every process, in the same order"));
+    }
+    return absl::OkStatus();
+  }
+
+  int StartMeeting() {
+    if (size_ > kMostProcessesToName) return mpi_.ibarrier(parent_, &request_);
+    bytes_.assign(size_, std::byte{1});
+    bytes_.resize(2 * size_);
+    counts_.assign(size_, 1);
+    offsets_.resize(size_);
+    std::iota(offsets_.begin(), offsets_.end(), 0);
+    return mpi_.ialltoallv(bytes_.data(), counts_.data(), offsets_.data(),
+                           mpi_.byte, &bytes_[size_], counts_.data(),
+                           offsets_.data(), mpi_.byte, parent_, &request_);
+  }
+
+  // MPI does not promise that an unfinished call's output shows this, though
+  // Open MPI's and MPICH's does.
+  std::string Missing() const {
+    std::vector<std::string> missing;
+    for (int process = 0; process < size_ && !bytes_.empty(); ++process) {
+      if (process != index_ && bytes_[size_ + process] == std::byte{0}) {
+        missing.push_back(absl::StrCat("process ", process));
+      }
+    }
+    return missing.empty() ? absl::StrCat("some of the ", size_, " processes")
+                           : ListFirstFew(missing);
+  }
+
+  absl::StatusOr<std::shared_ptr<Coordinator>> Connect(Session::Lock& lock) {
+    const SessionRecord own = {
+        .nonce = NewNonce(),
+        .wants_exit_barrier =
+            parent_ == mpi_.world && session_.ClaimExitBarrier()};
+    PARDEV_RETURN_IF_ERROR(
+        Complete(lock, mpi_.comm_idup(parent_, &communicator_, &request_)));
+    mpi_.comm_set_errhandler(communicator_, mpi_.errors_return);
     const auto exchange = [&](absl::Span<std::byte> bytes,
                               absl::Span<const int> parts) {
       return AllGather(lock, bytes, parts);
     };
-    PARDEV_RETURN_IF_ERROR(distributed::ExchangeVersions(group_, exchange));
+    PARDEV_RETURN_IF_ERROR(distributed::ExchangeVersions(size_, exchange));
+    std::vector<SessionRecord> sessions(size_, own);
     PARDEV_RETURN_IF_ERROR(
         exchange(distributed::BytesOf(sessions),
-                 std::vector<int>(group_.size(), sizeof(SessionRecord))));
+                 std::vector<int>(size_, sizeof(SessionRecord))));
     if (std::ranges::all_of(sessions, &SessionRecord::wants_exit_barrier)) {
-      PARDEV_RETURN_IF_ERROR(Await(
+      PARDEV_RETURN_IF_ERROR(Complete(
           lock, mpi_.comm_idup(communicator_, &exit_communicator_, &request_)));
       session_.SetExitBarrier(exit_communicator_);
     }
-    return distributed::ExchangeMembership(group_, request, exchange);
+    PARDEV_ASSIGN_OR_RETURN(Membership membership,
+                            distributed::ExchangeMembership(
+                                index_, size_, {.names = {""}}, exchange));
+    auto transport = std::make_shared<MpiTransport>(
+        session_, communicator_, membership, sessions[0].nonce);
+    session_.Adopt(transport);
+    return std::make_shared<Coordinator>(std::move(transport),
+                                         std::move(membership));
   }
 
   absl::Status AllGather(Session::Lock& lock, absl::Span<std::byte> bytes,
@@ -98,39 +144,55 @@ class Bootstrap {
     counts_.assign(parts.begin(), parts.end());
     offsets_.assign(1, 0);
     for (const int count : counts_) offsets_.push_back(offsets_.back() + count);
-    PARDEV_RETURN_IF_ERROR(
-        Await(lock, mpi_.iallgatherv(mpi_.in_place, 0, mpi_.byte, bytes_.data(),
-                                     counts_.data(), offsets_.data(), mpi_.byte,
-                                     communicator_, &request_)));
+    PARDEV_RETURN_IF_ERROR(Complete(
+        lock, mpi_.iallgatherv(mpi_.in_place, 0, mpi_.byte, bytes_.data(),
+                               counts_.data(), offsets_.data(), mpi_.byte,
+                               communicator_, &request_)));
     std::ranges::copy(bytes_, bytes.begin());
     return absl::OkStatus();
   }
 
-  absl::Status Await(Session::Lock& lock, int result) {
+  // Both take the result of the call that has made the request.
+  absl::Status Start(int result) {
     in_use_ = true;
-    PARDEV_RETURN_IF_ERROR(mpi_.Check(result, "joining the other processes"));
-    for (Poller poller(Poller::Spin::kNever); poller.elapsed() <= timeout_;) {
+    broken_ = mpi_.Check(result, "joining the other processes");
+    return broken_;
+  }
+
+  absl::Status Complete(Session::Lock& lock, int result) {
+    PARDEV_RETURN_IF_ERROR(Start(result));
+    PARDEV_ASSIGN_OR_RETURN(const bool completed, Await(lock, timeout_));
+    if (completed) return absl::OkStatus();
+    return absl::DeadlineExceededError(absl::StrCat(
+        "all ", size_,
+        " processes have come, but MPI has not connected them after ",
+        absl::FormatDuration(timeout_)));
+  }
+
+  // False after `timeout`.
+  absl::StatusOr<bool> Await(Session::Lock& lock, absl::Duration timeout) {
+    for (Poller poller(Poller::Spin::kNever); poller.elapsed() <= timeout;) {
       PARDEV_ASSIGN_OR_RETURN(const bool completed, mpi_.Test(request_));
       if (completed) {
         in_use_ = false;
-        return absl::OkStatus();
+        return true;
       }
       lock.unlock();
       poller.Pause();
       lock.lock();
       if (session_.ended()) return Session::EndedError();
     }
-    session_.SuspectTheOthers();
-    return absl::DeadlineExceededError(absl::StrCat(
-        "not all of the ", group_.size(), " processes have joined after ",
-        absl::FormatDuration(timeout_),
-        "; create the device in every one of them, in the same order"));
+    return false;
   }
 
   Session& session_;
   const Library& mpi_;
-  const ProcessGroup group_;
-  const absl::Duration timeout_;
+  const Handle parent_;
+  const int index_;
+  const int size_;
+  int meetings_ = 0;
+  absl::Status broken_;
+  absl::Duration timeout_;
   Handle communicator_ = 0;
   Handle exit_communicator_ = 0;
   Handle request_ = 0;
@@ -140,25 +202,72 @@ class Bootstrap {
   std::vector<int> offsets_;
 };
 
-class Connector final : public distributed::Connector {
- public:
-  absl::StatusOr<std::shared_ptr<Coordinator>> Connect(
-      const ProcessGroup& processes, const distributed::JoinRequest& request,
-      absl::Duration timeout) override {
-    PARDEV_ASSIGN_OR_RETURN(Session* const session, Session::Get());
-    auto bootstrap = std::make_unique<Bootstrap>(*session, processes, timeout);
-    absl::StatusOr<std::shared_ptr<Coordinator>> coordinator =
-        bootstrap->Run(request);
-    if (bootstrap->is_in_use()) Abandon(std::move(bootstrap));
-    return coordinator;
-  }
+std::shared_ptr<distributed::RootConnector> MakeConnector(Session& session,
+                                                          Handle communicator,
+                                                          int index, int size) {
+  const auto destroy = [](Bootstrap* bootstrap) {
+    std::unique_ptr<Bootstrap> owner(bootstrap);
+    if (owner->is_in_use()) Abandon(std::move(owner));
+  };
+  const std::shared_ptr<Bootstrap> bootstrap(
+      new Bootstrap(session, communicator, index, size), destroy);
+  int level = 0;
+  session.library().query_thread(&level);
+  return std::make_shared<distributed::RootConnector>(
+      distributed::RootConnector::Options{
+          .connect_root =
+              [bootstrap](absl::Duration timeout) {
+                return bootstrap->Run(timeout);
+              },
+          .warning =
+              level >= kThreadSerialized
+                  ? ""
+                  : "MPI was initialized for less than MPI_THREAD_SERIALIZED, "
+                    "but pardev calls it from several threads; "
+                    "use MPI_Init_thread"});
+}
+
+struct KeptConnector {
+  KeptConnector(Handle communicator,
+                std::shared_ptr<distributed::RootConnector> connector)
+      : communicator(communicator), connector(std::move(connector)) {}
+
+  Handle communicator;
+  std::shared_ptr<distributed::RootConnector> connector;
+  std::atomic<bool> freed = false;  // The communicator has been.
 };
 
 }  // namespace
 
-distributed::Connector& MpiConnector() {
-  static auto* const connector = new Connector;
-  return *connector;
+absl::StatusOr<std::shared_ptr<distributed::RootConnector>> ConnectorOf(
+    Session& session, Handle communicator, int index, int size) {
+  static auto& kept =
+      *new std::list<KeptConnector>;  // Under the session's lock.
+  std::list<KeptConnector> stale;     // Outlives that lock.
+  const Session::Lock lock = session.Acquire();
+  if (session.ended()) return Session::EndedError();
+  for (auto next = kept.begin(); next != kept.end();) {
+    const auto entry = next++;
+    if (entry->freed.load()) {
+      stale.splice(stale.end(), kept, entry);
+    } else if (entry->communicator == communicator) {
+      return entry->connector;
+    }
+  }
+  static int key = 0;
+  static const int key_result = session.library().comm_create_keyval(
+      NeverCopyAttribute,
+      [](Handle, int, void* entry, void*) {
+        static_cast<KeptConnector*>(entry)->freed.store(true);
+        return 0;
+      },
+      &key, nullptr);
+  PARDEV_RETURN_IF_ERROR(session.library().Check(key_result, "starting"));
+  KeptConnector& entry = kept.emplace_back(
+      communicator, MakeConnector(session, communicator, index, size));
+  PARDEV_RETURN_IF_ERROR(session.library().Check(
+      session.library().comm_set_attr(communicator, key, &entry), "starting"));
+  return entry.connector;
 }
 
 }  // namespace pardev::internal::mpi

@@ -1,12 +1,20 @@
 #ifndef PARDEV_COLLECTIVES_MPI_BOOTSTRAP_H_
 #define PARDEV_COLLECTIVES_MPI_BOOTSTRAP_H_
 
-#include "collectives/distributed/join.h"
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "collectives/distributed/root_connector.h"
+#include "collectives/mpi/library.h"
+#include "collectives/mpi/session.h"
 
 namespace pardev::internal::mpi {
 
-// Connects the processes of a group's MPI communicator.
-distributed::Connector& MpiConnector();
+// What connects the processes of the application's `communicator`, of which
+// this is number `index` of `size`. The same until the application frees it.
+// Does not block. Call it without the session's lock.
+absl::StatusOr<std::shared_ptr<distributed::RootConnector>> ConnectorOf(
+    Session& session, Handle communicator, int index, int size);
 
 }  // namespace pardev::internal::mpi
 

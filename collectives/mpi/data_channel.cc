@@ -1,12 +1,8 @@
 #include "collectives/mpi/data_channel.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstddef>
-#include <cstdlib>
 #include <memory>
-#include <new>
 #include <utility>
 
 #include "absl/functional/function_ref.h"
@@ -17,7 +13,6 @@
 #include "collectives/mpi/library.h"
 #include "device_thread/errors.h"
 #include "device_thread/fork_guard.h"
-#include "device_thread/notifier.h"
 
 namespace pardev::internal::mpi {
 namespace {
@@ -54,19 +49,6 @@ size_t PieceBytes(const Membership& membership) {
   const size_t least = membership.on_one_host() ? 256 << 10 : 1 << 20;
   return std::clamp(membership.processes() * size_t{64 << 10}, least,
                     size_t{256} << 20);
-}
-
-// MPI pins the pages of a long message, which costs less for huge ones.
-std::byte* Scratch::Reserve(size_t bytes) {
-  constexpr size_t kHugePage = 2 << 20;
-  if (bytes_ != nullptr && bytes <= size_) return data();
-  const size_t unit = bytes > kHugePage / 32 ? kHugePage : kCacheAlignment;
-  const size_t size = (std::max<size_t>(bytes, 1) + unit - 1) / unit * unit;
-  bytes_.reset(static_cast<std::byte*>(std::aligned_alloc(unit, size)));
-  if (bytes_ == nullptr) throw std::bad_alloc();
-  if (unit == kHugePage) madvise(data(), size, MADV_HUGEPAGE);
-  size_ = size;
-  return data();
 }
 
 void Parts::Lay(int processes,

@@ -2,7 +2,6 @@
 #define PARDEV_COLLECTIVES_MPI_DATA_CHANNEL_H_
 
 #include <cstddef>
-#include <cstdlib>
 #include <memory>
 #include <vector>
 
@@ -13,26 +12,12 @@
 #include "collectives/distributed/membership.h"
 #include "collectives/mpi/library.h"
 #include "collectives/mpi/mpi_transport.h"
+#include "collectives/mpi/scratch.h"
 
 namespace pardev::internal::mpi {
 
 // About how much goes to MPI at a time. The same in every process.
 size_t PieceBytes(const Membership& membership);
-
-// Aligned memory that only grows, and then loses its contents.
-class Scratch {
- public:
-  std::byte* Reserve(size_t bytes);
-  std::byte* data() const { return bytes_.get(); }
-
- private:
-  struct Free {
-    void operator()(std::byte* bytes) const { std::free(bytes); }
-  };
-
-  std::unique_ptr<std::byte, Free> bytes_;
-  size_t size_ = 0;
-};
 
 // Memory with a part for each process.
 class Parts {

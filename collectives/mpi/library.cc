@@ -61,11 +61,13 @@ void FindFunctions(Library& mpi, Finder& find) {
   find("MPI_Finalized", mpi.finalized);
   find("MPI_Init_thread", mpi.init_thread);
   find("MPI_Finalize", mpi.finalize);
+  find("MPI_Query_thread", mpi.query_thread);
   find("MPI_Error_string", mpi.error_string);
   find("MPI_Comm_rank", mpi.comm_rank);
   find("MPI_Comm_size", mpi.comm_size);
   find("MPI_Comm_test_inter", mpi.comm_test_inter);
   find("MPI_Comm_idup", mpi.comm_idup);
+  find("MPI_Comm_split", mpi.comm_split);
   find("MPI_Comm_free", mpi.comm_free);
   find("MPI_Comm_set_errhandler", mpi.comm_set_errhandler);
   find("MPI_Comm_create_keyval", mpi.comm_create_keyval);

@@ -18,6 +18,7 @@ namespace pardev::internal::mpi {
 using Handle = uintptr_t;
 
 inline constexpr int kThreadSerialized = 2;
+inline constexpr int kUndefined = -32766;
 
 // Each function is the MPI_ function of that name.
 struct Library {
@@ -50,6 +51,7 @@ struct Library {
   int (*finalized)(int*);
   int (*init_thread)(int*, char***, int, int*);
   int (*finalize)();
+  int (*query_thread)(int*);
   int (*error_string)(int, char*, int*);
   Handle (*comm_f2c)(int);  // These two are null where handles are ints.
   int (*comm_c2f)(Handle);
@@ -57,6 +59,7 @@ struct Library {
   int (*comm_size)(Handle, int*);
   int (*comm_test_inter)(Handle, int*);
   int (*comm_idup)(Handle, Handle*, Handle*);
+  int (*comm_split)(Handle, int, int, Handle*);
   int (*comm_free)(Handle*);
   int (*comm_set_errhandler)(Handle, Handle);
   int (*comm_create_keyval)(CopyAttribute*, DeleteAttribute*, int*, void*);
@@ -76,6 +79,12 @@ struct Library {
   int (*ireduce_scatter)(const void*, void*, const int*, Handle, Handle, Handle,
                          Handle*);
 };
+
+inline int NeverCopyAttribute(Handle /*communicator*/, int /*key*/,
+                              void* /*state*/, void* /*value*/, void* /*copy*/,
+                              int* copied) {
+  return *copied = 0;
+}
 
 // Whether the application has loaded an MPI library. Loads nothing.
 bool IsLibraryLoaded();

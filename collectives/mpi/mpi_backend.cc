@@ -15,8 +15,6 @@
 #include "collectives/local_group.h"
 #include "collectives/mpi/data_channel.h"
 #include "collectives/mpi/reducer.h"
-#include "collectives/mpi/transfer.h"
-#include "device_thread/errors.h"
 #include "device_thread/notifier.h"
 #include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/tensor_spec.h"
@@ -25,25 +23,14 @@
 namespace pardev::internal::mpi {
 namespace {
 
-struct Payload {
-  const std::byte* input;
-  std::byte* output;
-};
-
-Payload PayloadOf(const CallContext& context, int rank) {
-  Payload payload{};
-  std::memcpy(&payload, context.PayloadOf(rank), sizeof(payload));
-  return payload;
-}
-
 class alignas(kCacheAlignment) MpiBackend final : public Backend {
  public:
-  MpiBackend(Coordinator& coordinator, int rank, bool deterministic)
+  MpiBackend(Coordinator& coordinator, int rank)
       : coordinator_(coordinator),
         membership_(coordinator.membership()),
-        rank_(rank),
+
         channel_(coordinator),
-        reducer_(coordinator, channel_, deterministic) {
+        reducer_(coordinator, channel_, membership_.deterministic()) {
     if (rank != 0) return;
     buffers_.inputs.resize(membership_.local_ranks());
     buffers_.outputs.resize(membership_.local_ranks());
@@ -54,8 +41,7 @@ class alignas(kCacheAlignment) MpiBackend final : public Backend {
   }
 
   absl::Status Prepare(const Call& call, std::byte* payload) override {
-    const Payload buffers = {call.input, call.output};
-    std::memcpy(payload, &buffers, sizeof(buffers));
+    Buffers::Post(call, payload);
     return absl::OkStatus();
   }
 
@@ -65,7 +51,7 @@ class alignas(kCacheAlignment) MpiBackend final : public Backend {
       return 0;
     }
     for (int rank = 0; rank < context.size(); ++rank) {
-      std::memcpy(room + (rank * call.bytes), PayloadOf(context, rank).input,
+      std::memcpy(room + (rank * call.bytes), context.BuffersOf(rank).input,
                   call.bytes);
     }
     return context.size() * call.bytes;
@@ -79,7 +65,7 @@ class alignas(kCacheAlignment) MpiBackend final : public Backend {
     set_algorithm(Reduces(call.kind) ? reducer_.Plan(call) : "mpi_native");
     const auto move = [&] {
       for (int rank = 0; rank < context.size(); ++rank) {
-        const Payload payload = PayloadOf(context, rank);
+        const Buffers payload = context.BuffersOf(rank);
         buffers_.inputs[rank] = payload.input;
         buffers_.outputs[rank] = payload.output;
       }
@@ -94,11 +80,10 @@ class alignas(kCacheAlignment) MpiBackend final : public Backend {
 
   LocalTransfers* local_transfers() override { return nullptr; }
 
-  absl::Status BeginTransfer(const Call* send, const Call* receive) override {
+  absl::Status BeginTransfer(const Call* /*send*/,
+                             const Call* /*receive*/) override {
     set_algorithm("mpi_native");
-    return CatchExceptions([&] {
-      return Transfer(coordinator_, rank_, send, receive, transfer_scratch_);
-    });
+    return absl::OkStatus();
   }
 
  private:
@@ -209,18 +194,16 @@ class alignas(kCacheAlignment) MpiBackend final : public Backend {
 
   Coordinator& coordinator_;  // The group, which outlives this, owns it.
   const Membership& membership_;
-  const int rank_;
+
   DataChannel channel_;
   Reducer reducer_;
   LocalBuffers buffers_;  // Only the first rank's are used.
-  TransferScratch transfer_scratch_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> CreateMpiBackend(Coordinator& coordinator, int rank,
-                                          bool deterministic) {
-  return std::make_unique<MpiBackend>(coordinator, rank, deterministic);
+std::unique_ptr<Backend> CreateMpiBackend(Coordinator& coordinator, int rank) {
+  return std::make_unique<MpiBackend>(coordinator, rank);
 }
 
 }  // namespace pardev::internal::mpi

@@ -11,8 +11,7 @@ namespace pardev::internal::mpi {
 
 // The local `rank`'s back end over host memory. In a collective the ranks post
 // their pointers, and the first does the work for all.
-std::unique_ptr<Backend> CreateMpiBackend(Coordinator& coordinator, int rank,
-                                          bool deterministic);
+std::unique_ptr<Backend> CreateMpiBackend(Coordinator& coordinator, int rank);
 
 }  // namespace pardev::internal::mpi
 

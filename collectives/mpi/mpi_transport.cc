@@ -1,14 +1,17 @@
 #include "collectives/mpi/mpi_transport.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "collectives/distributed/message.h"
+#include "collectives/local_processes/connect.h"
 #include "collectives/mpi/data_channel.h"
 #include "collectives/mpi/library.h"
 #include "collectives/mpi/mpi_backend.h"
@@ -23,23 +26,23 @@ constexpr int kMessageTag = 0;  // Transfers use the others.
 
 }  // namespace
 
-MpiTransport::MpiTransport(Session& session, Handle communicator, int index,
-                           int size, uint32_t nonce)
-    : Transport(index, size, session.mutex()),
+uint32_t NewNonce() {
+  return static_cast<uint32_t>(Clock::now().time_since_epoch().count());
+}
+
+MpiTransport::MpiTransport(Session& session, Handle communicator,
+                           const Membership& membership, uint32_t nonce)
+    : Transport(membership.index(), membership.processes(), session.mutex()),
       session_(session),
       library_(session.library()),
       communicator_(communicator),
       nonce_(nonce),
-      left_(size),
-      suspicions_heard_(size) {}
+      transfer_memory_{.piece_bytes = PieceBytes(membership)},
+      left_(size()),
+      suspicions_heard_(size()) {}
 
 absl::Status MpiTransport::CheckOpen() const {
   return session_.ended() ? Session::EndedError() : absl::OkStatus();
-}
-
-void MpiTransport::OnFailure(uint64_t round, bool peer_suspected) {
-  MarkUnfreeable();
-  if (peer_suspected) Suspect(round);
 }
 
 void MpiTransport::Send(int process, MessagePtr message) {
@@ -85,8 +88,8 @@ MessagePtr MpiTransport::Receive() {
     if (!HasCompleted(receive_)) break;
     MessagePtr message = std::move(incoming_);
     if (message->header.nonce != nonce_) continue;
-    if (message->header.peer_suspected) {
-      Suspect(message->header.round);
+    if (message->header.peer_suspected != 0) {
+      OnSuspicion(message->header.round);
       uint64_t& heard = suspicions_heard_[message->header.source];
       heard = std::max(heard, message->header.round);
     }
@@ -104,10 +107,10 @@ bool MpiTransport::has_suspect() const {
          });
 }
 
-bool MpiTransport::HasSentVotes() {
+bool MpiTransport::HasSent(MessageType type) {
   if (!sending_.empty()) RetireSends();
-  return std::ranges::none_of(sending_, [](const Sending& sending) {
-    return sending.message->header.type == MessageType::kVote;
+  return std::ranges::none_of(sending_, [type](const Sending& sending) {
+    return sending.message->header.type == type;
   });
 }
 
@@ -205,10 +208,65 @@ absl::Status MpiTransport::AllGather(Coordinator& coordinator,
   return absl::OkStatus();
 }
 
+std::unique_ptr<distributed::Mover> MpiTransport::CreateMover(const Call& call,
+                                                              int process,
+                                                              int channel) {
+  return CreateMpiMover(library_, {communicator_, process, channel}, call,
+                        transfer_memory_);
+}
+
 std::unique_ptr<Backend> MpiTransport::CreateBackend(Coordinator& coordinator,
-                                                     int rank,
-                                                     bool deterministic) {
-  return CreateMpiBackend(coordinator, rank, deterministic);
+                                                     int rank) {
+  return CreateMpiBackend(coordinator, rank);
+}
+
+absl::StatusOr<std::shared_ptr<distributed::Transport>> MpiTransport::Branch(
+    Coordinator& coordinator, const Membership* group,
+    std::optional<BackendKind> backend) {
+  if (backend != BackendKind::kMpi) {
+    PARDEV_ASSIGN_OR_RETURN(const local::Attempt attempt,
+                            local::TryBranch(coordinator, group));
+    if (attempt.status.ok()) {
+      const Lock lock = Acquire();
+      if (!session_.ended()) session_.ReleaseClosedTransports();
+      if (group != nullptr) session_.Watch(attempt.transport);
+      return attempt.transport;
+    }
+    if (backend == BackendKind::kSharedMemory) return attempt.status;
+  }
+  PARDEV_ASSIGN_OR_RETURN(const std::vector<uint32_t> nonces,
+                          coordinator.FromAll(NewNonce()));
+  PARDEV_ASSIGN_OR_RETURN(const Handle communicator,
+                          MakeCommunicator(coordinator, group));
+  if (group == nullptr) return nullptr;
+  auto transport =
+      std::make_shared<MpiTransport>(session_, communicator, *group, nonces[0]);
+  const Lock lock = Acquire();
+  PARDEV_RETURN_IF_ERROR(CheckOpen());
+  session_.ReleaseClosedTransports();
+  session_.Adopt(transport);
+  return transport;
+}
+
+absl::StatusOr<Handle> MpiTransport::MakeCommunicator(Coordinator& coordinator,
+                                                      const Membership* group) {
+  bool is_copy = group != nullptr && group->processes() == size();
+  for (int process = 0; is_copy && process < size(); ++process)
+    is_copy = group->ParentIndexOf(process) == process;
+  auto result = std::make_unique<Handle>();
+  const absl::Status status = Perform(
+      coordinator, is_copy ? 1 : 0, [&](Handle channel, Handle* request) {
+        if (is_copy) return library_.comm_idup(channel, result.get(), request);
+        // MPI has no split that does not block. But all processes have just
+        // met.
+        return group == nullptr
+                   ? library_.comm_split(channel, kUndefined, 0, result.get())
+                   : library_.comm_split(channel, group->ParentIndexOf(0),
+                                         group->index(), result.get());
+      });
+  if (status.ok()) return *result;
+  Abandon(std::move(result));
+  return status;
 }
 
 }  // namespace pardev::internal::mpi

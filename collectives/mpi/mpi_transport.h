@@ -5,15 +5,19 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "collectives/distributed/coordinator.h"
+#include "collectives/distributed/membership.h"
 #include "collectives/distributed/message.h"
 #include "collectives/distributed/transport.h"
 #include "collectives/mpi/library.h"
+#include "collectives/mpi/transfer.h"
 
 namespace pardev::internal::mpi {
 
@@ -26,6 +30,8 @@ using distributed::MessagePtr;
 using distributed::MessageType;
 using distributed::PeerState;
 
+uint32_t NewNonce();
+
 // Messages go over a communicator of their own, and the data of collectives
 // over a copy of it. The lock is the session's, one for the whole process. MPI
 // does not report a death.
@@ -33,8 +39,8 @@ class MpiTransport final : public distributed::Transport {
  public:
   // Takes over `communicator`. `nonce` tells its messages from any that a freed
   // communicator left behind.
-  MpiTransport(Session& session, Handle communicator, int index, int size,
-               uint32_t nonce);
+  MpiTransport(Session& session, Handle communicator,
+               const Membership& membership, uint32_t nonce);
 
   // That of a coordinator that MPI's connector made.
   static MpiTransport& Of(const Coordinator& coordinator) {
@@ -42,23 +48,35 @@ class MpiTransport final : public distributed::Transport {
   }
 
   const Library& library() const { return library_; }
-  Handle communicator() const { return communicator_; }
 
+  BackendKind kind() const override { return BackendKind::kMpi; }
   absl::Status CheckOpen() const override;
   absl::Status status() const override { return status_; }
   void Send(int process, MessagePtr message) override;
   MessagePtr Receive() override;
-  bool HasSentVotes() override;
+  bool HasSent(MessageType type) override;
   PeerState StateOf(int process) const override {
     return left_[process] ? PeerState::kClosed : PeerState::kAlive;
   }
-  void OnAgreement(uint64_t round) override { trusted_in_ = round; }
-  void OnFailure(uint64_t round, bool peer_suspected) override;
+  void OnAgreement(uint64_t round, uint64_t /*number*/) override {
+    trusted_in_ = round;
+  }
+  void OnSuspicion(uint64_t round) override {
+    MarkUnfreeable();
+    suspected_in_ = std::max(suspected_in_, round);
+  }
+  void OnDataAbandoned() override { MarkUnfreeable(); }
+  std::unique_ptr<distributed::Mover> CreateMover(const Call& call, int process,
+                                                  int channel) override;
   void Close() override;
   absl::Status AllGather(Coordinator& coordinator, absl::Span<std::byte> bytes,
                          absl::Span<const int> parts) override;
-  std::unique_ptr<Backend> CreateBackend(Coordinator& coordinator, int rank,
-                                         bool deterministic) override;
+  std::unique_ptr<Backend> CreateBackend(Coordinator& coordinator,
+                                         int rank) override;
+  // In shared memory if every group can be, and `backend` allows it.
+  absl::StatusOr<std::shared_ptr<Transport>> Branch(
+      Coordinator& coordinator, const Membership* group,
+      std::optional<BackendKind> backend) override;
 
   // A Coordinator::MoveData that has `start` begin that many requests on the
   // data's communicator, and waits for them. `start` returns MPI's result.
@@ -99,9 +117,8 @@ class MpiTransport final : public distributed::Transport {
     bool ready = false;
   };
 
-  void Suspect(uint64_t round) {
-    suspected_in_ = std::max(suspected_in_, round);
-  }
+  absl::StatusOr<Handle> MakeCommunicator(Coordinator& coordinator,
+                                          const Membership* group);
   bool HasCompleted(Handle& request);
   void RetireSends();
   absl::Status AwaitRequests(Coordinator::AwaitData await,
@@ -113,6 +130,7 @@ class MpiTransport final : public distributed::Transport {
   const Library& library_;
   Handle communicator_;
   const uint32_t nonce_;
+  TransferMemory transfer_memory_;
   std::vector<bool> left_;
   absl::Status status_;
   MessagePtr incoming_;  // Null unless a receive is posted.

@@ -72,18 +72,16 @@ absl::StatusOr<Session*> Session::Start() {
         "starting"));
   }
   // MPI_Finalize starts by deleting the attributes of MPI_COMM_SELF.
-  const auto never_copy = [](Handle, int, void*, void*, void*, int* copied) {
-    return *copied = 0;
-  };
   const auto on_finalize = [](Handle, int, void* self, void*) {
     // Giving up would not stop it, and would strand the others at the barrier.
     static_cast<Session*>(self)->End(absl::InfiniteDuration());
     return 0;
   };
   int key = 0;
-  PARDEV_RETURN_IF_ERROR(library->Check(
-      library->comm_create_keyval(never_copy, on_finalize, &key, nullptr),
-      "starting"));
+  PARDEV_RETURN_IF_ERROR(
+      library->Check(library->comm_create_keyval(NeverCopyAttribute,
+                                                 on_finalize, &key, nullptr),
+                     "starting"));
   PARDEV_RETURN_IF_ERROR(library->Check(
       library->comm_set_attr(library->self, key, session.get()), "starting"));
   if (initialized == 0) on_exit(AtExit, session.get());
@@ -117,10 +115,14 @@ void Session::ReleaseClosedTransports() {
     if (transport->closed() && transport->Drain()) Retire(transport);
   }
   std::erase(transports_, nullptr);
+  std::erase_if(watched_, [](const auto& transport) {
+    return transport.use_count() == 1 && !transport->has_suspect();
+  });
 }
 
 bool Session::HasSuspect() const {
   return suspects_all_ ||
+         std::ranges::any_of(watched_, &local::LocalTransport::has_suspect) ||
          std::ranges::any_of(transports_, &MpiTransport::has_suspect);
 }
 

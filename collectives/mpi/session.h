@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "collectives/local_processes/local_transport.h"
 #include "collectives/mpi/library.h"
 #include "collectives/mpi/mpi_transport.h"
 #include "device_thread/fork_guard.h"
@@ -44,8 +45,13 @@ class Session {
   void Adopt(std::shared_ptr<MpiTransport> transport);
   void ReleaseClosedTransports();
 
-  // Says that some process may never come to MPI_Finalize. Needs the lock.
-  void SuspectTheOthers() { suspects_all_ = true; }
+  // Both need the lock. Says whether some process may never come to
+  // MPI_Finalize.
+  void SuspectTheOthers(bool suspected) { suspects_all_ = suspected; }
+  // Lets a transport of the same processes say so too.
+  void Watch(std::shared_ptr<const local::LocalTransport> transport) {
+    watched_.push_back(std::move(transport));
+  }
 
   // Open MPI 4.1's mpirun can deadlock or crash if it must end a job while a
   // process is inside MPI_Finalize. So where pardev has initialized MPI in all
@@ -81,6 +87,7 @@ class Session {
   bool wants_exit_barrier_;
   std::optional<Handle> exit_communicator_;
   std::vector<std::shared_ptr<MpiTransport>> transports_;
+  std::vector<std::shared_ptr<const local::LocalTransport>> watched_;
 };
 
 }  // namespace pardev::internal::mpi

@@ -1,77 +1,77 @@
 #include "collectives/mpi/transfer.h"
 
 #include <algorithm>
-#include <cstddef>
 #include <cstring>
+#include <memory>
 #include <utility>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "collectives/call.h"
-#include "collectives/distributed/coordinator.h"
-#include "collectives/distributed/matcher.h"
-#include "collectives/mpi/data_channel.h"
-#include "collectives/mpi/library.h"
 #include "device_thread/fork_guard.h"
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal::mpi {
 namespace {
 
-// Moves the data of a send or a receive, one piece after another.
-class Leg {
+constexpr size_t kMostSpareBuffers = 4;
+
+// Moves one piece after another.
+class MpiMover final : public distributed::Mover {
  public:
-  Leg(const Coordinator& coordinator, const Call* call, Scratch& scratch)
-      : coordinator_(coordinator),
-        call_(call),
-        scratch_(scratch),
-        piece_(PieceBytes(coordinator.membership())),
-        finished_(call == nullptr) {
-    if (call != nullptr) scratch.Reserve(std::min(call->bytes, piece_));
-  }
-  Leg(const Leg&) = delete;
-  Leg& operator=(const Leg&) = delete;
-
-  ~Leg() {
-    if (moving_ != 0) Abandon(std::exchange(scratch_, {}));
+  MpiMover(const Library& library, const Envelope& envelope, const Call& call,
+           TransferMemory& memory)
+      : mpi_(library), envelope_(envelope), call_(call), memory_(memory) {
+    memory.spare.reserve(kMostSpareBuffers);
+    if (!memory.spare.empty()) {
+      scratch_ = std::move(memory.spare.back());
+      memory.spare.pop_back();
+    }
+    scratch_.Reserve(std::min(call.bytes, memory.piece_bytes));
   }
 
-  bool finished() const { return finished_; }
-
-  // Whether it got any further.
-  absl::StatusOr<bool> Advance(const distributed::TransferSide& side,
-                               Handle communicator) {
-    if (finished_ || !side.matched) return false;
-    const Library& mpi = MpiTransport::Of(coordinator_).library();
-    const bool sends = call_->kind == CallKind::kSend;
+  ~MpiMover() override {
     if (moving_ != 0) {
-      PARDEV_ASSIGN_OR_RETURN(const bool completed, mpi.Test(request_));
-      if (!completed) return false;
-      if (!sends) std::memcpy(call_->output + done_, scratch_.data(), moving_);
+      Abandon(std::move(scratch_));
+    } else if (memory_.spare.size() < kMostSpareBuffers) {
+      memory_.spare.push_back(std::move(scratch_));
+    }
+  }
+
+  bool finished() const override { return done_ == call_.bytes; }
+
+  absl::StatusOr<bool> Advance() override {
+    PARDEV_RETURN_IF_ERROR(status_);
+    if (finished()) return false;
+    const bool sends = call_.kind == CallKind::kSend;
+    if (moving_ != 0) {
+      const absl::StatusOr<bool> completed = mpi_.Test(request_);
+      status_ = completed.status();
+      if (!completed.value_or(false)) return completed;
+      if (!sends) std::memcpy(call_.output + done_, scratch_.data(), moving_);
       done_ += moving_;
     }
-    moving_ = std::min(call_->bytes - done_, piece_);
-    finished_ = moving_ == 0;
-    if (finished_) return true;
-
-    const int process = coordinator_.membership().ProcessOf(call_->peer);
+    moving_ = std::min(call_.bytes - done_, memory_.piece_bytes);
+    if (finished()) return true;
     const auto count = static_cast<int>(moving_);
-    if (sends) std::memcpy(scratch_.data(), call_->input + done_, moving_);
-    const int result =
-        sends ? mpi.isend(scratch_.data(), count, mpi.byte, process, side.tag,
-                          communicator, &request_)
-              : mpi.irecv(scratch_.data(), count, mpi.byte, process, side.tag,
-                          communicator, &request_);
-    PARDEV_RETURN_IF_ERROR(mpi.Check(result, "starting a transfer"));
+    const auto& [communicator, process, tag] = envelope_;
+    if (sends) std::memcpy(scratch_.data(), call_.input + done_, moving_);
+    status_ =
+        mpi_.Check(sends ? mpi_.isend(scratch_.data(), count, mpi_.byte,
+                                      process, tag, communicator, &request_)
+                         : mpi_.irecv(scratch_.data(), count, mpi_.byte,
+                                      process, tag, communicator, &request_),
+                   "starting a transfer");
+    PARDEV_RETURN_IF_ERROR(status_);
     return true;
   }
 
  private:
-  const Coordinator& coordinator_;
-  const Call* const call_;
-  Scratch& scratch_;
-  const size_t piece_;
-  bool finished_;
+  const Library& mpi_;
+  const Envelope envelope_;
+  const Call& call_;
+  TransferMemory& memory_;
+  Scratch scratch_;
+  absl::Status status_;
   size_t done_ = 0;
   size_t moving_ = 0;  // The bytes of the request.
   Handle request_ = 0;
@@ -79,24 +79,11 @@ class Leg {
 
 }  // namespace
 
-absl::Status Transfer(Coordinator& coordinator, int rank, const Call* send,
-                      const Call* receive, TransferScratch& scratch) {
-  Leg outgoing(coordinator, send, scratch.outgoing);
-  Leg incoming(coordinator, receive, scratch.incoming);
-  const Handle channel = MpiTransport::Of(coordinator).communicator();
-  return coordinator.Transfer(
-      rank, send, receive,
-      [&](const distributed::TransferSides& sides)
-          -> absl::StatusOr<Coordinator::Step> {
-        PARDEV_ASSIGN_OR_RETURN(const bool received,
-                                incoming.Advance(sides.receive, channel));
-        PARDEV_ASSIGN_OR_RETURN(const bool sent,
-                                outgoing.Advance(sides.send, channel));
-        if (incoming.finished() && outgoing.finished())
-          return Coordinator::Step::kDone;
-        return received || sent ? Coordinator::Step::kMoved
-                                : Coordinator::Step::kWaiting;
-      });
+std::unique_ptr<distributed::Mover> CreateMpiMover(const Library& library,
+                                                   const Envelope& envelope,
+                                                   const Call& call,
+                                                   TransferMemory& memory) {
+  return std::make_unique<MpiMover>(library, envelope, call, memory);
 }
 
 }  // namespace pardev::internal::mpi

@@ -1,25 +1,35 @@
 #ifndef PARDEV_COLLECTIVES_MPI_TRANSFER_H_
 #define PARDEV_COLLECTIVES_MPI_TRANSFER_H_
 
-#include "absl/status/status.h"
+#include <cstddef>
+#include <memory>
+#include <vector>
+
 #include "collectives/call.h"
-#include "collectives/distributed/coordinator.h"
-#include "collectives/mpi/data_channel.h"
-#include "collectives/mpi/mpi_transport.h"
+#include "collectives/distributed/transport.h"
+#include "collectives/mpi/library.h"
+#include "collectives/mpi/scratch.h"
 
 namespace pardev::internal::mpi {
 
-// What one rank's transfers go through, so that MPI never sees the caller's
+// What a transport's transfers go through, so that MPI never sees the caller's
 // buffers.
-struct TransferScratch {
-  Scratch outgoing;
-  Scratch incoming;
+struct TransferMemory {
+  size_t piece_bytes;
+  std::vector<Scratch> spare = {};
 };
 
-// Does a send, a receive or both for the local `rank`, over host memory.
-// Blocks.
-absl::Status Transfer(Coordinator& coordinator, int rank, const Call* send,
-                      const Call* receive, TransferScratch& scratch);
+struct Envelope {
+  Handle communicator;
+  int process;
+  int tag;
+};
+
+// All of the references must outlive the result.
+std::unique_ptr<distributed::Mover> CreateMpiMover(const Library& library,
+                                                   const Envelope& envelope,
+                                                   const Call& call,
+                                                   TransferMemory& memory);
 
 }  // namespace pardev::internal::mpi
 

@@ -10,6 +10,7 @@
 #include "collectives/distributed/coordinator.h"
 #include "collectives/nccl/op_builder.h"
 #include "collectives/nccl/operation.h"
+#include "collectives/pending_transfer.h"
 #include "device_thread/errors.h"
 #include "gpu/buffer.h"
 #include "gpu/transfer.h"
@@ -121,14 +122,16 @@ class CliqueBackend final : public Backend, public LocalTransfers {
 
   // Each end enqueues its own part, with both sides as one group.
   absl::Status TransferBetweenProcesses(const Call* send, const Call* receive) {
-    const auto match = [](const distributed::TransferSides& halves) {
-      return halves.send.is_unmatched() || halves.receive.is_unmatched()
-                 ? distributed::Coordinator::Step::kWaiting
-                 : distributed::Coordinator::Step::kDone;
-    };
-    if (absl::Status matched =
-            coordinator_->Transfer(rank_, send, receive, match);
-        !matched.ok()) {
+    PendingTransfer sending = {send, rank_, /*blocking=*/true,
+                               /*only_matches=*/true};
+    PendingTransfer receiving = {receive, rank_, /*blocking=*/true,
+                                 /*only_matches=*/true};
+    const auto transfers = PendingTransfer::WithCalls(receiving, sending);
+    absl::Status matched =
+        CatchExceptions([&] { return coordinator_->Post(transfers); });
+    if (!matched.ok()) matched = group_->Abort(matched);
+    matched.Update(coordinator_->Finish(transfers));
+    if (!matched.ok()) {
       clique_->out_of_step() = true;
       return matched;
     }

@@ -258,11 +258,11 @@ class ProcessBackend final : public Backend {
       }
       if (their_receive) {
         PARDEV_RETURN_IF_ERROR(
-            CheckTransfer(group_->rank_table(), *send, *their_receive));
+            CheckTransfer(group_->rank_table(), rank_, *send, *their_receive));
       }
       if (their_send) {
-        PARDEV_RETURN_IF_ERROR(
-            CheckTransfer(group_->rank_table(), *their_send, *receive));
+        PARDEV_RETURN_IF_ERROR(CheckTransfer(group_->rank_table(), peers[i],
+                                             *their_send, *receive));
       }
     }
     return absl::OkStatus();
@@ -276,7 +276,7 @@ class ProcessBackend final : public Backend {
     }
     PARDEV_RETURN_IF_ERROR(CheckBuffers(*receive));
     PARDEV_RETURN_IF_ERROR(
-        CheckTransfer(group_->rank_table(), *send, *receive));
+        CheckTransfer(group_->rank_table(), rank_, *send, *receive));
     return channel_->Run(send->input, receive->output,
                          Deadline::ForWork(group_, timeout(), *receive), [&] {
                            PARDEV_RETURN_IF_ERROR(FollowCaller());

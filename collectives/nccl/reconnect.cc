@@ -6,31 +6,16 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "collectives/distributed/transport.h"
 #include "device_thread/errors.h"
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal::nccl {
-namespace {
-
-// Every process's `own`.
-template <typename T>
-absl::StatusOr<std::vector<T>> FromAll(distributed::Coordinator& coordinator,
-                                       const T& own) {
-  std::vector<T> all(coordinator.membership().processes(), own);
-  PARDEV_RETURN_IF_ERROR(coordinator.transport().AllGather(
-      coordinator, distributed::BytesOf(all),
-      std::vector<int>(all.size(), sizeof(T))));
-  return all;
-}
-
-}  // namespace
 
 absl::StatusOr<bool> AllHaveId(distributed::Coordinator& coordinator,
                                const std::optional<NcclId>& id) {
   const NcclId own = id.value_or(NcclId());  // A real one is never blank.
   PARDEV_ASSIGN_OR_RETURN(const std::vector<NcclId> ids,
-                          FromAll(coordinator, own));
+                          coordinator.FromAll(own));
   return id.has_value() && std::ranges::count(ids, own) == std::ssize(ids);
 }
 
@@ -38,7 +23,7 @@ absl::StatusOr<uint64_t> FirstUnfinishedOfAll(
     distributed::Coordinator& coordinator, uint64_t own) {
   PARDEV_RETURN_IF_ERROR(coordinator.Barrier("the count of NCCL's calls"));
   PARDEV_ASSIGN_OR_RETURN(const std::vector<uint64_t> steps,
-                          FromAll(coordinator, own));
+                          coordinator.FromAll(own));
   return std::ranges::min(steps);
 }
 
@@ -49,7 +34,7 @@ absl::StatusOr<NcclId> ShareNewId(distributed::Coordinator& coordinator) {
   if (!own.ok()) return WithContext(own.status(), membership.Describe(0));
   PARDEV_RETURN_IF_ERROR(coordinator.Barrier("the sharing of NCCL's id"));
   PARDEV_ASSIGN_OR_RETURN(const std::vector<NcclId> ids,
-                          FromAll(coordinator, *own));
+                          coordinator.FromAll(*own));
   return ids[0];
 }
 

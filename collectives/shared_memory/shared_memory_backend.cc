@@ -11,6 +11,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "collectives/backend.h"
+#include "collectives/blocks.h"
 #include "collectives/byte_range.h"
 #include "collectives/call.h"
 #include "collectives/rendezvous.h"
@@ -32,22 +33,6 @@ constexpr size_t kBypassCacheBytes = 32 << 20;
 
 constexpr size_t kSwapBlockBytes = 8 << 10;
 
-// The payload of a large call.
-struct Buffers {
-  const std::byte* input;
-  std::byte* output;
-};
-
-Buffers BuffersOf(const CallContext& context, int rank) {
-  Buffers buffers{};
-  std::memcpy(&buffers, context.PayloadOf(rank), sizeof(buffers));
-  return buffers;
-}
-
-void Copy(std::byte* to, const std::byte* from, size_t bytes) {
-  if (bytes != 0 && to != from) std::memcpy(to, from, bytes);
-}
-
 // Splits on cache lines, so that no two ranks write to one.
 ByteRange ShareOf(size_t bytes, int index, int parts) {
   return SplitOnLines(bytes, kCacheAlignment, index, parts);
@@ -67,8 +52,7 @@ class alignas(kCacheAlignment) SharedMemoryBackend final
 
   absl::Status Prepare(const Call& call, std::byte* payload) override {
     if (!FitsPayload(call)) {
-      const Buffers buffers = {call.input, call.output};
-      std::memcpy(payload, &buffers, sizeof(buffers));
+      Buffers::Post(call, payload);
     } else if (call.input != nullptr) {
       std::memcpy(payload, call.input, call.bytes);
     }
@@ -99,25 +83,22 @@ class alignas(kCacheAlignment) SharedMemoryBackend final
   }
 
   LocalTransfers* local_transfers() override { return this; }
+  bool moves_every_kind() const override { return true; }
 
   absl::Status Receive(const Call& send, const Call& receive) override {
     set_algorithm("pull");
-    Copy(receive.output, send.input, receive.bytes);
+    CopyBytes(receive.output, send.input, receive.bytes);
     return absl::OkStatus();
   }
 
  private:
   // The same on all ranks that agree on the call.
   bool FitsPayload(const Call& call) const {
-    switch (call.kind) {
-      case CallKind::kBarrier:
-      case CallKind::kAllGatherRows:
-        return true;
-      case CallKind::kAllGather:
-        return call.total_rows * call.row_bytes <= max_payload_bytes_;
-      default:
-        return call.bytes <= max_payload_bytes_;
-    }
+    if (!MovesData(call)) return true;
+    const size_t bytes =
+        Gathers(call.kind) ? call.total_rows * call.row_bytes : call.bytes;
+    return bytes <= max_payload_bytes_ &&
+           call.kind != CallKind::kAllToAllUneven;
   }
 
   // Computes this rank's own output from everyone's input.
@@ -131,45 +112,16 @@ class alignas(kCacheAlignment) SharedMemoryBackend final
         inputs_[rank] = context.PayloadOf(rank);
         if (Reduces(call.kind)) PrefetchForRead(inputs_[rank], call.bytes);
       } else {
-        inputs_[rank] = BuffersOf(context, rank).input;
+        inputs_[rank] = context.BuffersOf(rank).input;
       }
     }
-    if (Reduces(call.kind)) {
-      ByteRange range = {0, call.bytes};
-      if (call.kind == CallKind::kReduceScatter) {
-        const Shard rows = ShardOf(call.rows(), context.rank(), size);
-        range = {rows.begin * call.row_bytes, rows.size * call.row_bytes};
-      }
-      Reduce(call, range, {&call.output, 1});
-    } else if (call.kind == CallKind::kBroadcast) {
-      Copy(call.output, inputs_[call.peer], call.bytes);
-    } else if (call.kind == CallKind::kAllGather) {
-      for (int rank = 0; rank < size; ++rank) {
-        const Signature part = context.SignatureOf(rank);
-        Copy(call.output + (part.first_row * call.row_bytes), inputs_[rank],
-             part.rows() * call.row_bytes);
-      }
-    } else {
-      const size_t block = call.bytes / size;
-      for (int rank = 0; rank < size; ++rank) {
-        Copy(call.output + (rank * block),
-             inputs_[rank] + (context.rank() * block), block);
-      }
-    }
+    ComputeOutput(call, context, context.rank(), absl::MakeSpan(inputs_),
+                  call.output, BypassesCache(call, /*outputs=*/1));
   }
 
-  // Reduces `range` of inputs_ into `outputs`.
-  void Reduce(const Call& call, ByteRange range,
-              absl::Span<std::byte* const> outputs) {
-    for (const std::byte*& input : inputs_) input += range.begin;
-    ReduceElements(
-        {.dtype = call.dtype,
-         .reduction = call.reduction,
-         .inputs = inputs_,
-         .outputs = outputs,
-         .count = range.size / ElementSize(call.dtype),
-         .bypass_cache = call.input != call.output &&
-                         call.bytes * outputs.size() >= kBypassCacheBytes});
+  static bool BypassesCache(const Call& call, size_t outputs) {
+    return call.input != call.output &&
+           call.bytes * outputs >= kBypassCacheBytes;
   }
 
   // Reduces this rank's share of the elements, for every rank with an output.
@@ -180,20 +132,26 @@ class alignas(kCacheAlignment) SharedMemoryBackend final
     for (int rank = 0; rank < context.size(); ++rank) {
       const Buffers buffers = rank == context.rank()
                                   ? Buffers{call.input, call.output}
-                                  : BuffersOf(context, rank);
-      inputs_[rank] = buffers.input;
+                                  : context.BuffersOf(rank);
+      inputs_[rank] = buffers.input + share.begin;
       if (buffers.output != nullptr) {
         outputs_[outputs++] = buffers.output + share.begin;
       }
     }
-    Reduce(call, share, {outputs_.data(), outputs});
+    ReduceElements({.dtype = call.dtype,
+                    .reduction = call.reduction,
+                    .inputs = inputs_,
+                    .outputs = {outputs_.data(), outputs},
+                    .count = share.size / ElementSize(call.dtype),
+                    .bypass_cache = BypassesCache(call, outputs)});
   }
 
   static void BroadcastShare(const Call& call, const CallContext& context) {
     const ByteRange share = ShareOf(call.bytes, context.rank(), context.size());
-    const std::byte* source = BuffersOf(context, call.peer).input + share.begin;
+    const std::byte* source = context.BuffersOf(call.peer).input + share.begin;
     for (int rank = 0; rank < context.size(); ++rank) {
-      Copy(BuffersOf(context, rank).output + share.begin, source, share.size);
+      CopyBytes(context.BuffersOf(rank).output + share.begin, source,
+                share.size);
     }
   }
 
@@ -202,11 +160,11 @@ class alignas(kCacheAlignment) SharedMemoryBackend final
   static void SwapBlocks(const Call& call, const CallContext& context) {
     const int rank = context.rank();
     const size_t block = call.bytes / context.size();
-    Copy(call.output + (rank * block), call.input + (rank * block), block);
+    CopyBytes(call.output + (rank * block), call.input + (rank * block), block);
     std::byte held[kSwapBlockBytes];
     for (int peer = 0; peer < context.size(); ++peer) {
       if (peer == rank) continue;
-      const Buffers theirs = BuffersOf(context, peer);
+      const Buffers theirs = context.BuffersOf(peer);
       const ByteRange half = ShareOf(block, rank < peer ? 0 : 1, 2);
       for (size_t done = 0; done < half.size; done += kSwapBlockBytes) {
         const size_t bytes = std::min(kSwapBlockBytes, half.size - done);
@@ -217,8 +175,8 @@ class alignas(kCacheAlignment) SharedMemoryBackend final
           std::memcpy(held, outgoing, bytes);
           outgoing = held;
         }
-        Copy(call.output + here, theirs.input + there, bytes);
-        Copy(theirs.output + there, outgoing, bytes);
+        CopyBytes(call.output + here, theirs.input + there, bytes);
+        CopyBytes(theirs.output + there, outgoing, bytes);
       }
     }
   }

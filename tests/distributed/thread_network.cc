@@ -10,6 +10,7 @@
 #include "collectives/backend.h"
 #include "collectives/distributed/coordinator.h"
 #include "collectives/distributed/transport.h"
+#include "collectives/local_processes/connect.h"
 #include "collectives/shared_memory/reduce_kernel.h"
 #include "device_thread/poller.h"
 #include "pardev/device_thread/status_macros.h"
@@ -22,6 +23,32 @@ constexpr int kJoinChannel = 0;
 constexpr int kTransferChannel = -1;
 
 }  // namespace
+
+class ThreadNetwork::ThreadMover final : public Mover {
+ public:
+  ThreadMover(ThreadNetwork& network, const Call& call, int from, int to,
+              int channel)
+      : network_(network),
+        call_(call),
+        key_(kTransferChannel, from, to, channel) {}
+
+  bool finished() const override { return finished_; }
+
+  absl::StatusOr<bool> Advance() override {
+    if (finished_) return false;
+    if (call_.kind == CallKind::kReceive)
+      return finished_ = network_.Take(key_, call_.output);
+    network_.Post(std::get<1>(key_), std::get<2>(key_), key_,
+                  {call_.input, call_.input + call_.bytes});
+    return finished_ = true;
+  }
+
+ private:
+  ThreadNetwork& network_;
+  const Call& call_;
+  const DataKey key_;
+  bool finished_ = false;
+};
 
 class ThreadNetwork::ThreadTransport final : public Transport {
  public:
@@ -54,7 +81,32 @@ class ThreadNetwork::ThreadTransport final : public Transport {
     return nullptr;
   }
 
-  bool HasSentVotes() override { return status().ok(); }
+  BackendKind kind() const override { return BackendKind::kSharedMemory; }
+  bool HasSent(MessageType /*type*/) override { return status().ok(); }
+
+  std::optional<int> FindDeath(uint64_t /*round*/,
+                               uint64_t /*number*/) const override {
+    const auto dead = std::ranges::find(states_, PeerState::kDead);
+    if (dead == states_.end()) return std::nullopt;
+    return static_cast<int>(dead - states_.begin());
+  }
+
+  std::unique_ptr<Mover> CreateMover(const Call& call, int process,
+                                     int channel) override {
+    const bool sends = call.kind == CallKind::kSend;
+    return std::make_unique<ThreadMover>(network_, call,
+                                         sends ? index() : process,
+                                         sends ? process : index(), channel);
+  }
+
+  absl::StatusOr<std::shared_ptr<Transport>> Branch(
+      Coordinator& coordinator, const Membership* group,
+      std::optional<BackendKind> /*backend*/) override {
+    PARDEV_ASSIGN_OR_RETURN(const local::Attempt attempt,
+                            local::TryBranch(coordinator, group));
+    PARDEV_RETURN_IF_ERROR(attempt.status);
+    return attempt.transport;
+  }
   PeerState StateOf(int process) const override { return states_[process]; }
 
   void Close() override {
@@ -76,8 +128,8 @@ class ThreadNetwork::ThreadTransport final : public Transport {
     });
   }
 
-  std::unique_ptr<Backend> CreateBackend(Coordinator& coordinator, int rank,
-                                         bool deterministic) override;
+  std::unique_ptr<Backend> CreateBackend(Coordinator& coordinator,
+                                         int rank) override;
 
  private:
   ThreadNetwork& network_;
@@ -88,18 +140,14 @@ class ThreadNetwork::ThreadTransport final : public Transport {
 
 class ThreadNetwork::ThreadBackend final : public Backend {
  public:
-  ThreadBackend(ThreadNetwork& network, Coordinator& coordinator, int rank)
-      : network_(network),
-        coordinator_(coordinator),
-        membership_(coordinator.membership()),
-        rank_(rank) {}
+  explicit ThreadBackend(Coordinator& coordinator)
+      : coordinator_(coordinator), membership_(coordinator.membership()) {}
 
   absl::string_view name() const override { return "threads"; }
   LocalTransfers* local_transfers() override { return nullptr; }
 
   absl::Status Prepare(const Call& call, std::byte* payload) override {
-    const Buffers own = {call.input, call.output};
-    std::memcpy(payload, &own, sizeof(own));
+    Buffers::Post(call, payload);
     return absl::OkStatus();
   }
 
@@ -112,35 +160,7 @@ class ThreadNetwork::ThreadBackend final : public Backend {
     return context.RunOnLeader([&] { return GatherAndReduce(call, context); });
   }
 
-  absl::Status BeginTransfer(const Call* send, const Call* receive) override {
-    const int own = membership_.first_rank() + rank_;
-    bool sent = send == nullptr;
-    bool received = receive == nullptr;
-    return coordinator_.Transfer(
-        rank_, send, receive, [&](const TransferSides& sides) {
-          if (!sent && sides.send.matched) {
-            network_.Post(membership_.index(),
-                          membership_.ProcessOf(send->peer),
-                          {kTransferChannel, own, send->peer, sides.send.tag},
-                          {send->input, send->input + send->bytes});
-            sent = true;
-          }
-          if (!received && sides.receive.matched) {
-            received = network_.Take(
-                {kTransferChannel, receive->peer, own, sides.receive.tag},
-                receive->output);
-          }
-          return sent && received ? Coordinator::Step::kDone
-                                  : Coordinator::Step::kWaiting;
-        });
-  }
-
  private:
-  struct Buffers {
-    const std::byte* input;
-    std::byte* output;
-  };
-
   absl::Status GatherAndReduce(const Call& call, const CallContext& context) {
     std::vector<size_t> offsets = {0};
     std::vector<int> parts(membership_.processes());
@@ -154,8 +174,7 @@ class ThreadNetwork::ThreadBackend final : public Backend {
     Bytes all(offsets.back());
     std::vector<std::byte*> outputs;
     for (int rank = 0; rank < context.size(); ++rank) {
-      Buffers buffers = {};
-      std::memcpy(&buffers, context.PayloadOf(rank), sizeof(buffers));
+      const Buffers buffers = context.BuffersOf(rank);
       const size_t* offset = &offsets[membership_.first_rank() + rank];
       std::copy_n(buffers.input, offset[1] - offset[0], all.data() + offset[0]);
       outputs.push_back(buffers.output);
@@ -174,15 +193,13 @@ class ThreadNetwork::ThreadBackend final : public Backend {
     return absl::OkStatus();
   }
 
-  ThreadNetwork& network_;
   Coordinator& coordinator_;
   const Membership& membership_;
-  const int rank_;
 };
 
 std::unique_ptr<Backend> ThreadNetwork::ThreadTransport::CreateBackend(
-    Coordinator& coordinator, int rank, bool /*deterministic*/) {
-  return std::make_unique<ThreadBackend>(network_, coordinator, rank);
+    Coordinator& coordinator, int /*rank*/) {
+  return std::make_unique<ThreadBackend>(coordinator);
 }
 
 ThreadNetwork::ThreadNetwork(int size, absl::Duration max_delay, uint64_t seed)
@@ -211,10 +228,9 @@ absl::StatusOr<std::shared_ptr<Coordinator>> ThreadNetwork::Connect(
     }
     return absl::OkStatus();
   };
-  PARDEV_RETURN_IF_ERROR(
-      ExchangeVersions(processes, exchange, versions_[index]));
+  PARDEV_RETURN_IF_ERROR(ExchangeVersions(size_, exchange, versions_[index]));
   PARDEV_ASSIGN_OR_RETURN(Membership membership,
-                          ExchangeMembership(processes, request, exchange));
+                          ExchangeMembership(index, size_, request, exchange));
   return std::make_shared<Coordinator>(
       std::make_shared<ThreadTransport>(*this, index), std::move(membership));
 }

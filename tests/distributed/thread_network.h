@@ -23,7 +23,8 @@
 namespace pardev::internal::distributed {
 
 // Connects `size` processes once, and can delay, drop and kill. Its back end
-// has an all-reduce, an all-gather and transfers. Thread-safe.
+// has an all-reduce, an all-gather and transfers. Subgroups use shared memory.
+// Thread-safe.
 class ThreadNetwork final : public Connector {
  public:
   // Each message takes a random time up to `max_delay`.
@@ -31,7 +32,10 @@ class ThreadNetwork final : public Connector {
                          absl::Duration max_delay = absl::ZeroDuration(),
                          uint64_t seed = 0);
 
-  ProcessGroup GroupOf(int process) { return MakeGroup(process, size_); }
+  // This must outlive the result's joining.
+  ProcessGroup GroupOf(int process) {
+    return MakeGroup({std::shared_ptr<void>(), this}, process, size_);
+  }
 
   // Before it joins.
   void SetVersion(int process, uint32_t version) {
@@ -53,6 +57,7 @@ class ThreadNetwork final : public Connector {
  private:
   class ThreadTransport;
   class ThreadBackend;
+  class ThreadMover;
 
   // A message, or else the sender's end.
   struct Packet {

@@ -9,7 +9,8 @@ namespace pardev {
 
 // What moves the data of collectives. docs/parallel-device.md has the choice.
 enum class BackendKind : uint8_t {
-  // Host memory. Tensors that live elsewhere are copied there and back.
+  // Host memory, between threads or the processes of one host. Tensors that
+  // live elsewhere are copied there and back.
   kSharedMemory,
   // Our own kernels, for GPUs that reach each other's memory. One may repeat.
   kCuda,

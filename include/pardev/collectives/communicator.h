@@ -6,12 +6,14 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "pardev/collectives/reduction.h"
+#include "pardev/collectives/request.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/device_thread.h"
 
@@ -23,12 +25,24 @@ class Endpoint;
 // The most ranks in a group, and so the most replicas of a parallel device.
 inline constexpr int kMaxDevices = 1024;
 
+// As the sender of a receive: whichever rank's send comes first.
+inline constexpr int kAnySource = -1;
+
+// One of the tensors of a call that takes several.
+struct Operand {
+  const void* input = nullptr;
+  void* output = nullptr;
+  TensorSpec spec;
+  // Optional. The ranks compare it too, and errors show it.
+  std::string name;
+};
+
 // One rank's end of a group that runs collectives over raw buffers.
 //
 // Every rank makes the same calls in the same order. A call blocks until it is
-// done, and the caller keeps its buffers. Before data moves, the ranks compare
-// their calls; if they differ, all get INVALID_ARGUMENT. A wait that outlasts
-// the timeout gives DEADLINE_EXCEEDED.
+// done, unless its name begins with Start, and the caller keeps its buffers.
+// Before data moves, the ranks compare their calls; if they differ, all get
+// INVALID_ARGUMENT. A wait that outlasts the timeout gives DEADLINE_EXCEEDED.
 //
 // A collective succeeds on every rank or on none, and one that fails has
 // written nothing, unless a GPU or the network failed with it under way. Any
@@ -45,7 +59,9 @@ class Communicator {
  public:
   explicit Communicator(std::unique_ptr<internal::Endpoint> endpoint);
 
-  // Peers that wait for this rank, now or later, fail at once.
+  // Peers that wait for this rank, now or later, fail at once. Cancels and
+  // waits
+  // for any started call that is unfinished.
   ~Communicator();
 
   int rank() const;
@@ -98,6 +114,36 @@ class Communicator {
   absl::Status AllToAll(const void* input, void* output,
                         const TensorSpec& spec);
 
+  // As AllGather, but only `root` uses `output`.
+  absl::Status Gather(const void* input, void* output, const TensorSpec& spec,
+                      int root, absl::Span<const int64_t> rows = {});
+
+  // Gives this rank the rows ShardOf(spec.shape[0], rank(), size()) of the
+  // root's input, which `spec` describes; only `root` uses `input`.
+  // In place: `output` is those rows of `input`.
+  absl::Status Scatter(const void* input, void* output, const TensorSpec& spec,
+                       int root);
+
+  // An AllToAll in which rank j gets the next send_rows[j] rows of the input,
+  // and the next receive_rows[j] rows of the output come from it. Not in place,
+  // and for up to kMaxDevices ranks.
+  absl::Status AllToAllUneven(const void* input, void* output,
+                              const TensorSpec& spec,
+                              absl::Span<const int64_t> send_rows,
+                              absl::Span<const int64_t> receive_rows);
+
+  // Returns the `receive_rows` that go with every rank's `send_rows`. A
+  // collective itself, which compares the rest of `spec`.
+  absl::StatusOr<std::vector<int64_t>> AllToAllRows(
+      const TensorSpec& spec, absl::Span<const int64_t> send_rows);
+
+  // An AllReduce or a Broadcast of each operand. The ranks compare their whole
+  // lists before any data moves, and small tensors travel together. A failure
+  // after that may leave some outputs written.
+  absl::Status AllReduceMany(absl::Span<const Operand> operands,
+                             Reduction reduction = Reduction::kSum);
+  absl::Status BroadcastMany(absl::Span<const Operand> operands, int root);
+
   // Returns once every rank has called it.
   absl::Status Barrier();
 
@@ -113,6 +159,34 @@ class Communicator {
                            int to, void* output, const TensorSpec& output_spec,
                            int from);
 
+  // A collective that makes a group of the ranks with each `color`, ordered by
+  // `key` and then by rank. Returns this rank's end, or null for a negative
+  // color. The new group takes host memory, even if this one does not.
+  //
+  // A failure in any of these groups, or in this one, aborts them all. Where a
+  // process has several ranks in a new group, they must be consecutive there.
+  absl::StatusOr<std::unique_ptr<Communicator>> Split(int color, int key = 0);
+
+  // Queues `work`, which makes blocking calls on this communicator, for a
+  // thread that runs one after another. A later blocking collective waits for
+  // them. An error from `work` aborts the group. Blocks only while 256 are
+  // unfinished; but on GPU memory, runs `work` before it returns.
+  Request Start(absl::AnyInvocable<absl::Status(Communicator&)> work);
+  Request StartAllReduce(const void* input, void* output,
+                         const TensorSpec& spec,
+                         Reduction reduction = Reduction::kSum);
+
+  // Transfers that go on apart from that queue, for host memory only. A receive
+  // takes the oldest send that has its `tag`, which is not negative; blocking
+  // transfers have the tag 0. `from` may be kAnySource.
+  //
+  // Once a rank has started any call, a transfer that can never be matched
+  // because of it may show as a timeout, rather than at once.
+  Request StartSend(const void* input, const TensorSpec& spec, int to,
+                    int tag = 0);
+  Request StartReceive(void* output, const TensorSpec& spec, int from,
+                       int tag = 0);
+
   // Aborts the group with `cause`, unless it has one already. A call that every
   // rank has entered still completes. Does not block.
   void Abort(const absl::Status& cause = absl::CancelledError("aborted"));
@@ -121,6 +195,8 @@ class Communicator {
   absl::Status status() const;
 
  private:
+  friend class internal::Endpoint;
+
   std::unique_ptr<internal::Endpoint> endpoint_;
 };
 

@@ -96,8 +96,8 @@ class ParallelDevice final : public Device {
   // Starts the threads. A component may repeat, and may serve other parallel
   // devices. Dropping the last copy of the returned pointer cancels all pending
   // work; the threads end once its tensors and executions are gone too.
-  // With `options.processes`, blocks until every process has called it; they
-  // may bring different numbers of components.
+  // With `options.processes`, blocks until every process has called it, or for
+  // the timeout; they may bring different numbers of components.
   static absl::StatusOr<std::shared_ptr<ParallelDevice>> Create(
       std::vector<std::shared_ptr<Device>> components,
       ParallelDeviceOptions options = {});
@@ -188,6 +188,10 @@ class ParallelDevice final : public Device {
                                        const CallOptions& options = {});
   absl::StatusOr<Tensor> AllToAll(const Tensor& input,
                                   const CallOptions& options = {});
+  absl::StatusOr<Tensor> Gather(const Tensor& input, int root = 0,
+                                const CallOptions& options = {});
+  absl::StatusOr<Tensor> Scatter(const Tensor& input, int root = 0,
+                                 const CallOptions& options = {});
   // Replica `to` gets the component of replica `from`; the rest keep theirs.
   absl::StatusOr<Tensor> SendReceive(const Tensor& input, int from, int to,
                                      const CallOptions& options = {});

@@ -1,8 +1,12 @@
 #ifndef PARDEV_PARALLEL_DEVICE_REPLICA_H_
 #define PARDEV_PARALLEL_DEVICE_REPLICA_H_
 
+#include <cstdint>
+#include <memory>
 #include <stop_token>
+#include <vector>
 
+#include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
@@ -13,6 +17,7 @@
 #include "pardev/parallel_device/executor.h"
 #include "pardev/parallel_device/op.h"
 #include "pardev/parallel_device/tensor.h"
+#include "pardev/parallel_device/tensor_request.h"
 
 namespace pardev {
 namespace internal {
@@ -30,7 +35,8 @@ class Replica final : public Executor {
   Replica(const Replica&) = delete;
   Replica& operator=(const Replica&) = delete;
 
-  // Among all replicas, those of other processes included.
+  // Among all replicas, those of other processes included; or within the group,
+  // for a result of Split.
   int rank() const { return rank_; }
   int size() const;
 
@@ -70,11 +76,38 @@ class Replica final : public Executor {
   absl::StatusOr<Tensor> ReduceScatter(const Tensor& input,
                                        Reduction reduction = Reduction::kSum);
   absl::StatusOr<Tensor> AllToAll(const Tensor& input);
+  // As AllGather, for the root; the others get their input back.
+  absl::StatusOr<Tensor> Gather(const Tensor& input, int root = 0);
+  // Off the root, `input` gives only the dtype and the shape.
+  absl::StatusOr<Tensor> Scatter(const Tensor& input, int root = 0);
+  // Rank j gets the next rows[j] rows of the input.
+  absl::StatusOr<Tensor> AllToAllUneven(const Tensor& input,
+                                        absl::Span<const int64_t> rows);
+  absl::StatusOr<Tensors> AllReduceMany(absl::Span<const Tensor> inputs,
+                                        Reduction reduction = Reduction::kSum);
+  absl::StatusOr<Tensors> BroadcastMany(absl::Span<const Tensor> inputs,
+                                        int root = 0);
   absl::Status Barrier();
   absl::Status Send(const Tensor& input, int to);
   absl::StatusOr<Tensor> Receive(const TensorSpec& spec, int from);
   // Receives a tensor of the input's dtype and shape.
   absl::StatusOr<Tensor> SendReceive(const Tensor& input, int to, int from);
+
+  // Communicator::Split. Returns this replica as a member of its new group, or
+  // null. Not owned, and valid as long as this replica. GPU tensors go through
+  // host memory there.
+  absl::StatusOr<Replica*> Split(int color, int key = 0);
+
+  // Communicator::Start and its kin. `work` may use its argument while this
+  // thread goes on; on a device whose ops must stay on one thread, such as a
+  // GPU, it runs before the call returns. A closure's return waits for all that
+  // it has started.
+  TensorRequest Start(
+      absl::AnyInvocable<absl::StatusOr<Tensors>(Replica&)> work);
+  TensorRequest StartAllReduce(const Tensor& input,
+                               Reduction reduction = Reduction::kSum);
+  TensorRequest StartSend(const Tensor& input, int to, int tag = 0);
+  TensorRequest StartReceive(const TensorSpec& spec, int from, int tag = 0);
 
   // The same collectives on raw buffers, in place too. Not owned, and valid as
   // long as this replica. Blocks until earlier executions have finished. The
@@ -88,9 +121,15 @@ class Replica final : public Executor {
   Replica(internal::ExecutionState& state, int rank, int local_rank)
       : state_(state), rank_(rank), local_rank_(local_rank) {}
 
+  // Once the closure has returned: waits for its started calls, and leaves its
+  // groups.
+  void Finish();
+
   internal::ExecutionState& state_;
   int rank_;
   int local_rank_;
+  std::unique_ptr<Communicator> group_;  // Only in a result of Split.
+  std::vector<std::unique_ptr<Replica>> subgroups_;
 };
 
 }  // namespace pardev
