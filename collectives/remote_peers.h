@@ -1,6 +1,7 @@
 #ifndef PARDEV_COLLECTIVES_REMOTE_PEERS_H_
 #define PARDEV_COLLECTIVES_REMOTE_PEERS_H_
 
+#include <stop_token>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -41,7 +42,7 @@ class RemotePeers {
   virtual bool WaitFor(const PendingTransfer& transfer,
                        absl::Duration duration) = 0;
   virtual absl::Status Finish(Transfers transfers) = 0;
-  virtual absl::Status DriveTransfers() = 0;
+  virtual void DriveTransfers(const std::stop_token& stop) = 0;
   virtual bool is_waiting() const = 0;
 };
 

@@ -152,10 +152,12 @@ absl::Status StartedCalls::DriveTransfers() {
     PARDEV_ASSIGN_OR_RETURN(driver_,
                             DeviceThread::Create({.name = "pardev:sends"}));
   }
-  return driver_->StartExecute([this, others](const std::stop_token&) {
+  return driver_->StartExecute([this, others](const std::stop_token& stop) {
     driver_is_due_.store(false);
-    const absl::Status status =
-        CatchExceptions([&] { return others->DriveTransfers(); });
+    const absl::Status status = CatchExceptions([&] {
+      others->DriveTransfers(stop);
+      return absl::OkStatus();
+    });
     return status.ok() ? status : endpoint_.group().Abort(status);
   });
 }

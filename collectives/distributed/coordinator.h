@@ -9,6 +9,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <utility>
 #include <vector>
@@ -151,9 +152,9 @@ class Coordinator {
   // Blocks until they are done. An error has failed the round, and withdrawn
   // them.
   absl::Status Finish(Transfers transfers);
-  // Blocks while any transfer is posted and the round has not failed, and moves
-  // their data whenever no other thread waits here.
-  absl::Status DriveTransfers();
+  // Moves the data of transfers whenever no other thread waits here. Blocks
+  // until none is left, the round has failed, or `stop` asks.
+  void DriveTransfers(const std::stop_token& stop);
 
  private:
   using Lock = Transport::Lock;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <stop_token>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
@@ -78,10 +79,11 @@ absl::Status Coordinator::Finish(Transfers transfers) {
   return absl::OkStatus();
 }
 
-absl::Status Coordinator::DriveTransfers() {
+void Coordinator::DriveTransfers(const std::stop_token& stop) {
   Lock lock = transport_->Acquire();
   const auto is_needed = [&] {
-    return matcher_.has_transfers() && CurrentFailure() == nullptr;
+    return matcher_.has_transfers() && CurrentFailure() == nullptr &&
+           !stop.stop_requested();
   };
   while (is_needed()) {
     if (is_waiting()) {
@@ -99,10 +101,9 @@ absl::Status Coordinator::DriveTransfers() {
         !Await(lock, membership_.may_spin() && matcher_.is_moving(), has_news,
                [](absl::Duration) { return absl::OkStatus(); })
              .ok()) {
-      break;
+      return;
     }
   }
-  return absl::OkStatus();
 }
 
 // Only its own peer's death ends a transfer. Another process may just have

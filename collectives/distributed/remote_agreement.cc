@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <stop_token>
 #include <utility>
 #include <vector>
 
@@ -145,8 +146,8 @@ class RemoteAgreement final : public RemotePeers {
   absl::Status Finish(Transfers transfers) override {
     return coordinator_->Finish(transfers);
   }
-  absl::Status DriveTransfers() override {
-    return coordinator_->DriveTransfers();
+  void DriveTransfers(const std::stop_token& stop) override {
+    coordinator_->DriveTransfers(stop);
   }
   bool is_waiting() const override { return coordinator_->is_waiting(); }
 
