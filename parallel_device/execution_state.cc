@@ -98,6 +98,7 @@ void ExecutionState::RunReplica(int rank) {
   }
   FailReplica(rank, status);
   if (const CommunicatorSet* const comms = CommunicatorsInUse()) {
+    replica.CancelDropped();
     comms->endpoints[rank]->FinishAsynchronous();
     replica.Finish();
     FailReplica(rank, absl::OkStatus());  // In case a started call has failed.

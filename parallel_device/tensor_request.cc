@@ -2,8 +2,10 @@
 
 #include "pardev/parallel_device/tensor_request.h"
 
+#include <mutex>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
@@ -15,11 +17,19 @@
 
 namespace pardev {
 
+struct TensorRequest::Dropped {
+  std::mutex mutex;
+  std::vector<std::unique_ptr<State>> calls;
+};
+
 struct TensorRequest::State {
   // Calls `start(state, communicator)`. Any failure fails the execution.
   template <typename Start>
   static TensorRequest Begin(Replica& replica, Start start) {
     auto state = std::make_unique<State>();
+    if (replica.dropped_ == nullptr)
+      replica.dropped_ = std::make_shared<Dropped>();
+    state->if_dropped = replica.dropped_;
     const absl::Status status = internal::CatchExceptions([&] {
       PARDEV_ASSIGN_OR_RETURN(Communicator* const peers,
                               replica.communicator());
@@ -35,15 +45,39 @@ struct TensorRequest::State {
   absl::StatusOr<Tensors> results = Tensors();
   std::optional<internal::Operands> operands;  // Of a transfer.
   bool receives = false;
+  std::weak_ptr<Dropped> if_dropped;
   std::optional<Request> request;  // Last, so that it ends first.
 };
 
 TensorRequest::TensorRequest(std::unique_ptr<State> state)
     : state_(std::move(state)) {}
 TensorRequest::TensorRequest(TensorRequest&& other) noexcept = default;
-TensorRequest& TensorRequest::operator=(TensorRequest&& other) noexcept =
-    default;
-TensorRequest::~TensorRequest() = default;
+TensorRequest& TensorRequest::operator=(TensorRequest&& other) noexcept {
+  TensorRequest taken = std::move(other);
+  state_.swap(taken.state_);
+  return *this;
+}
+
+TensorRequest::~TensorRequest() {
+  // Without the memory to keep it, it is cancelled now.
+  internal::CatchExceptions([&] {
+    if (WaitFor(absl::ZeroDuration())) return absl::OkStatus();
+    if (const std::shared_ptr<Dropped> dropped = state_->if_dropped.lock()) {
+      const std::scoped_lock lock(dropped->mutex);
+      dropped->calls.push_back(std::move(state_));
+    }
+    return absl::OkStatus();
+  }).IgnoreError();
+}
+
+void Replica::CancelDropped() {
+  if (dropped_ != nullptr) {
+    const std::scoped_lock lock(dropped_->mutex);
+    for (const auto& call : dropped_->calls) call->request->Cancel();
+  }
+  for (const std::unique_ptr<Replica>& member : subgroups_)
+    member->CancelDropped();
+}
 
 absl::StatusOr<Tensors> TensorRequest::Wait() {
   if (state_ == nullptr) {
@@ -77,6 +111,7 @@ TensorRequest Replica::Start(
   return TensorRequest::State::Begin(*this, [&](TensorRequest::State& state,
                                                 Communicator& peers) {
     if (work == nullptr) return absl::InvalidArgumentError("the work is empty");
+    state.if_dropped.reset();
     auto run = [this, &state, work = std::move(work)](Communicator&) mutable {
       state.results = work(*this);
       return state.results.status();
@@ -90,10 +125,14 @@ TensorRequest Replica::Start(
 
 TensorRequest Replica::StartAllReduce(const Tensor& input,
                                       Reduction reduction) {
-  return Start([input, reduction](Replica& self) -> absl::StatusOr<Tensors> {
-    PARDEV_ASSIGN_OR_RETURN(Tensor result, self.AllReduce(input, reduction));
-    return Tensors{std::move(result)};
-  });
+  TensorRequest request =
+      Start([input, reduction](Replica& self) -> absl::StatusOr<Tensors> {
+        PARDEV_ASSIGN_OR_RETURN(Tensor result,
+                                self.AllReduce(input, reduction));
+        return Tensors{std::move(result)};
+      });
+  request.state_->if_dropped = dropped_;
+  return request;
 }
 
 TensorRequest Replica::StartSend(const Tensor& input, int to, int tag) {

@@ -117,12 +117,14 @@ class Replica final : public Executor {
 
  private:
   friend class internal::ExecutionState;
+  friend class TensorRequest;
 
   Replica(internal::ExecutionState& state, int rank, int local_rank)
       : state_(state), rank_(rank), local_rank_(local_rank) {}
 
-  // Once the closure has returned: waits for its started calls, and leaves its
-  // groups.
+  // Once the closure has returned: cancels the calls that it has dropped; and
+  // then waits for its groups' started calls, and leaves those groups.
+  void CancelDropped();
   void Finish();
 
   internal::ExecutionState& state_;
@@ -130,6 +132,8 @@ class Replica final : public Executor {
   int local_rank_;
   std::unique_ptr<Communicator> group_;  // Only in a result of Split.
   std::vector<std::unique_ptr<Replica>> subgroups_;
+  std::shared_ptr<TensorRequest::Dropped>
+      dropped_;  // Null until a call is started.
 };
 
 }  // namespace pardev

@@ -11,7 +11,12 @@
 namespace pardev {
 
 // A call of a Replica that has been started: a Request that owns its tensors.
-// Move-only. Dropping it unfinished cancels the execution, and waits.
+// Move-only.
+//
+// Dropping it unfinished cancels the execution. For a result of Start, whose
+// work may refer to the caller's stack, that is at once, and waits. Otherwise
+// it is when the closure returns, so that all processes hear of the closure's
+// own error first.
 class [[nodiscard]] TensorRequest {
  public:
   TensorRequest(TensorRequest&& other) noexcept;
@@ -29,6 +34,7 @@ class [[nodiscard]] TensorRequest {
  private:
   friend class Replica;
   struct State;
+  struct Dropped;
 
   explicit TensorRequest(std::unique_ptr<State> state);
 
