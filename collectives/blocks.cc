@@ -52,8 +52,11 @@ void ComputeOutput(const Call& call, const CallContext& context, int rank,
                    bool bypass_cache) {
   if (output == nullptr) return;
   if (Reduces(call.kind)) {
-    const ByteRange block = InputBlock(call, context, rank, rank);
-    for (const std::byte*& input : inputs) input += block.begin;
+    ByteRange block = {0, call.bytes};
+    if (call.kind == CallKind::kReduceScatter) {
+      block = InputBlock(call, context, rank, rank);
+      for (const std::byte*& input : inputs) input += block.begin;
+    }
     ReduceElements({.dtype = call.dtype,
                     .reduction = call.reduction,
                     .inputs = inputs,

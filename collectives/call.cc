@@ -93,18 +93,19 @@ absl::Status CheckShape(Call& call, int size) {
   return absl::OkStatus();
 }
 
-absl::Status CheckPointer(absl::string_view role, const void* pointer,
-                          size_t bytes, size_t alignment) {
-  if (bytes == 0) return absl::OkStatus();
+bool IsUsable(const void* pointer, size_t bytes, size_t alignment) {
+  return bytes == 0 ||
+         (pointer != nullptr &&
+          (reinterpret_cast<uintptr_t>(pointer) & (alignment - 1)) == 0);
+}
+
+absl::Status PointerError(absl::string_view role, const void* pointer,
+                          size_t alignment) {
   if (pointer == nullptr) {
     return absl::InvalidArgumentError(absl::StrCat("the ", role, " is null"));
   }
-  if ((reinterpret_cast<uintptr_t>(pointer) & (alignment - 1)) != 0) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the ", role, " is not aligned to its elements' ",
-                     alignment, " bytes"));
-  }
-  return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "the ", role, " is not aligned to its elements' ", alignment, " bytes"));
 }
 
 }  // namespace
@@ -153,24 +154,6 @@ std::string Signature::ToString() const {
   return text + ")";
 }
 
-bool MovesData(const Call& call) {
-  switch (call.kind) {
-    case CallKind::kBarrier:
-    case CallKind::kAllGatherRows:
-    case CallKind::kAllToAllRows:
-    case CallKind::kList:
-    case CallKind::kSplit:
-      return false;
-    case CallKind::kAllToAllUneven:
-      return call.row_bytes != 0;
-    case CallKind::kAllGather:
-    case CallKind::kGather:
-      return call.total_rows != 0 && call.row_bytes != 0;
-    default:
-      return call.bytes != 0;
-  }
-}
-
 bool Overlap(const void* first, size_t first_bytes, const void* second,
              size_t second_bytes) {
   const auto a = reinterpret_cast<uintptr_t>(first);
@@ -192,10 +175,11 @@ absl::Status CheckCall(Call& call, int rank, int size) {
   }
   const Footprint footprint = FootprintOf(call, rank, size);
   const size_t alignment = ElementSize(RealType(call.dtype));
-  PARDEV_RETURN_IF_ERROR(
-      CheckPointer("input", call.input, footprint.input_bytes, alignment));
-  PARDEV_RETURN_IF_ERROR(
-      CheckPointer("output", call.output, footprint.output_bytes, alignment));
+  if (!IsUsable(call.input, footprint.input_bytes, alignment))
+    return PointerError("input", call.input, alignment);
+  if (!IsUsable(call.output, footprint.output_bytes, alignment))
+    return PointerError("output", call.output, alignment);
+
   if (Overlap(call.input, footprint.input_bytes, call.output,
               footprint.output_bytes) &&
       call.output - call.input != footprint.in_place_offset) {

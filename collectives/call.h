@@ -93,7 +93,23 @@ struct Call : Signature {
 };
 
 // Whether a checked call has bytes to move. The same on ranks that agree on it.
-bool MovesData(const Call& call);
+inline bool MovesData(const Call& call) {
+  switch (call.kind) {
+    case CallKind::kBarrier:
+    case CallKind::kAllGatherRows:
+    case CallKind::kAllToAllRows:
+    case CallKind::kList:
+    case CallKind::kSplit:
+      return false;
+    case CallKind::kAllToAllUneven:
+      return call.row_bytes != 0;
+    case CallKind::kAllGather:
+    case CallKind::kGather:
+      return call.total_rows != 0 && call.row_bytes != 0;
+    default:
+      return call.bytes != 0;
+  }
+}
 
 bool Overlap(const void* first, size_t first_bytes, const void* second,
              size_t second_bytes);

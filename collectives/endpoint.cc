@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <limits>
 #include <memory>
-#include <optional>
 #include <string>
 #include <utility>
 
@@ -80,42 +79,48 @@ absl::Status Endpoint::Admit(Call& call) {
 
 absl::Status Endpoint::RunCollective(Call& call, Clock::time_point* met) {
   PARDEV_RETURN_IF_ERROR(Admit(call));
-  std::optional<Call> without_data;
-  if (call.kind >= CallKind::kGather &&
-      call.kind <= CallKind::kAllToAllUneven && !backend_->moves_every_kind()) {
-    without_data = Call{call};
-    without_data->input = without_data->output = nullptr;
-    without_data->bytes = without_data->row_bytes = 0;
+  if (call.kind < CallKind::kGather || call.kind > CallKind::kAllToAllUneven ||
+      backend_->moves_every_kind()) {
+    return RunAdmitted(call, met);
   }
-  const Call& for_backend = without_data ? *without_data : call;
+  Call without_data = {call};
+  without_data.input = without_data.output = nullptr;
+  without_data.bytes = without_data.row_bytes = 0;
+  PARDEV_RETURN_IF_ERROR(RunAdmitted(without_data, met));
+  return MoveByTransfers(call, context());
+}
+
+inline absl::Status Endpoint::RunAdmitted(const Call& call,
+                                          Clock::time_point* met) {
   std::byte* payload = group_->rendezvous().Post(rank_, ++number_, call);
-  if (absl::Status status = backend_->Prepare(for_backend, payload);
-      !status.ok()) {
+  if (absl::Status status = backend_->Prepare(call, payload); !status.ok()) {
     return Refuse(call, status);
   }
 
   arrived_ = group_->rendezvous().Arrive(rank_, number_);
-  // Overlaps with the wait. The next call is likely to resemble this one.
-  group_->rendezvous().PrefetchSlot(rank_, number_ + 1, call.bytes);
-  group_->mailboxes().NotifyUnmatched();
-  PARDEV_RETURN_IF_ERROR(AwaitPeers(call));
+  if (group_->size() > 1 || !arrived_) {
+    // Overlaps with the wait. The next call is likely to resemble this one.
+    group_->rendezvous().PrefetchSlot(rank_, number_ + 1, call.bytes);
+    group_->mailboxes().NotifyUnmatched();
+    PARDEV_RETURN_IF_ERROR(AwaitPeers(call));
+  }
+
   CallContext current = context();
   RemotePeers* const others = group_->others();
   absl::Status agreed =
       others == nullptr ? CheckPeersAgree(call) : current.RunOnLeader([&] {
-        return others->Agree(*group_, for_backend, current, *backend_);
+        return others->Agree(*group_, call, current, *backend_);
       });
   if (met != nullptr) *met = Clock::now();
   if (!agreed.ok()) return agreed;
   const DefaultFloatMode default_mode;
-  if (absl::Status status = backend_->Move(for_backend, current);
-      !status.ok()) {
+  if (absl::Status status = backend_->Move(call, current); !status.ok()) {
     return Refuse(call, status);
   }
   if (call.kind == CallKind::kSplit) {
     return current.RunOnLeader([&] { return CreateSubgroups(current); });
   }
-  return without_data ? MoveByTransfers(call, current) : absl::OkStatus();
+  return absl::OkStatus();
 }
 
 absl::Status Endpoint::AwaitPeers(const Call& call) {
@@ -214,7 +219,9 @@ absl::Status Endpoint::TimeoutError(const Call& call,
   return absl::DeadlineExceededError(absl::StrCat(
       call.ToString(), " timed out after ", absl::FormatDuration(timeout_),
       " waiting for ", missing, "; ", group_->rank_table().LastCalls(round_),
-      "; find what holds that rank up, or raise the timeout"));
+      "; find what holds that rank up",
+      group_->has_relatives() ? ", which may be a wait in another group" : "",
+      ", or raise the timeout"));
 }
 
 }  // namespace pardev::internal

@@ -120,6 +120,7 @@ class alignas(kCacheAlignment) Endpoint {
 
   absl::Status Admit(Call& call);
   absl::Status RunCollective(Call& call, Clock::time_point* met);
+  absl::Status RunAdmitted(const Call& call, Clock::time_point* met);
   absl::Status AwaitPeers(const Call& call);
   // Moves `first_missing` past the ranks that have arrived, or to one that has
   // exited.

@@ -50,6 +50,11 @@ void LocalGroup::RelateTo(LocalGroup& parent) {
   if (parent.aborted()) AbortAlone(parent.status()).IgnoreError();
 }
 
+bool LocalGroup::has_relatives() const {
+  const std::scoped_lock lock(relatives_->mutex);
+  return relatives_->groups.size() > 1;
+}
+
 uint64_t LocalGroup::CallsEntered() const {
   const std::scoped_lock lock(relatives_->mutex);
   uint64_t calls = 0;

@@ -46,6 +46,7 @@ class LocalGroup : public std::enable_shared_from_this<LocalGroup> {
   // For a new group that was split from `parent`. From then on, all groups that
   // are related so are aborted together.
   void RelateTo(LocalGroup& parent);
+  bool has_relatives() const;
 
   int size() const { return rank_table_.size(); }
   int first_rank() const { return rank_table_.first_rank(); }

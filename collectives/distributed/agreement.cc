@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "collectives/agreement.h"
 #include "collectives/distributed/message.h"
@@ -30,79 +29,66 @@ const Message* Agreement::FindEarly(uint64_t round, uint64_t number) const {
   return found == waiting_.end() ? nullptr : found->get();
 }
 
-void Agreement::Cast(MessagePtr vote) {
-  vote->header.source = transport_.index();
-  const size_t payload_bytes = vote->inline_payload_size();
-  vote->SetInlinePayloadSize(0);
-  MessagePtr previous = std::exchange(own_, transport_.Copy(*vote));
-  vote->SetInlinePayloadSize(payload_bytes);
-  step_ = 0;
-  BeginStep(std::move(vote));
-  // Only now, while the votes travel.
-  if (previous != nullptr) transport_.Recycle(std::move(previous));
-  counted_.resize(transport_.distances().size());
-  for (MessagePtr& old : counted_) {
-    if (old != nullptr) transport_.Recycle(std::move(old));
+void Agreement::Cast() {
+  own_.header.source = transport_.index();
+  BeginStep(0);
+  if (!objection_.ok()) objection_ = absl::OkStatus();
+}
+
+void Agreement::BeginStep(size_t step) {
+  step_ = step;
+  end_of_step_ = std::min(step + kRadix - 1, neighbours_.size());
+  missing_ = end_of_step_ - step;
+  for (size_t i = step; i < end_of_step_; ++i) {
+    transport_.SendCopy(transport_.Ahead(transport_.distances()[i]), own_);
+    neighbours_[i].counted = false;
   }
 }
 
-size_t Agreement::EndOfStep() const {
-  return std::min(step_ + kRadix - 1, transport_.distances().size());
-}
-
-void Agreement::BeginStep(MessagePtr vote) {
-  missing_ = EndOfStep() - step_;
-  for (size_t i = step_ + 1; i < EndOfStep(); ++i) {
-    transport_.Send(transport_.Ahead(transport_.distances()[i]),
-                    transport_.Copy(*vote));
+bool Agreement::Take(int process, MessagePtr& vote) {
+  for (auto early = waiting_.begin(); early != waiting_.end(); ++early) {
+    const Message::Header& header = (*early)->header;
+    if (header.source != process || header.round != own_.header.round ||
+        header.number != own_.header.number)
+      continue;
+    vote.swap(*early);
+    MessagePtr old = std::move(*early);
+    waiting_.erase(early);
+    transport_.Recycle(std::move(old));
+    return true;
   }
-  transport_.Send(transport_.Ahead(transport_.distances()[step_]),
-                  std::move(vote));
+  return transport_.ReceiveVote(process, own_.header, *vote);
 }
 
-MessagePtr Agreement::Take(int process) {
-  const auto found =
-      std::ranges::find_if(waiting_, [&](const MessagePtr& vote) {
-        return vote->header.source == process &&
-               vote->header.round == own_->header.round &&
-               vote->header.number == own_->header.number;
-      });
-  if (found == waiting_.end()) return nullptr;
-  MessagePtr vote = std::move(*found);
-  waiting_.erase(found);
-  return vote;
-}
-
-absl::StatusOr<bool> Agreement::Count() {
+bool Agreement::Count() {
   while (missing_ != 0) {
-    for (size_t i = step_; i < EndOfStep(); ++i) {
-      if (counted_[i] != nullptr) continue;
+    for (size_t i = step_; i < end_of_step_; ++i) {
+      auto& [vote, counted] = neighbours_[i];
+      if (counted) continue;
       const int process = transport_.Behind(transport_.distances()[i]);
-      counted_[i] = Take(process);
-      if (counted_[i] == nullptr) {
-        if (transport_.StateOf(process) == PeerState::kClosed)
-          return membership_.DepartureError(process);
-        continue;
+      counted = Take(process, vote);
+      if (!counted) {
+        if (transport_.StateOf(process) != PeerState::kClosed) continue;
+        objection_ = membership_.DepartureError(process);
+        return true;
       }
-      if (!counted_[i]->SaysTheSameAs(*own_)) {
-        PARDEV_RETURN_IF_ERROR(Compare(*counted_[i]));
+      if (!vote->SaysTheSameAs(own_)) {
+        objection_ = Compare(*vote);
+        if (!objection_.ok()) return true;
       }
-      own_->header.value =
-          std::max(own_->header.value, counted_[i]->header.value);
+      own_.header.value = std::max(own_.header.value, vote->header.value);
       --missing_;
     }
     if (missing_ != 0) return false;
-    step_ = EndOfStep();
-    if (step_ < transport_.distances().size())
-      BeginStep(transport_.Copy(*own_));
+    if (end_of_step_ < neighbours_.size()) BeginStep(end_of_step_);
   }
   return transport_.HasSent(MessageType::kVote);
 }
 
 absl::Status Agreement::Compare(const Message& vote) const {
   const bool own_is_first = transport_.index() < vote.header.source;
-  const Message& a = own_is_first ? *own_ : vote;
-  const Message& b = own_is_first ? vote : *own_;
+  const Message& a = own_is_first ? own_ : vote;
+  const Message& b = own_is_first ? vote : own_;
   const int rank_a = membership_.FirstRankOf(a.header.source);
   const int rank_b = membership_.FirstRankOf(b.header.source);
   const RankTable& rank_table = membership_.rank_table();
@@ -121,12 +107,6 @@ absl::Status Agreement::Compare(const Message& vote) const {
   return a.has_signature()
              ? PeerExitedError(rank_table, rank_a, a.signature(), rank_b)
              : PeerExitedError(rank_table, rank_b, b.signature(), rank_a);
-}
-
-const std::byte* Agreement::InlinePayloadOf(int process) const {
-  int distance = transport_.index() - process;
-  if (distance < 0) distance += transport_.size();
-  return counted_[distance - 1]->inline_payload();
 }
 
 }  // namespace pardev::internal::distributed

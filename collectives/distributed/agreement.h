@@ -3,11 +3,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
-#include "absl/status/statusor.h"
 #include "collectives/distributed/membership.h"
 #include "collectives/distributed/message.h"
 #include "collectives/distributed/transport.h"
@@ -26,7 +26,9 @@ namespace pardev::internal::distributed {
 class Agreement {
  public:
   Agreement(const Membership& membership, Transport& transport)
-      : membership_(membership), transport_(transport) {}
+      : membership_(membership),
+        transport_(transport),
+        neighbours_(transport.distances().size()) {}
 
   // Keeps a vote that has arrived, which may be for a later call.
   void Accept(MessagePtr vote) { waiting_.push_back(std::move(vote)); }
@@ -35,33 +37,48 @@ class Agreement {
   // A vote that has arrived for a call which this process has not come to.
   const Message* FindEarly(uint64_t round, uint64_t number) const;
 
-  void Cast(MessagePtr vote);
+  // The next vote, for the caller to fill in and cast. Once agreed, its value
+  // is the largest of all processes.
+  Message& own() { return own_; }
+  const Message& own() const { return own_; }
+  void Cast();
 
-  // Goes on as far as the votes allow. True once the call is agreed, and an
-  // error if it never will be.
-  absl::StatusOr<bool> Count();
-
-  // The vote last cast, less its inline payload. Once agreed, its value is the
-  // largest of all processes.
-  const Message& own() const { return *own_; }
+  // Goes on as far as the votes allow. True once the call is decided; then
+  // objection() is why it will never be agreed, or OK.
+  bool Count();
+  const absl::Status& objection() const { return objection_; }
 
   // What `process` sent with its vote, if there are at most kRadix processes.
-  // Valid until the next is cast.
-  const std::byte* InlinePayloadOf(int process) const;
+  // Valid until the next is filled in.
+  const std::byte* InlinePayloadOf(int process) const {
+    const int distance = transport_.index() - process;
+    if (distance == 0) return own_.inline_payload();
+    return neighbours_[distance + (distance < 0 ? transport_.size() : 0) - 1]
+        .vote->inline_payload();
+  }
 
  private:
-  size_t EndOfStep() const;
-  void BeginStep(MessagePtr vote);
-  MessagePtr Take(int process);
+  // One of those behind this process.
+  struct Neighbour {
+    MessagePtr vote = std::make_unique<Message>();
+    bool counted = false;
+  };
+
+  void BeginStep(size_t step);
+  bool Take(int process, MessagePtr& vote);
   absl::Status Compare(const Message& vote) const;
 
   const Membership& membership_;
   Transport& transport_;
-  MessagePtr own_;
-  size_t step_ = 0;  // Its first neighbour, as an index into the distances.
-  std::vector<MessagePtr> counted_;  // By the same index.
-  size_t missing_ = 0;               // Of this step's votes.
+  std::vector<Neighbour> neighbours_;  // In the order of the distances.
+  // The neighbours of the current step, and how many of their votes are
+  // missing.
+  size_t step_ = 0;
+  size_t end_of_step_ = 0;
+  size_t missing_ = 0;
+  absl::Status objection_;
   std::vector<MessagePtr> waiting_;
+  Message own_;
 };
 
 }  // namespace pardev::internal::distributed

@@ -28,6 +28,10 @@ Coordinator::Coordinator(std::shared_ptr<Transport> transport,
                          Membership membership)
     : transport_(std::move(transport)),
       membership_(std::move(membership)),
+      direct_polls_(membership_.may_spin() &&
+                            transport_->kind() == BackendKind::kSharedMemory
+                        ? kFirstPolls
+                        : 0),
       agreement_(membership_, *transport_),
       matcher_(membership_, *transport_) {}
 

@@ -162,6 +162,8 @@ class Coordinator {
   // How long a wait in a failed round goes on for a decision, or for data.
   static constexpr absl::Duration kGrace = absl::Milliseconds(500);
 
+  // So many polls of a wait need no pause, nor a look at the clock.
+  static constexpr int kFirstPolls = 48;
   static constexpr uint64_t kNoLimit = std::numeric_limits<uint64_t>::max();
 
   struct Failure {
@@ -202,6 +204,8 @@ class Coordinator {
   const ForkGuard fork_guard_;
   std::shared_ptr<Transport> transport_;
   const Membership membership_;
+  // How often a vote looks for the others alone, before it reads all messages.
+  const int direct_polls_;
   std::atomic<int> waiters_ = 0;
   std::atomic<uint64_t> waits_ = 0;
 

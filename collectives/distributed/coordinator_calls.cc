@@ -11,7 +11,6 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "collectives/distributed/coordinator.h"
@@ -20,9 +19,6 @@
 
 namespace pardev::internal::distributed {
 namespace {
-
-// So many polls of a wait need no pause, nor a look at the clock.
-constexpr int kFirstPolls = 48;
 
 size_t NoInlinePayload(std::byte* /*room*/) { return 0; }
 
@@ -140,20 +136,22 @@ absl::Status Coordinator::Vote(
     Lock& lock, absl::string_view name, const Signature* call,
     absl::FunctionRef<size_t(std::byte*)> write_payload) {
   PARDEV_RETURN_IF_ERROR(CatchUp());
-  MessagePtr vote = transport_->Compose(
-      {.round = round_, .number = ++votes_, .value = generation_});
-  if (call != nullptr) vote->SetSignature(*call);
-  vote->SetText(name, kNameBytes);
-  vote->SetInlinePayloadSize(write_payload(vote->inline_payload()));
-  agreement_.Cast(std::move(vote));
+  Message& vote = agreement_.own();
+  vote.Reset({.round = round_, .number = ++votes_, .value = generation_});
+  if (call != nullptr) vote.SetSignature(*call);
+  if (!name.empty()) vote.SetText(name, kNameBytes);
+  vote.SetInlinePayloadSize(write_payload(vote.inline_payload()));
+  agreement_.Cast();
+  bool decided = agreement_.Count();
+  for (int polls = direct_polls_; !decided && polls > 0; --polls)
+    decided = agreement_.Count();
+  if (decided) {
+    waits_.store(waits_.load() + 1, std::memory_order_relaxed);
+  } else {
+    PARDEV_RETURN_IF_ERROR(AwaitCall(lock, [&] { return agreement_.Count(); }));
+  }
 
-  absl::Status objection;
-  PARDEV_RETURN_IF_ERROR(AwaitCall(lock, [&] {
-    const absl::StatusOr<bool> agreed = agreement_.Count();
-    objection = agreed.status();
-    return agreed.value_or(true);
-  }));
-  if (!objection.ok()) {
+  if (const absl::Status& objection = agreement_.objection(); !objection.ok()) {
     // A process that has left after a failure is not the cause.
     const Failure* failure = CurrentFailure();
     return Record(round_, failure != nullptr ? failure->cause : objection,

@@ -91,15 +91,14 @@ Launch ReadMpirunVariables() {
 
 absl::StatusOr<Launch> ReadSlurmVariables(int size) {
   const int index = NumberIn({"SLURM_PROCID"}).value_or(0);
-  // The task with the terminal leads its session.
+  // Only an interactive shell gives its commands process groups of their own.
   if (size > 1 && index == 0 && IsSet({"SLURM_PTY_PORT"}) &&
-      getsid(0) != getpid()) {
+      getsid(0) != getpgrp()) {
     return absl::FailedPreconditionError(absl::StrCat(
         "this process runs in the shell of `srun --pty`, whose other ",
         size - 1,
         " tasks do not run it; start it with a new srun, or keep it to itself: "
-        "--alone for pardev's programs, "
-        "and no `processes` for a device"));
+        "--alone for pardev's programs, communicator=\"self\" in Python"));
   }
   if (NumberIn({"SLURM_STEP_NUM_NODES"}) != 1) {
     return Launch{.kind = Launch::Kind::kMpi, .size = size, .has_mpi = true};

@@ -173,6 +173,7 @@ Membership::Membership(int index, absl::Span<const ProcessRecord> processes,
 Membership::Membership(const Membership& whole, absl::Span<const int> ranks)
     : options_(whole.options_),
       rank_table_(NamesIn(whole.rank_table_, ranks)),
+      is_subgroup_(true),
       may_spin_(whole.may_spin_) {
   for (size_t first = 0, end = 0; first < ranks.size(); first = end) {
     const int process = whole.ProcessOf(ranks[first]);
@@ -263,8 +264,10 @@ std::vector<std::string> Membership::LocalNames() const {
 absl::Status Membership::DepartureError(int process) const {
   return absl::FailedPreconditionError(absl::StrCat(
       Describe(process),
-      " has destroyed its device or its communicators, or has exited, without "
-      "joining this call; make the same calls in every process"));
+      is_subgroup_
+          ? " has left the group, as its replicas do when they return,"
+          : " has destroyed its device or its communicators, or has exited,",
+      " without joining this call; make the same calls in every process"));
 }
 
 absl::Status Membership::DeathError(int process) const {

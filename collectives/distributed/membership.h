@@ -129,6 +129,7 @@ class Membership {
   std::vector<std::string> descriptions_;
   std::vector<int> parent_indices_;
   int most_local_ranks_ = 0;
+  bool is_subgroup_ = false;
   bool on_one_host_ = true;
   bool may_spin_ = true;
   absl::Status nccl_status_;

@@ -27,20 +27,22 @@ struct Summary {
 void Message::SetSignature(const Signature& signature) {
   words_[0] = std::bit_cast<int64_t>(Summary{
       signature.kind, signature.dtype, signature.reduction, 0, signature.peer});
-  std::ranges::copy(signature.shape, words_ + 1);
-  signature_words_ = 1 + signature.shape.size();
+  int64_t* word = words_;
+  for (const int64_t dimension : signature.shape) *++word = dimension;
+  lengths_.signature_words = 1 + signature.shape.size();
 }
 
 void Message::SetText(absl::string_view text, size_t limit) {
-  text_bytes_ = std::min(text.size(), limit);
+  lengths_.text_bytes = std::min(text.size(), limit);
   // A cut must not split a character.
-  while (text_bytes_ < text.size() && text_bytes_ > 0 &&
-         (text[text_bytes_] & 0xC0) == 0x80) {
-    --text_bytes_;
+  while (lengths_.text_bytes < text.size() && lengths_.text_bytes > 0 &&
+         (text[lengths_.text_bytes] & 0xC0) == 0x80) {
+    --lengths_.text_bytes;
   }
-  if (text_bytes_ == 0) return;
+  if (lengths_.text_bytes == 0) return;
   words_[InlinePayloadWord() - 1] = 0;
-  text.copy(reinterpret_cast<char*>(words_ + signature_words_), text_bytes_);
+  text.copy(reinterpret_cast<char*>(words_ + lengths_.signature_words),
+            lengths_.text_bytes);
 }
 
 Signature Message::signature() const {
@@ -49,18 +51,17 @@ Signature Message::signature() const {
           .dtype = summary.dtype,
           .reduction = summary.reduction,
           .peer = summary.peer,
-          .shape = {words_ + 1, signature_words_ - size_t{1}},
+          .shape = {words_ + 1, lengths_.signature_words - size_t{1}},
           .tag = header.type == MessageType::kVote ? 0 : header.value};
 }
 
-bool Message::IsWellFormed(size_t received) const {
-  if (received < sizeof(Message) - sizeof(words_) || size() != received ||
-      signature_words_ > 1 + kMaxRank) {
+bool Message::SetLengths(const Lengths& lengths) {
+  lengths_ = lengths;
+  if (lengths_.signature_words > 1 + kMaxRank || body_size() > kMaxBodyBytes)
     return false;
-  }
   switch (header.type) {
     case MessageType::kVote:
-      return text_bytes_ <= kNameBytes;
+      return lengths_.text_bytes <= kNameBytes;
     case MessageType::kNotice:
       return header.value != 0;
     case MessageType::kOffer:
@@ -69,12 +70,6 @@ bool Message::IsWellFormed(size_t received) const {
     default:
       return header.type <= MessageType::kPieceTaken;
   }
-}
-
-bool Message::SaysTheSameAs(const Message& other) const {
-  return signature_words_ == other.signature_words_ &&
-         text_bytes_ == other.text_bytes_ &&
-         std::equal(words_, words_ + InlinePayloadWord(), other.words_);
 }
 
 }  // namespace pardev::internal::distributed

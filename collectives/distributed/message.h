@@ -43,6 +43,9 @@ enum class MessageType : uint8_t {
 // order.
 class Message {
  public:
+  static constexpr size_t kMaxBodyBytes =
+      ((1 + kMaxRank) * sizeof(int64_t)) + kNameBytes + kInlinePayloadBytes;
+
   struct Header {
     uint64_t round = 0;
     uint64_t number = 0;
@@ -61,50 +64,72 @@ class Message {
   // Empties the body.
   void Reset(const Header& new_header) {
     header = new_header;
-    signature_words_ = text_bytes_ = inline_payload_bytes_ = 0;
+    lengths_ = {};
   }
 
   void SetSignature(const Signature& signature);
   // Cuts `text` to `limit` bytes.
   void SetText(absl::string_view text, size_t limit = kInlinePayloadBytes);
-  void SetInlinePayloadSize(size_t bytes) { inline_payload_bytes_ = bytes; }
+  void SetInlinePayloadSize(size_t bytes) {
+    lengths_.inline_payload_bytes = bytes;
+  }
 
-  size_t inline_payload_size() const { return inline_payload_bytes_; }
+  size_t inline_payload_size() const { return lengths_.inline_payload_bytes; }
 
-  bool has_signature() const { return signature_words_ != 0; }
+  bool has_signature() const { return lengths_.signature_words != 0; }
   // These refer to the message.
   Signature signature() const;
   absl::string_view text() const {
-    return {reinterpret_cast<const char*>(words_ + signature_words_),
-            text_bytes_};
+    return {reinterpret_cast<const char*>(words_ + lengths_.signature_words),
+            lengths_.text_bytes};
   }
   std::byte* inline_payload() {
     return reinterpret_cast<std::byte*>(words_ + InlinePayloadWord());
   }
 
-  // Whether bytes from elsewhere, `received` of them, make a message on which
-  // all other calls are safe.
-  bool IsWellFormed(size_t received) const;
+  const std::byte* inline_payload() const {
+    return reinterpret_cast<const std::byte*>(words_ + InlinePayloadWord());
+  }
+
+  // The body as plain bytes, for a transport that packs the rest more tightly.
+  struct Lengths {
+    uint16_t signature_words = 0;
+    uint16_t text_bytes = 0;
+    uint32_t inline_payload_bytes = 0;
+  };
+  const Lengths& lengths() const { return lengths_; }
+  size_t body_size() const {
+    return (InlinePayloadWord() * sizeof(int64_t)) +
+           lengths_.inline_payload_bytes;
+  }
+  const std::byte* body() const {
+    return reinterpret_cast<const std::byte*>(words_);
+  }
+  std::byte* body() { return reinterpret_cast<std::byte*>(words_); }
+  // For `lengths` and a header that cannot be trusted. False unless they make a
+  // message on which all other calls are safe, whatever its body.
+  bool SetLengths(const Lengths& lengths);
 
   // Whether the signatures and the texts are the very same.
-  bool SaysTheSameAs(const Message& other) const;
-
-  size_t size() const {
-    return sizeof(Message) - sizeof(words_) +
-           (InlinePayloadWord() * sizeof(int64_t)) + inline_payload_bytes_;
+  bool SaysTheSameAs(const Message& other) const {
+    bool same = lengths_.signature_words == other.lengths_.signature_words &&
+                lengths_.text_bytes == other.lengths_.text_bytes;
+    for (size_t i = 0; same && i < InlinePayloadWord(); ++i)
+      same = words_[i] == other.words_[i];
+    return same;
   }
+
+  size_t size() const { return sizeof(Message) - sizeof(words_) + body_size(); }
 
   Header header;
 
  private:
   size_t InlinePayloadWord() const {
-    return signature_words_ + ((text_bytes_ + 7) / 8);
+    return lengths_.signature_words + ((lengths_.text_bytes + 7) / 8);
   }
 
-  uint16_t signature_words_ = 0;
-  uint16_t text_bytes_ = 0;
-  uint32_t inline_payload_bytes_ = 0;
-  int64_t words_[1 + kMaxRank + ((kNameBytes + kInlinePayloadBytes) / 8)];
+  Lengths lengths_;
+  int64_t words_[kMaxBodyBytes / sizeof(int64_t)];
 };
 
 using MessagePtr = std::unique_ptr<Message>;

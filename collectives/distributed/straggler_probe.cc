@@ -55,10 +55,10 @@ std::string StragglerProbe::Result() const {
                         " may be cut off");
   }
   if (!silent.empty()) {
-    return absl::StrCat(
-        ListFirstFew(silent), ", from which there is no answer",
-        late.empty() ? "" : ", and for ", ListFirstFew(late),
-        "; such a process is stopped, cut off, or busy outside pardev");
+    return absl::StrCat(ListFirstFew(silent), ", from which there is no answer",
+                        late.empty() ? "" : ", and for ", ListFirstFew(late),
+                        "; such a process is stopped, cut off, or busy outside "
+                        "pardev or in another group");
   }
   if (late.empty()) {
     return "the network, since every process has arrived and answers; check "

@@ -99,6 +99,17 @@ class Transport {
   // The next message, or null.
   virtual MessagePtr Receive() = 0;
 
+  // Two short cuts for votes. The second fills in `vote` if that is the next
+  // message from `process`, with the round and number of `own`. It may always
+  // decline.
+  virtual void SendCopy(int process, const Message& message) {
+    Send(process, Copy(message));
+  }
+  virtual bool ReceiveVote(int /*process*/, const Message::Header& /*own*/,
+                           Message& /*vote*/) {
+    return false;
+  }
+
   // Whether all messages of `type` will arrive without this process's help.
   virtual bool HasSent(MessageType type) = 0;
 

@@ -20,11 +20,7 @@ class Links {
   using Message = distributed::Message;
   using MessagePtr = distributed::MessagePtr;
 
-  explicit Links(const Attachment& attachment)
-      : attachment_(attachment),
-        segment_(attachment.segment()),
-        index_(attachment.index()),
-        links_(segment_.processes()) {}
+  explicit Links(const Attachment& attachment);
 
   // OK, or DATA_LOSS, after which nothing more is read.
   absl::Status status() const {
@@ -32,9 +28,12 @@ class Links {
   }
   void MarkDamaged() { damaged_ = true; }
 
-  // If the ring is full, takes `message` for a later Flush, and otherwise
-  // leaves it.
-  void Send(int process, MessagePtr& message);
+  // False if the ring is full, or has a backlog. Then the message may be left
+  // for later.
+  bool TrySend(int process, const Message& message) {
+    return links_[process].backlog.empty() && TryWrite(process, message);
+  }
+  void SendLater(int process, MessagePtr message);
   // Returns whether none of `type` is left.
   bool Flush(distributed::MessageType type);
 
@@ -43,11 +42,17 @@ class Links {
   // Takes that message. False if it is damaged.
   bool Read(int process, Message& message);
 
+  // Whether the next message from `process` has come, and is that vote.
+  bool HasVote(int process, uint64_t round, uint64_t number) const;
+
   // Whether all that `process` has sent so far has been read.
   bool IsDrained(int process) const;
 
  private:
   struct Link {
+    Ring* out;
+    Ring* in;
+    ProcessState* peer;
     uint64_t sent = 0;
     uint64_t known_taken = 0;
     uint64_t received = 0;
@@ -56,8 +61,9 @@ class Links {
 
   bool TryWrite(int process, const Message& message);
   void FlushBacklogs();
-  // Of the cell that the next message from `process` goes to.
-  uint64_t NextStampOf(int process) const;
+  Ring::Cell& NextCellFrom(int process) const {
+    return links_[process].in->cells[links_[process].received % Ring::kCells];
+  }
 
   const Attachment& attachment_;
   const Segment& segment_;

@@ -33,8 +33,26 @@ LocalTransport::LocalTransport(std::unique_ptr<Attachment> attachment)
       staging_(*attachment_) {}
 
 void LocalTransport::Send(int process, distributed::MessagePtr message) {
-  links_.Send(process, message);
-  if (message != nullptr) Recycle(std::move(message));
+  if (links_.TrySend(process, *message)) {
+    Recycle(std::move(message));
+  } else {
+    links_.SendLater(process, std::move(message));
+  }
+}
+
+void LocalTransport::SendCopy(int process,
+                              const distributed::Message& message) {
+  if (!links_.TrySend(process, message))
+    links_.SendLater(process, Copy(message));
+  ShowCpu();  // While the vote travels.
+}
+
+bool LocalTransport::ReceiveVote(int process,
+                                 const distributed::Message::Header& own,
+                                 distributed::Message& vote) {
+  return links_.HasVote(process, own.round, own.number) &&
+         links_.Read(process, vote) &&
+         vote.header.type == distributed::MessageType::kVote;
 }
 
 distributed::MessagePtr LocalTransport::Receive() {
@@ -103,7 +121,6 @@ std::optional<int> LocalTransport::FindDeath(uint64_t round,
 void LocalTransport::OnAgreement(uint64_t round, uint64_t number) {
   own().agreed.Set(round, number);
   staging_.BeginCall(round, number);
-  ShowCpu();
 }
 
 void LocalTransport::OnSuspicion(uint64_t round) {

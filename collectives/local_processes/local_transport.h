@@ -29,6 +29,9 @@ class LocalTransport final : public distributed::Transport {
   absl::Status status() const override { return links_.status(); }
   void Send(int process, distributed::MessagePtr message) override;
   distributed::MessagePtr Receive() override;
+  void SendCopy(int process, const distributed::Message& message) override;
+  bool ReceiveVote(int process, const distributed::Message::Header& own,
+                   distributed::Message& vote) override;
   bool HasSent(distributed::MessageType type) override {
     return links_.Flush(type);
   }

@@ -86,11 +86,12 @@ class PiecePool::Receiver final : public distributed::Mover {
   }
 
   // False if no such piece is due.
-  bool Take(int process, const std::byte* piece) {
+  bool Take(int process, std::byte* piece) {
     if (process != process_ || received_ == call_.bytes) return false;
     const size_t bytes =
         std::min(call_.bytes - received_, Segment::kBufferBytes);
     std::memcpy(call_.output + received_, piece, bytes);
+    ReleaseLines(piece, bytes);
     received_ += bytes;
     moved_ = true;
     return true;

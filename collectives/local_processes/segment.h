@@ -17,6 +17,7 @@
 #include "collectives/distributed/message.h"
 #include "device_thread/descriptor.h"
 #include "device_thread/notifier.h"
+#include "device_thread/prefetch.h"
 
 namespace pardev::internal::local {
 
@@ -83,10 +84,15 @@ struct ProcessState {
 struct Ring {
   static constexpr uint64_t kCells = 16;
 
+  // Packed, so that the vote on a small call is one cache line.
   struct alignas(kCacheAlignment) Cell {
-    std::atomic<uint64_t>
-        stamp;  // The message's number, from 1, << 16 | its size.
-    std::byte bytes[sizeof(distributed::Message)];
+    std::atomic<uint64_t> stamp;  // A Stamp of links.cc, written last.
+    uint64_t round;
+    uint64_t number;
+    int32_t value;
+    uint16_t from;
+    uint16_t to;
+    std::byte body[distributed::Message::kMaxBodyBytes];
   };
 
   Cell cells[kCells];
@@ -134,9 +140,9 @@ class Segment {
   Ring& ring(int from, int to) const {
     return At<Ring>(offsets_.rings)[(to * processes()) + from];
   }
-  std::byte* slot(int process, uint64_t number) const {
+  std::byte* slot(int process, int index) const {
     return base_ + offsets_.slots +
-           (((process * kSlots) + (number % kSlots)) * slot_bytes());
+           (((process * kSlots) + index) * slot_bytes());
   }
   std::byte* buffer(int process, int index) const {
     return base_ + offsets_.buffers +
@@ -165,6 +171,14 @@ class Segment {
   const Offsets offsets_;
   std::byte* base_ = nullptr;
 };
+
+// For the only reader of some memory, once it is done: spoils each cache line
+// by a write. Whoever fills it next then need not end a sharing of the lines,
+// which on an EPYC takes 4 to 30 times as long as the copy itself.
+inline void ReleaseLines(std::byte* memory, size_t bytes) {
+  for (size_t offset = 0; offset < bytes; offset += kCacheLine)
+    memory[offset] = std::byte{0};
+}
 
 // For whatever cannot be right in the segment.
 absl::Status DamageError();

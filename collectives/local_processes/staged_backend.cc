@@ -4,7 +4,6 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
-#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <utility>
@@ -28,16 +27,11 @@ namespace pardev::internal::local {
 
 namespace {
 
-size_t Tune(const char* name, size_t value) {
-  const char* text = std::getenv(name);
-  return text ? std::atol(text) : value;
-}  // TUNE
 // What one process reduces, or gives one rank, between two barriers.
-const size_t kSliceBytes = Tune("SLICE", 64 << 10);
-const size_t kBlockBytes = Tune("BLOCK", 64 << 10);
-// Up to so many bytes in all inputs, a barrier costs more than reading them
-// all.
-const size_t kMaxOneShotBytes = Tune("ONESHOT", 32 << 10);
+constexpr size_t kSliceBytes = 64 << 10;
+constexpr size_t kBlockBytes = 128 << 10;
+// A copy this large would only push itself out of the cache.
+constexpr size_t kBypassCacheBytes = 8 << 20;
 
 // The part of `range` from `done` on, up to `step` bytes.
 ByteRange Stretch(ByteRange range, size_t done, size_t step) {
@@ -57,7 +51,7 @@ class alignas(kCacheAlignment) StagedBackend final : public Backend {
                                     members_.most_local_ranks()
                               : 0),
         buffers_(rank == 0 ? members_.local_ranks() : 0),
-        inputs_(rank == 0 ? members_.ranks() : 0),
+        inputs_(rank == 0 || max_inline_bytes_ != 0 ? members_.ranks() : 0),
         outputs_(buffers_.size() + 1) {}
 
   absl::string_view name() const override {
@@ -95,7 +89,7 @@ class alignas(kCacheAlignment) StagedBackend final : public Backend {
       std::memcpy(room + (rank * stride), input, bytes);
       end = (rank * stride) + bytes;
     }
-    if (context.size() > 1) std::memcpy(own_payload_, room, end);
+
     return end;
   }
 
@@ -104,20 +98,17 @@ class alignas(kCacheAlignment) StagedBackend final : public Backend {
       set_algorithm("none");
       return absl::OkStatus();
     }
-    const bool is_inline = IsInline(call);
-    const bool in_slices = Reduces(call.kind) && !SplitsInput(call.kind) &&
-                           call.bytes * members_.ranks() > kMaxOneShotBytes;
-    set_algorithm(is_inline   ? "with_the_vote"
-                  : in_slices ? "two_shot"
-                              : "one_shot");
-    return context.RunOnLeader([&] {
-      buffers_[0] = {call.input, call.output};
-      for (int rank = 1; rank < context.size(); ++rank)
-        buffers_[rank] = context.BuffersOf(rank);
-      if (!is_inline)
-        return in_slices ? ReduceInSlices(call) : Exchange(call, context);
+    if (IsInline(call)) {
+      set_algorithm("with_the_vote");
       ComputeFromVotes(call, context);
       return absl::OkStatus();
+    }
+    const bool in_slices = Reduces(call.kind) && !SplitsInput(call.kind);
+    set_algorithm(in_slices ? "two_shot" : "one_shot");
+    return context.RunOnLeader([&] {
+      for (int rank = 0; rank < context.size(); ++rank)
+        buffers_[rank] = context.BuffersOf(rank);
+      return in_slices ? ReduceInSlices(call) : Exchange(call, context);
     });
   }
 
@@ -131,13 +122,18 @@ class alignas(kCacheAlignment) StagedBackend final : public Backend {
            call.kind != CallKind::kAllToAllUneven;
   }
 
-  // Calls `visit(rank, process, index)` for every rank, which is number `index`
-  // of its process.
+  // A rank, which is number `index` of its process.
+  struct Place {
+    int rank;
+    int process;
+    int index;
+  };
+
   template <typename Visit>
   void ForEachRank(Visit visit) const {
     for (int process = 0, rank = 0; process < members_.processes(); ++process) {
       for (int index = 0; index < members_.RanksOf(process); ++index)
-        visit(rank++, process, index);
+        visit(Place{rank++, process, index});
     }
   }
 
@@ -149,21 +145,18 @@ class alignas(kCacheAlignment) StagedBackend final : public Backend {
                     .count = bytes / ElementSize(call.dtype)});
   }
 
+  // Each rank does this for itself. The votes stay until all have come to the
+  // next call.
   void ComputeFromVotes(const Call& call, const CallContext& context) {
     const size_t stride = LargestInput(call);
-    // Of several ranks, one's output may overwrite an input that the next
-    // needs.
-    const std::byte* const own = context.size() > 1 ? own_payload_ : call.input;
-    for (int local = 0; local < context.size(); ++local) {
-      ForEachRank([&](int rank, int process, int index) {
-        inputs_[rank] = (process == members_.index()
-                             ? own
-                             : coordinator_.InlinePayloadOf(process)) +
-                        (index * stride);
-      });
-      ComputeOutput(call, context, members_.first_rank() + local,
-                    absl::MakeSpan(inputs_), buffers_[local].output);
+    const std::byte** input = inputs_.data();
+    for (int process = 0; process < members_.processes(); ++process) {
+      const std::byte* payload = coordinator_.InlinePayloadOf(process);
+      for (int i = members_.RanksOf(process); i > 0; --i, payload += stride)
+        *input++ = payload;
     }
+    ComputeOutput(call, context, members_.first_rank() + context.rank(),
+                  absl::MakeSpan(inputs_), call.output);
   }
 
   static size_t LongestBlock(const Call& call, const CallContext& context) {
@@ -178,19 +171,27 @@ class alignas(kCacheAlignment) StagedBackend final : public Backend {
     return longest;
   }
 
-  // In each piece, a slot has a lane for each local rank; or, if the input is
-  // split, one from each local rank to each rank. A lane has the next stretch
-  // of its block.
+  struct Piece {
+    uint64_t number;
+    size_t done;  // Of each block, in earlier pieces.
+    size_t step;  // The size of a lane.
+    bool in_pairs = false;
+  };
+
+  // A lane carries the next stretch of a block. Where all read the same block,
+  // each rank has one in its process's slot. Otherwise each pair of ranks has
+  // two, which they swap after every piece, so that each writes to the memory
+  // that it has just read.
   absl::Status Exchange(const Call& call, const CallContext& context) {
-    const size_t lanes_per_rank = SplitsInput(call.kind) ? members_.ranks() : 1;
-    const size_t room =
-        staging_.slot_bytes() / (lanes_per_rank * members_.most_local_ranks());
+    const bool in_pairs = SplitsInput(call.kind) || members_.ranks() == 2;
+    const size_t lanes =
+        members_.most_local_ranks() * (in_pairs ? members_.ranks() : 1);
     const size_t longest = LongestBlock(call, context);
     const size_t step =
-        std::min({std::bit_floor(room), kBlockBytes,
+        std::min({std::bit_floor(staging_.slot_bytes() / lanes), kBlockBytes,
                   std::bit_ceil(std::max(longest, kCacheAlignment))});
     for (size_t done = 0; done < longest; done += step) {
-      const Piece piece = {staging_.BeginPiece(), done, step, lanes_per_rank};
+      const Piece piece = {staging_.BeginPiece(), done, step, in_pairs};
       for (int local = 0; local < context.size(); ++local)
         Give(call, context, piece, local);
       PARDEV_RETURN_IF_ERROR(staging_.Barrier(coordinator_));
@@ -200,54 +201,88 @@ class alignas(kCacheAlignment) StagedBackend final : public Backend {
     return absl::OkStatus();
   }
 
-  struct Piece {
-    uint64_t number;
-    size_t done;  // Of each block, in earlier pieces.
-    size_t step;
-    size_t lanes_per_rank;
-  };
+  // Of the rank that is number `index` of `process`.
+  std::byte* Lane(const Piece& piece, int process, int index) const {
+    return staging_.Slot(process, piece.number) + (index * piece.step);
+  }
 
-  // From the rank that is number `index` of `process`.
-  std::byte* Lane(const Piece& piece, int process, int index, int to) const {
-    const size_t lane =
-        (index * piece.lanes_per_rank) + (piece.lanes_per_rank > 1 ? to : 0);
-    return staging_.Slot(process, piece.number) + (lane * piece.step);
+  std::byte* LaneBetween(const Piece& piece, Place from, Place to) const {
+    if (!piece.in_pairs) return Lane(piece, from.process, from.index);
+    if (piece.number % 2 == 1) std::swap(from, to);
+    return staging_.SpareSlot(from.process) +
+           (((from.index * members_.ranks()) + to.rank) * piece.step);
+  }
+
+  Place PlaceOf(int local) const {
+    return {members_.first_rank() + local, members_.index(), local};
+  }
+
+  // Of the input of `from`.
+  static ByteRange PartBetween(const Call& call, const CallContext& context,
+                               const Piece& piece, int from, int to) {
+    return Gets(call, to) ? Stretch(InputBlock(call, context, from, to),
+                                    piece.done, piece.step)
+                          : ByteRange{0, 0};
   }
 
   void Give(const Call& call, const CallContext& context, const Piece& piece,
             int local) {
-    const int from = members_.first_rank() + local;
-    for (int to = 0; std::cmp_less(to, piece.lanes_per_rank); ++to) {
-      if (piece.lanes_per_rank > 1 && to == from) continue;
-      const ByteRange part =
-          Stretch(InputBlock(call, context, from, to), piece.done, piece.step);
-      if (part.size == 0) continue;
-      std::memcpy(Lane(piece, members_.index(), local, to),
-                  buffers_[local].input + part.begin, part.size);
-    }
+    const Place from = PlaceOf(local);
+    const auto give = [&](Place to, ByteRange part) {
+      if (part.size != 0)
+        std::memcpy(LaneBetween(piece, from, to),
+                    buffers_[local].input + part.begin, part.size);
+    };
+    if (!piece.in_pairs)
+      return give(from, Stretch(InputBlock(call, context, from.rank, 0),
+                                piece.done, piece.step));
+    ForEachRank([&](Place to) {
+      if (to.rank != from.rank)
+        give(to, PartBetween(call, context, piece, from.rank, to.rank));
+    });
   }
 
   void Take(const Call& call, const CallContext& context, const Piece& piece,
             int local) {
-    const int to = members_.first_rank() + local;
+    const Place to = PlaceOf(local);
     const Buffers& own = buffers_[local];
     if (own.output == nullptr) return;
-    const bool reduces = Reduces(call.kind);
+    // In place, the output has just been read.
+    const bool bypasses_cache =
+        LargestInput(call) >= kBypassCacheBytes && !own.in_place();
     ByteRange part = {};
-    ForEachRank([&](int from, int process, int index) {
-      part =
-          Stretch(OutputBlock(call, context, from, to), piece.done, piece.step);
+    ForEachRank([&](Place from) {
+      part = Stretch(OutputBlock(call, context, from.rank, to.rank), piece.done,
+                     piece.step);
       if (part.size == 0) return;
-      inputs_[from] =
-          from == to
-              ? own.input + InputBlock(call, context, to, to).begin + piece.done
-              : Lane(piece, process, index, to);
-      if (!reduces)
-        CopyBytes(own.output + part.begin, inputs_[from], part.size);
+      inputs_[from.rank] =
+          from.rank == to.rank
+              ? own.input + InputBlock(call, context, to.rank, to.rank).begin +
+                    piece.done
+              : LaneBetween(piece, from, to);
+      std::byte* const target = own.output + part.begin;
+      if (Reduces(call.kind) || target == inputs_[from.rank]) return;
+      // Of one input, this is a copy.
+      ReduceElements({DType::kUint8,
+                      Reduction::kSum,
+                      {&inputs_[from.rank], 1},
+                      {&target, 1},
+                      part.size,
+                      bypasses_cache});
     });
-    if (!reduces || part.size == 0) return;
-    outputs_[0] = own.output + part.begin;
-    Reduce(call, 1, part.size);
+    if (Reduces(call.kind) && part.size != 0) {
+      outputs_[0] = own.output + part.begin;
+      Reduce(call, 1, part.size);
+    }
+    if (!piece.in_pairs) return;
+    const Piece next = {.done = piece.done + piece.step, .step = piece.step};
+    ForEachRank([&](Place from) {
+      if (from.rank == to.rank ||
+          PartBetween(call, context, next, to.rank, from.rank).size != 0)
+        return;
+      ReleaseLines(LaneBetween(piece, from, to),
+                   PartBetween(call, context, piece, from.rank, to.rank).size);
+    });
   }
 
   // A slot has a stretch of each local rank's input, but for the slice that
@@ -258,7 +293,7 @@ class alignas(kCacheAlignment) StagedBackend final : public Backend {
         std::bit_floor(staging_.slot_bytes() / members_.most_local_ranks()),
         kSliceBytes * members_.processes());
     const auto piece_at = [&](size_t done) {
-      return Piece{staging_.BeginPiece(), done, step, 1};
+      return Piece{staging_.BeginPiece(), done, step};
     };
     Piece piece = piece_at(0);
     StageSlices(call, piece);
@@ -281,7 +316,7 @@ class alignas(kCacheAlignment) StagedBackend final : public Backend {
   }
 
   std::byte* ResultOf(const Piece& piece, int process) const {
-    return Lane(piece, process + 1 == members_.processes() ? 0 : process + 1, 0,
+    return Lane(piece, process + 1 == members_.processes() ? 0 : process + 1,
                 0);
   }
 
@@ -290,7 +325,7 @@ class alignas(kCacheAlignment) StagedBackend final : public Backend {
     const size_t after = own.begin + own.size;
     const size_t size = std::min(piece.step, call.bytes - piece.done);
     for (int local = 0; local < members_.local_ranks(); ++local) {
-      std::byte* const lane = Lane(piece, members_.index(), local, 0);
+      std::byte* const lane = Lane(piece, members_.index(), local);
       const std::byte* const input = buffers_[local].input + piece.done;
       CopyBytes(lane, input, own.begin);
       CopyBytes(lane + after, input + after, size - after);
@@ -300,21 +335,27 @@ class alignas(kCacheAlignment) StagedBackend final : public Backend {
   void ReduceSlice(const Call& call, const Piece& piece) {
     const ByteRange slice = SliceOf(call, piece, members_.index());
     if (slice.size == 0) return;
-    ForEachRank([&](int rank, int process, int index) {
-      inputs_[rank] =
-          (process == members_.index() ? buffers_[index].input + piece.done
-                                       : Lane(piece, process, index, 0)) +
-          slice.begin;
+    ForEachRank([&](Place from) {
+      inputs_[from.rank] = (from.process == members_.index()
+                                ? buffers_[from.index].input + piece.done
+                                : Lane(piece, from.process, from.index)) +
+                           slice.begin;
     });
+
     size_t outputs = 0;
     for (const Buffers& buffers : buffers_) {
       if (buffers.output != nullptr)
         outputs_[outputs++] = buffers.output + piece.done + slice.begin;
     }
-    if (call.kind == CallKind::kAllReduce || outputs == 0) {
-      outputs_[outputs++] = ResultOf(piece, members_.index()) + slice.begin;
-    }
+    std::byte* const result = ResultOf(piece, members_.index()) + slice.begin;
+    outputs_[outputs++] = result;
     Reduce(call, outputs, slice.size);
+    ForEachRank([&](Place from) {
+      std::byte* const input =
+          Lane(piece, from.process, from.index) + slice.begin;
+      if (from.process != members_.index() && input != result)
+        ReleaseLines(input, slice.size);
+    });
   }
 
   void CollectSlices(const Call& call, const Piece& piece) {
@@ -334,13 +375,10 @@ class alignas(kCacheAlignment) StagedBackend final : public Backend {
   const distributed::Membership& members_;
   Staging& staging_;
   const size_t max_inline_bytes_;
-  // Only the first rank's are used. Nothing is allocated once peers depend on
-  // it.
+  // Scratch, so that nothing is allocated once peers depend on this rank.
   std::vector<Buffers> buffers_;
   std::vector<const std::byte*> inputs_;
   std::vector<std::byte*> outputs_;
-  alignas(kCacheAlignment) std::byte
-      own_payload_[distributed::kInlinePayloadBytes];
 };
 
 }  // namespace

@@ -16,9 +16,9 @@ namespace pardev::internal::local {
 // The slots through which the data of an agreed call moves, piece by piece, and
 // the barrier between its steps. For the one thread that moves it.
 //
-// All processes take the same steps. Slots take turns, so a piece may be read
-// until the third barrier after it was begun. No barrier ends a call: the next
-// one's vote shows that all are done, even a process that was left behind.
+// All processes take the same steps. Three slots take turns, so that all
+// can read a piece while the next two are written. No barrier ends a call: the
+// next one's vote shows that all are done, even a process that was left behind.
 class Staging {
  public:
   explicit Staging(const Attachment& attachment)
@@ -32,7 +32,12 @@ class Staging {
   size_t slot_bytes() const { return segment_.slot_bytes(); }
   uint64_t BeginPiece() { return pieces_++; }
   std::byte* Slot(int process, uint64_t piece) const {
-    return segment_.slot(process, piece);
+    return segment_.slot(process, static_cast<int>(piece % kTurns));
+  }
+  // One more, which takes no turn. Once in a call, the processes may share it
+  // out as they like.
+  std::byte* SpareSlot(int process) const {
+    return segment_.slot(process, kTurns);
   }
 
   // Blocks until every process has come to it, as Coordinator::MoveData does.
@@ -44,6 +49,8 @@ class Staging {
                          absl::Span<const int> parts);
 
  private:
+  static constexpr int kTurns = Segment::kSlots - 1;
+
   // 0 if it has not come to this call's data.
   uint64_t StepOf(int process) const;
   // Moves `next` past the processes that have come.
