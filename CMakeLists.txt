@@ -38,6 +38,10 @@ if(PARDEV_PYTHON)
   add_subdirectory(python)
 endif()
 
+if(PARDEV_BUILD_PROGRAMS OR PARDEV_BUILD_TESTS OR SKBUILD)
+  add_subdirectory(tools/run)
+endif()
+
 # Only a benchmark and tests link MPI. The library loads it at run time.
 if(PARDEV_BUILD_PROGRAMS OR PARDEV_BUILD_TESTS)
   set(MPI_CXX_SKIP_MPICXX ON)
