@@ -41,6 +41,8 @@ class FaultyBackend final : public Backend, public LocalTransfers {
     return status;
   }
 
+  bool moves_every_kind() const override { return real_->moves_every_kind(); }
+
   LocalTransfers* local_transfers() override { return this; }
 
   absl::Status Receive(const Call& send, const Call& receive) override {

@@ -11,6 +11,7 @@ import pytest
 
 BUILD = Path(__file__).resolve().parents[2] / "build/release"
 PERF = BUILD / "bin/pardev_perf"
+RUN = BUILD / "bin/pardev_run"
 FAULTY = BUILD / "tests/bin/pardev_perf_faulty"
 ON_DOUBLE = BUILD / "tests/bin/pardev_perf_on_double"
 LAUNCH = Path(__file__).resolve().parents[1] / "mpi/launch"
@@ -21,6 +22,8 @@ COLLECTIVES = [
     "reduce_scatter",
     "broadcast",
     "all_gather",
+    "gather",
+    "scatter",
     "alltoall",
     "sendrecv",
 ]
@@ -104,7 +107,7 @@ def test_a_fault_only_in_place_is_found_unless_checks_are_off():
         ("-b8 -e100 -f4", [8, 32]),
         ("-b 0 -e 16 -f 16", [0, 0, 16]),
         ("--minbytes 1k --maxbytes=2KB --stepbytes 0.5K", [1024, 1536, 2048]),
-        ("-b 1M -e 2.5m -f 1 -G 0 -p 1 -T 60", [1 << 20, 2 << 20]),
+        ("-b 1M -e 2.5m -f 1 -G 0 -K 0 --memory 0 -p 1 -T 60", [1 << 20, 2 << 20]),
         ("-b 7 -e 7 -N 2 -w 0 -m 3 -c 2 -a 3 -z 3", [4, 4]),
         ("-c 0 -z 2 -a 0", [32 << 20]),
     ],
@@ -123,7 +126,9 @@ def test_sizes(flags, sizes):
         ("broadcast", [1000, 500, "half", "none", 2], 1),
         ("all_gather", [960, 160, "half", "none", -1], 2 / 3),
         ("alltoall", [960, 160, "half", "none", -1], 2 / 3),
-        ("sendrecv", [1000, 500, "half", "none", -1], 1),
+        ("gather", [960, 160, "half", "none", 2], 2 / 3),
+        ("scatter", [960, 160, "half", "none", 2], 2 / 3),
+        ("sendrecv", [1000, 500, "half", "sum", -1], 1),
     ],
 )
 def test_columns_and_json(collective, columns, bus_factor, tmp_path):
@@ -157,6 +162,35 @@ def test_columns_and_json(collective, columns, bus_factor, tmp_path):
     assert entry["share_of_copy_bw"] == pytest.approx(share)
     assert entry["backend"] == "shared_memory"
     assert entry["algorithm"] == ("pull" if collective == "sendrecv" else "one_shot")
+
+
+def test_root_minus_one_is_every_root():
+    rows = rows_of(run(PERF, f"gather {TWO} -b 64 -e 64 -r -1"))
+    assert [row[4] for row in rows] == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "version", "yes", "no"),
+    [
+        ("", {}, 1, True, False),
+        ("--json_version 3", {}, 3, "true", "false"),
+        ("", {"PARDEV_PERF_JSON_VERSION": "3"}, 3, "true", "false"),
+    ],
+)
+def test_json_versions(tmp_path, flags, environment, version, yes, no):
+    path = tmp_path / "out.json"
+    rows_of(run(PERF, f"barrier {TWO} {flags} -J {path}", **environment))
+    document = json.loads(path.read_text())
+    assert (document["version"], document["nccl_version"]) == (version, 0)
+    assert document["out_of_bounds"] == {"count": 0, "okay": yes}
+    assert document["config"]["blocking_collectives"] == no
+
+
+@pytest.mark.skipif(not ON_DOUBLE.exists(), reason="built without CUDA")
+def test_json_has_the_version_of_the_nccl_in_use(tmp_path):
+    path = tmp_path / "out.json"
+    rows_of(run(ON_DOUBLE, f"barrier -g 2 -n 2 --backend nccl -J {path}"))
+    assert 21800 <= json.loads(path.read_text())["nccl_version"] < 30000
 
 
 @pytest.mark.parametrize(("least", "okay"), [("1e-9", True), ("1e9", False)])
@@ -228,9 +262,12 @@ def test_an_existing_json_file_is_kept(tmp_path):
     ("flags", "phrase"),
     [
         ("", "COLLECTIVE"),
-        ("gather", '"gather"'),
+        ("hypercube", '"hypercube"'),
         ("reduce -G 2", "--cudagraph"),
         ("reduce --local_register 1", "-R"),
+        ("reduce -K 1", "--per_iter_skip"),
+        ("reduce -r -2", "--root"),
+        ("reduce --json_version 2", "1, 3"),
         ("reduce -Q", "-Q"),
         ("reduce -o mulsum", '"mulsum"'),
         ("reduce -d f8e4m3", '"f8e4m3"'),
@@ -258,12 +295,34 @@ def test_a_refusal_is_one_line_that_names_the_cause(flags, phrase):
 
 
 @pytest.mark.skipif(shutil.which("mpirun") is None, reason="needs mpirun")
-@pytest.mark.parametrize("collective", COLLECTIVES)
-def test_spans_processes(collective):
+@pytest.mark.parametrize(
+    ("launcher", "backend", "collective"),
+    [
+        *(([RUN, "-n"], "shared_memory", collective) for collective in COLLECTIVES),
+        *(([LAUNCH], "mpi", collective) for collective in COLLECTIVES),
+        ([LAUNCH], "shared_memory", "all_reduce"),
+    ],
+)
+def test_spans_processes(launcher, backend, collective):
     flags = f"{collective} {TWO} -b 64 -e 64K -f 1024 -r 3"
-    result = run(LAUNCH, "2", PERF, *flags.split())
+    if backend == "mpi":
+        flags += " --backend mpi"
+    result = run(launcher[0], "", *launcher[1:], "2", PERF, *flags.split())
     assert_all_right(result, collective)
     assert len(rows_of(result)) == 2
     assert len(set(re.findall(r"Pid +(\d+)", result.stdout))) == 2
     assert re.findall(r"Rank +(\d)", result.stdout) == ["0", "1", "2", "3"]
-    assert re.search(r"% +mpi/(?!none)\w+\n", result.stdout)
+    assert re.search(rf"% +{backend}/(?!none)\w+\n", result.stdout)
+
+
+def test_alone_ignores_the_launcher():
+    result = run(RUN, "-n 2", PERF, "barrier", "--devices=cpu:0", "--alone")
+    assert result.returncode == 0, result.stderr
+    assert re.findall(r"Rank +(\d)", result.stdout) == ["0", "0"]
+
+
+def test_a_bad_flag_in_one_process_fails_its_peer():
+    script = '"$0" barrier --devices cpu:0 -n $RANK; echo $?'  # No rank fails.
+    result = run(RUN, "-n 2 sh -c", script, PERF)
+    assert result.stdout == "1\n1\n"
+    assert result.stderr.count("--iters") == 2

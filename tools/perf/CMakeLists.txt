@@ -15,7 +15,8 @@ pardev_program(pardev_perf LIBRARIES pardev_perf_objects)
 install(TARGETS pardev_perf)
 
 # The program takes its collective from these names.
-foreach(collective all_reduce reduce reduce_scatter broadcast all_gather alltoall sendrecv)
+foreach(collective all_reduce reduce reduce_scatter broadcast all_gather gather scatter
+                   alltoall sendrecv)
   set(link ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/${collective}_perf)
   add_custom_command(TARGET pardev_perf POST_BUILD
     COMMAND ${CMAKE_COMMAND} -E create_symlink pardev_perf ${link})

@@ -14,10 +14,19 @@ namespace {
 
 constexpr size_t kBlockAlignment = 16;
 
+bool Gathers(Collective collective) {
+  return collective == Collective::kAllGather ||
+         collective == Collective::kGather;
+}
+
+bool Scatters(Collective collective) {
+  return collective == Collective::kReduceScatter ||
+         collective == Collective::kScatter;
+}
+
 // Whether the larger buffer holds a block for each rank.
 bool HasBlocks(Collective collective) {
-  return collective == Collective::kReduceScatter ||
-         collective == Collective::kAllGather ||
+  return Gathers(collective) || Scatters(collective) ||
          collective == Collective::kAllToAll;
 }
 
@@ -33,8 +42,7 @@ int64_t CountOf(const Case& of, int ranks) {
 
 Call::Call(const Case& of, int rank, int ranks)
     : case_(of), rank_(rank), ranks_(ranks), count_(CountOf(of, ranks)) {
-  const bool sends_blocks =
-      HasBlocks(of.collective) && of.collective != Collective::kAllGather;
+  const bool sends_blocks = HasBlocks(of.collective) && !Gathers(of.collective);
   input_ = {of.dtype, {sends_blocks ? count_ * ranks : count_}};
 }
 
@@ -43,16 +51,12 @@ size_t Call::bytes() const {
          (HasBlocks(case_.collective) ? ranks_ : 1);
 }
 
-size_t Call::OwnBlockOffsetIn(Collective collective) const {
-  return case_.collective == collective ? bytes() / ranks_ * rank_ : 0;
-}
-
 size_t Call::in_place_input_offset() const {
-  return OwnBlockOffsetIn(Collective::kAllGather);
+  return Gathers(case_.collective) ? own_block_offset() : 0;
 }
 
 size_t Call::in_place_output_offset() const {
-  return OwnBlockOffsetIn(Collective::kReduceScatter);
+  return Scatters(case_.collective) ? own_block_offset() : 0;
 }
 
 double Call::BusFactor() const {
@@ -75,11 +79,16 @@ std::vector<Piece> Call::Output() const {
       return {{std::nullopt, own_block}};
     case Collective::kBroadcast:
       return {{case_.root, first_block}};
+    case Collective::kScatter:
+      return {{case_.root, own_block}};
+    case Collective::kGather:
+      if (rank_ != case_.root) break;
+      [[fallthrough]];
     case Collective::kAllGather:
     case Collective::kAllToAll:
       for (int rank = 0; rank < ranks_; ++rank) {
-        const bool gathers = case_.collective == Collective::kAllGather;
-        pieces.push_back({rank, gathers ? first_block : own_block});
+        pieces.push_back(
+            {rank, Gathers(case_.collective) ? first_block : own_block});
       }
       break;
     case Collective::kSendReceive:
@@ -105,6 +114,10 @@ absl::Status Call::Run(Communicator& communicator, const void* input,
       return communicator.Broadcast(input, output, input_, case_.root);
     case Collective::kAllGather:
       return communicator.AllGather(input, output, input_);
+    case Collective::kGather:
+      return communicator.Gather(input, output, input_, case_.root);
+    case Collective::kScatter:
+      return communicator.Scatter(input, output, input_, case_.root);
     case Collective::kAllToAll:
       return communicator.AllToAll(input, output, input_);
     case Collective::kSendReceive:

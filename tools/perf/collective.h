@@ -22,6 +22,8 @@ enum class Collective : uint8_t {
   kReduceScatter,
   kBroadcast,
   kAllGather,
+  kGather,
+  kScatter,
   kAllToAll,
   kSendReceive,
   kBarrier,
@@ -33,7 +35,9 @@ constexpr bool Reduces(Collective collective) {
 
 constexpr bool HasRoot(Collective collective) {
   return collective == Collective::kReduce ||
-         collective == Collective::kBroadcast;
+         collective == Collective::kBroadcast ||
+         collective == Collective::kGather ||
+         collective == Collective::kScatter;
 }
 
 // What one row of the table measures.
@@ -83,7 +87,7 @@ class Call {
                    void* output) const;
 
  private:
-  size_t OwnBlockOffsetIn(Collective collective) const;
+  size_t own_block_offset() const { return bytes() / ranks_ * rank_; }
   int previous_rank() const { return (rank_ + ranks_ - 1) % ranks_; }
 
   Case case_;

@@ -33,14 +33,15 @@
 #include "tools/perf/meter.h"
 #include "tools/perf/options.h"
 #include "tools/perf/report.h"
+#include "tools/tell_peers.h"
 
 namespace pardev::perf {
 namespace {
 
 // The processes of a host take its GPUs in turn.
-absl::StatusOr<int> FirstGpu(int count) {
+absl::StatusOr<int> FirstGpu(int count, bool alone) {
   const char* const text = std::getenv("NCCL_TESTS_DEVICE");
-  int first = ProcessGroup::IndexOnHost() * count;
+  int first = alone ? 0 : ProcessGroup::IndexOnHost() * count;
   if (text == nullptr || absl::SimpleAtoi(text, &first)) return first;
   return absl::InvalidArgumentError(
       absl::StrCat("NCCL_TESTS_DEVICE is \"", text, "\", not a GPU's number"));
@@ -52,7 +53,7 @@ absl::StatusOr<std::vector<std::string>> DeviceNames(const Options& options) {
   const bool has_gpus = GpuCount() > 0;
   if (!has_gpus) std::cerr << "pardev_perf: found no GPU, so timing CPUs\n";
   std::vector<std::string> names(count);
-  PARDEV_ASSIGN_OR_RETURN(int index, has_gpus ? FirstGpu(count) : 0);
+  PARDEV_ASSIGN_OR_RETURN(int index, has_gpus ? FirstGpu(count, options.alone) : 0);
   for (std::string& name : names) {
     name = absl::StrCat(has_gpus ? "gpu:" : "cpu:", index++);
   }
@@ -169,17 +170,21 @@ absl::StatusOr<int64_t> RunRank(const Options& options, Replica& replica,
 }
 
 absl::Status Main(int argc, const char* const* argv) {
-  PARDEV_ASSIGN_OR_RETURN(std::optional<Options> options,
-                          ParseOptions(argc, argv));
+  absl::StatusOr<std::optional<Options>> parsed = ParseOptions(argc, argv);
+  if (!parsed.ok()) return tools::TellPeers(parsed.status(), argc, argv);
+  std::optional<Options>& options = *parsed;
   if (!options) return absl::OkStatus();
-  PARDEV_ASSIGN_OR_RETURN(options->device_options.processes,
-                          ProcessGroup::World());
+  if (!options->alone) {
+    PARDEV_ASSIGN_OR_RETURN(options->device_options.processes,
+                            ProcessGroup::World());
+  }
   PARDEV_ASSIGN_OR_RETURN(const auto context, Context::Create());
   PARDEV_ASSIGN_OR_RETURN(const auto cpu, context->FindDevice("cpu:0"));
-  PARDEV_ASSIGN_OR_RETURN(const auto names, DeviceNames(*options));
+  const absl::StatusOr<std::vector<std::string>> names = DeviceNames(*options);
+  if (!names.ok()) return tools::TellPeers(names.status(), argc, argv);
   PARDEV_ASSIGN_OR_RETURN(const auto device,
                           context->CreateParallelDevice(
-                              "custom:0", names, options->device_options));
+                              "custom:0", *names, options->device_options));
   if (device->first_rank() == 0) {
     for (const std::string& warning : device->warnings()) {
       std::cerr << "pardev_perf: " << warning << '\n';

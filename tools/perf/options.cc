@@ -43,6 +43,8 @@ const Names<Collective> kCollectives = {
     {"reduce_scatter", Collective::kReduceScatter},
     {"broadcast", Collective::kBroadcast},
     {"all_gather", Collective::kAllGather},
+    {"gather", Collective::kGather},
+    {"scatter", Collective::kScatter},
     {"alltoall", Collective::kAllToAll},
     {"all_to_all", Collective::kAllToAll},
     {"sendrecv", Collective::kSendReceive},
@@ -74,7 +76,9 @@ constexpr const char* kUnsupported[] = {"-G,--cudagraph",
                                         "-R,--local_register",
                                         "-S,--report_timestamps",
                                         "-I,--per_iter_timing",
-                                        "-M,--memory_report",
+                                        "-K,--per_iter_skip",
+                                        "-M,--memory,--memory_report",
+                                        "-U,--tuning",
                                         "-D,--device_implementation",
                                         "-V,--device_cta_count",
                                         "-x,--cta_policy",
@@ -214,6 +218,8 @@ void DeclareDevices(CLI::App& app, Options& options) {
         return ParseName(flag, text, kBackends);
       },
       absl::StrCat(List(kBackends), ". Default: the best for the devices"));
+  app.add_flag("--alone", options.alone,
+               "Ignore the launcher, and run as one process");
   app.add_flag("--deterministic", device.deterministic,
                "Combine values in rank order");
   app.add_flag("--native_reductions", device.native_reductions,
@@ -242,10 +248,13 @@ void DeclareCases(CLI::App& app, Options& options) {
   flags.AddNames("-o,--op", options.reductions, kOps, Reduction::kSum);
   flags.AddNames("-d,--datatype", options.dtypes, kTypes, DType::kFloat32);
   const auto parse_root = [](const std::string& flag, const std::string& text) {
-    return text == "all" ? std::nullopt
-                         : std::optional(ParseInteger(flag, text, 0));
+    return text == "all" || text == "-1"
+               ? std::nullopt
+               : std::optional(ParseInteger(flag, text, 0));
   };
-  flags.Add("-r,--root", options.root, parse_root, "A rank, or all")
+  flags
+      .Add("-r,--root", options.root, parse_root,
+           "A rank, or all or -1 for each")
       ->default_str("0");
 }
 
@@ -266,6 +275,15 @@ void DeclareMethod(CLI::App& app, Options& options) {
                    3);
   app.add_option("-J,--output_file", options.json_file,
                  "Also write JSON here; a number is added if the file exists");
+  const auto parse_version = [](const std::string& flag,
+                                const std::string& text) {
+    return ParseName<int>(flag, text, {{"1", 1}, {"3", 3}});
+  };
+  flags
+      .Add("--json_version", options.json_version, parse_version,
+           "1, or 3 for booleans as strings, as nccl-tests writes them")
+      ->default_str("1")
+      ->envname("PARDEV_PERF_JSON_VERSION");
   // Ranks always start in parallel.
   app.add_option("-p,--parallel_init")->group("");
   for (const char* names : kUnsupported) {
@@ -358,8 +376,9 @@ absl::StatusOr<std::optional<Options>> ParseOptions(int argc,
 
 std::string TypeName(DType dtype) { return NameOf(kTypes, dtype); }
 
-std::string OpName(std::optional<Reduction> reduction) {
-  return reduction ? NameOf(kOps, *reduction) : "none";
+std::string OpName(const Case& of) {
+  if (of.reduction) return NameOf(kOps, *of.reduction);
+  return of.collective == Collective::kSendReceive ? "sum" : "none";
 }
 
 }  // namespace pardev::perf

@@ -35,6 +35,7 @@ struct Options {
   int threads = 1;
   int gpus = 1;
   ParallelDeviceOptions device_options;
+  bool alone = false;
 
   size_t min_bytes = size_t{32} << 20;
   size_t max_bytes = size_t{32} << 20;
@@ -52,6 +53,7 @@ struct Options {
   Average average = Average::kMean;
   Blocking blocking = Blocking::kAtEnd;
   std::string json_file;
+  int json_version = 1;  // Or 3.
   // In GB/s. The run fails if its average bus bandwidth is under 90% of this.
   std::optional<double> expected_bandwidth;
 };
@@ -63,7 +65,7 @@ absl::StatusOr<std::optional<Options>> ParseOptions(int argc,
 
 // The names that nccl-tests uses.
 std::string TypeName(DType dtype);
-std::string OpName(std::optional<Reduction> reduction);
+std::string OpName(const Case& of);
 
 }  // namespace pardev::perf
 

@@ -15,6 +15,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "device_thread/shared_library.h"
 #include "nlohmann/json.hpp"
 #include "pardev/device_thread/status_macros.h"
 #include "tools/perf/collective.h"
@@ -63,7 +64,7 @@ std::string Fixed(double value, int width) {
 std::string CaseColumns(const Call& call, int size_width) {
   return absl::StrFormat("%*d  %12d  %8s  %6s  %6d", size_width, call.bytes(),
                          call.count(), TypeName(call.of().dtype),
-                         OpName(call.of().reduction), call.of().root);
+                         OpName(call.of()), call.of().root);
 }
 
 std::string TimingColumns(const Call& call, const Timing& timing) {
@@ -85,7 +86,7 @@ Json ToJson(const Row& row, int iterations, const std::string& backend) {
   return {{"size", call.bytes()},
           {"count", call.count()},
           {"type", TypeName(call.of().dtype)},
-          {"redop", OpName(call.of().reduction)},
+          {"redop", OpName(call.of())},
           {"root", absl::StrFormat("%6d", call.of().root)},
           {"out_of_place", ToJson(call, row.out_of_place)},
           {"in_place", ToJson(call, row.in_place)},
@@ -129,6 +130,24 @@ Json ToJson(const Options& options, const Json& devices) {
           {"blocking_collectives", options.blocking != Blocking::kAtEnd},
           {"parallel_init", true},
           {"devices", devices}};
+}
+
+void QuoteBooleans(Json& json) {
+  if (json.is_boolean()) json = json.dump();
+  if (!json.is_structured()) return;
+  for (Json& item : json) QuoteBooleans(item);
+}
+
+// Of the library that the back end has loaded.
+int NcclVersion() {
+  const auto library =
+      internal::SharedLibrary::Open("libnccl.so.2", "PARDEV_NCCL_LIBRARY");
+  int (*get_version)(int*) = nullptr;
+  int version = 0;
+  if (library.ok() && library->Find("ncclGetVersion", get_version).ok()) {
+    get_version(&version);
+  }
+  return version;
 }
 
 }  // namespace
@@ -212,10 +231,11 @@ absl::Status Report::WriteJson(const absl::Status& failure) {
   Json errors = Json::array();
   if (!failure.ok()) errors.push_back(failure.ToString());
   const Json devices = ToJson(places_);
-  const Json document = {
-      {"version", 1},
+  Json document = {
+      {"version", options_.json_version},
       {"start_time", start_time_},
       {"args", options_.arguments},
+      {"nccl_version", backend_ == "nccl" ? NcclVersion() : 0},
       {"config", ToJson(options_, devices)},
       {"devices", devices},
       {"results", results},
@@ -226,6 +246,7 @@ absl::Status Report::WriteJson(const absl::Status& failure) {
                                              : Json("unchecked")}}},
       {"errors", errors},
       {"end_time", Now()}};
+  if (options_.json_version == 3) QuoteBooleans(document);
   const std::string text =
       document.dump(2, ' ', false, Json::error_handler_t::replace);
   if (std::fseek(json_.get(), 0, SEEK_SET) != 0 ||

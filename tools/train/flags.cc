@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <iostream>
 #include <limits>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,6 +18,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
+#include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/process_group.h"
 #include "pardev/device_thread/cpus.h"
 #include "pardev/device_thread/device_thread.h"
@@ -70,6 +72,21 @@ CLI::Validator FileName() {
             return text.empty() ? "the file's name is empty" : "";
           },
           ""};
+}
+
+void AddBackendFlag(CLI::App& app, Flags& flags) {
+  using enum pardev::BackendKind;
+  std::map<std::string, pardev::BackendKind> kinds;
+  for (const pardev::BackendKind kind : {kSharedMemory, kCuda, kNccl, kMpi}) {
+    kinds.emplace(pardev::BackendName(kind), kind);
+  }
+  app.add_option_function<std::string>(
+         "--backend",
+         [&flags, kinds](const std::string& name) {
+           flags.backend = kinds.at(name);
+         },
+         "What moves the data. Default: the best for the devices")
+      ->check(CLI::IsMember(kinds));
 }
 
 void AddDataFlags(CLI::App& app, Flags& flags) {
@@ -190,10 +207,14 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc,
   app.option_defaults()->group("Devices");
   app.add_option(
       "--devices", devices,
-      absl::StrCat("Such as gpu:0,gpu:1 or cpu:0,cpu:1. Default: the GPUs, or "
-                   "without any a CPU per core; at most one per ",
-                   kMinExamplesPerDevice,
-                   " examples of a batch, and under mpirun one per process"));
+      absl::StrCat(
+          "Such as gpu:0,gpu:1 or cpu:0,cpu:1. Default: the GPUs, or "
+          "without any a CPU per core; at most one per ",
+          kMinExamplesPerDevice,
+          " examples of a batch, and under a launcher one per process"));
+  AddBackendFlag(app, flags);
+  app.add_flag("--alone", flags.alone,
+               "Ignore the launcher, and run as one process");
   app.add_flag("--sharded", flags.sharded,
                "Split the optimizer's state over the devices");
   app.add_flag("--deterministic", flags.deterministic,

@@ -7,11 +7,14 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "pardev/collectives/backend_kind.h"
 
 namespace train {
 
 struct Flags {
   std::vector<std::string> devices;  // Empty for DefaultDevices.
+  std::optional<pardev::BackendKind> backend;
+  bool alone = false;
   bool sharded = false;
   bool deterministic = false;
   double timeout = 0;  // In seconds.

@@ -1,4 +1,4 @@
-// Trains a classifier, data-parallel, in one process or under mpirun.
+// Trains a classifier, data-parallel, in one process or in several.
 
 #include <chrono>
 #include <cmath>
@@ -23,6 +23,7 @@
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/training/fused_optimizer.h"
 #include "pardev/training/processes.h"
+#include "tools/tell_peers.h"
 #include "tools/train/dataset.h"
 #include "tools/train/flags.h"
 #include "tools/train/report.h"
@@ -164,13 +165,18 @@ absl::StatusOr<int> Train(const Flags& flags, pardev::Device& host,
 }
 
 absl::StatusOr<int> Main(int argc, const char* const* argv) try {
-  PARDEV_ASSIGN_OR_RETURN(const std::optional<Flags> flags,
-                          ParseFlags(argc, argv));
+  const absl::StatusOr<std::optional<Flags>> parsed = ParseFlags(argc, argv);
+  if (!parsed.ok())
+    return pardev::tools::TellPeers(parsed.status(), argc, argv);
+  const std::optional<Flags>& flags = *parsed;
   if (!flags.has_value()) return EXIT_SUCCESS;
   pardev::ParallelDeviceOptions options = {
       .deterministic = flags->deterministic,
+      .backend = flags->backend,
       .timeout = absl::Seconds(flags->timeout)};
-  PARDEV_ASSIGN_OR_RETURN(options.processes, pardev::ProcessGroup::World());
+  if (!flags->alone) {
+    PARDEV_ASSIGN_OR_RETURN(options.processes, pardev::ProcessGroup::World());
+  }
   PARDEV_ASSIGN_OR_RETURN(const std::unique_ptr<pardev::Context> context,
                           pardev::Context::Create());
   const std::vector<std::string> devices =
