@@ -1,6 +1,6 @@
 # One program, which `compare` runs beside those in peers/.
 pardev_program(pardev_bench
-  SOURCES all_reduce.cc cancel.cc dispatch.cc harness.cc main.cc
+  SOURCES all_reduce.cc cancel.cc dispatch.cc harness.cc main.cc processes.cc
   LIBRARIES pardev::pardev)
 
 pardev_program(pardev_step_bench SOURCES harness.cc training_step.cc

@@ -43,6 +43,10 @@ void BenchmarkScaling();
 void BenchmarkDispatch();
 void BenchmarkCancel();
 
+// These run under a launcher.
+void BenchmarkProcessAllReduce();
+void BenchmarkProcessOthers();
+
 }  // namespace pardev::benchmark
 
 #endif  // PARDEV_BENCHMARKS_HARNESS_H_

@@ -12,6 +12,8 @@ int main(int argc, char** argv) {
       {"crowded", benchmark::BenchmarkCrowded},
       {"dispatch", benchmark::BenchmarkDispatch},
       {"memory", benchmark::BenchmarkMemory},
+      {"process_all_reduce", benchmark::BenchmarkProcessAllReduce},
+      {"process_others", benchmark::BenchmarkProcessOthers},
       {"scaling", benchmark::BenchmarkScaling},
       {"types", benchmark::BenchmarkTypes}};
   if (argc != 2 || !groups.contains(argv[1])) {

@@ -14,6 +14,8 @@ namespace pardev::benchmark {
 
 inline constexpr size_t kSizes[] = {8,       1 << 10,  64 << 10,
                                     1 << 20, 16 << 20, 128 << 20};
+// For the other collectives, as the size of the larger buffer.
+inline constexpr size_t kOtherSizes[] = {1 << 20, 16 << 20};
 inline constexpr int kBatches = 7;
 
 // The case with more ranks than cores. An MPI that polls needs few iterations.

@@ -17,8 +17,9 @@ from .measure import (
     Figures,
     Job,
     measure,
+    measure_as,
     measure_mpi,
-    measure_processes,
+    measure_over_mpi,
     measure_python,
     measure_training,
     median_of_rounds,
@@ -36,13 +37,23 @@ class Group:
     plot: Callable[[Figures, Path], None] | None = None
 
 
-def training_jobs(program: Path) -> list[Job]:
+def training_jobs(ours: Path) -> list[Job]:
+    program = ours / "pardev_train"
     one_device = program, "--devices=cpu:0"
+    commands: dict[str, tuple[str | Path, ...]] = {
+        "pardev_2_device": (program, "--devices=cpu:0,cpu:1"),
+        "pardev_2_process": (ours / "pardev_run", "-n", "2", *one_device),
+        "pardev_2_over_mpi": (LAUNCH, "2", *one_device, "--backend=mpi"),
+        "pardev_1_device": one_device,
+    }
     return [
-        partial(measure_training, "pardev_2_device", program, "--devices=cpu:0,cpu:1"),
-        partial(measure_training, "pardev_2_process", LAUNCH, "2", *one_device),
-        partial(measure_training, "pardev_1_device", *one_device),
+        partial(measure_training, name, *command) for name, command in commands.items()
     ]
+
+
+def process_job(ours: Path, processes: str, group: str) -> Job:
+    command = ours / "pardev_run", "-n", processes, ours / "pardev_bench", group
+    return partial(measure_as, "pardev", *command)
 
 
 GROUPS = {
@@ -57,11 +68,39 @@ GROUPS = {
         tables.all_reduce,
         plots.all_reduce,
     ),
-    "processes": Group(
-        lambda ours, _: [
-            partial(measure_processes, LAUNCH, "2", ours / "pardev_mpi_bench")
+    "process_all_reduce": Group(
+        lambda ours, peers: [
+            partial(measure_as, "openmpi", peers, "openmpi"),
+            partial(measure_as, "mpich", peers, "mpich"),
+            process_job(ours, "2", "process_all_reduce"),
+            partial(measure, peers, "bare_processes"),
         ],
-        tables.processes,
+        tables.process_all_reduce,
+    ),
+    "process_others": Group(
+        lambda ours, peers: [
+            partial(measure_as, "openmpi", peers, "openmpi", "2", "others"),
+            process_job(ours, "2", "process_others"),
+            partial(measure_as, "mpich", peers, "mpich", "2", "others"),
+        ],
+        tables.process_others,
+    ),
+    "process_crowded": Group(
+        lambda ours, peers: [
+            process_job(ours, "8", "process_all_reduce"),
+            partial(measure_as, "openmpi", peers, "openmpi", "8"),
+        ],
+        tables.process_crowded,
+    ),
+    "process_train": Group(
+        lambda ours, _: training_jobs(ours)[:2],
+        tables.process_training,
+    ),
+    "over_mpi": Group(
+        lambda ours, _: [
+            partial(measure_over_mpi, LAUNCH, "2", ours / "pardev_mpi_bench")
+        ],
+        tables.over_mpi,
     ),
     "python": Group(
         lambda ours, _: [partial(measure_python, ours, "calls")],
@@ -108,7 +147,7 @@ GROUPS = {
     "train": Group(
         lambda ours, peers: [
             partial(measure, peers, "bare_train"),
-            *training_jobs(ours / "pardev_train"),
+            *training_jobs(ours),
             partial(measure, peers, "torch", "train"),
             partial(measure, peers, "jax"),
         ],

@@ -49,12 +49,18 @@ def measure_mpi(peers: Path, mpi: str, *arguments: str) -> Figures:
     return {(mpi, size): time for (_, size), time in figures.items()}
 
 
+def measure_as(owner: str, *command: str | Path) -> Figures:
+    """As `measure`, with `owner` before each name."""
+    figures = measure(*command)
+    return {(f"{owner} {name}", what): x for (name, what), x in figures.items()}
+
+
 def paired(name: str, values: Sequence[str]) -> Figures:
     pairs = zip(PAIRED, values, strict=True)
     return {(name, what): float(value) for what, value in pairs}
 
 
-def measure_processes(*command: str | Path) -> Figures:
+def measure_over_mpi(*command: str | Path) -> Figures:
     """Reads pardev_mpi_bench's lines of "bytes time time ratio extra"."""
     figures = {}
     for line in run(*command)[0]:

@@ -13,9 +13,19 @@ ALL_REDUCE_LABELS = {
     "gloo_all_reduce": "Gloo, processes, in place, from Python",
 }
 
+PROCESS_LABELS = {"pardev": "pardev", "openmpi": "Open MPI", "mpich": "MPICH"}
+
+OTHER_COLLECTIVES = {
+    "all_gather": "All-gather",
+    "reduce_scatter": "Reduce-scatter",
+    "broadcast": "Broadcast",
+    "all_to_all": "All-to-all",
+}
+
 TRAINING_LABELS = {
     "pardev_2_device": "pardev, 2 devices",
-    "pardev_2_process": "pardev, 2 processes over MPI",
+    "pardev_2_process": "pardev, 2 processes",
+    "pardev_2_over_mpi": "pardev, 2 processes over MPI",
     "pardev_1_device": "pardev, 1 device",
     "bare_2_thread": "Bare loop, 2 threads",
     "bare_1_thread": "Bare loop, 1 thread",
@@ -72,6 +82,61 @@ def all_reduce(figures: Figures) -> str:
     )
 
 
+def process_all_reduce(figures: Figures) -> str:
+    sizes = list(by_size(figures, "pardev all_reduce"))
+
+    def row(name: str) -> list[float]:
+        return [figures[name, str(size)] for size in sizes]
+
+    times = {name: row(f"{name} all_reduce") for name in PROCESS_LABELS}
+    bare = row("bare_processes")
+    faster_mpi = map(min, times["openmpi"], times["mpich"])
+    return table(
+        ["float32 sum on 2 processes, µs", *map(size_name, sizes)],
+        [
+            *([PROCESS_LABELS[name], *map(number, times[name])] for name in times),
+            ["Bare loop", *map(number, bare)],
+            ["The faster MPI / pardev", *map(ratio, faster_mpi, times["pardev"])],
+            ["pardev / bare loop", *map(ratio, times["pardev"], bare)],
+            ["Shared KiB per rank, touched", *map(number, row("pardev touched"))],
+            ["Shared KiB per rank, mapped", *map(number, row("pardev mapped"))],
+        ],
+    )
+
+
+def process_others(figures: Figures) -> str:
+    rows = []
+    for collective, label in OTHER_COLLECTIVES.items():
+        for size in by_size(figures, f"pardev {collective}"):
+            times = [figures[f"{of} {collective}", str(size)] for of in PROCESS_LABELS]
+            gain = ratio(min(times[1:]), times[0])
+            rows.append([f"{label}, {size_name(size)}", *map(number, times), gain])
+    return table(
+        ["On 2 processes, µs", *PROCESS_LABELS.values(), "The faster MPI / pardev"],
+        rows,
+    )
+
+
+def process_crowded(figures: Figures) -> str:
+    times = {name.split()[0]: time for (name, _), time in figures.items()}
+    return table(
+        ["float32 sum of 1 MiB on 8 processes", "µs", "This / pardev"],
+        (
+            [PROCESS_LABELS[name], number(time), ratio(time, times["pardev"])]
+            for name, time in times.items()
+        ),
+    )
+
+
+def process_training(figures: Figures) -> str:
+    threads = figures["pardev_2_device", RATE]
+    processes = figures["pardev_2_process", RATE]
+    return table(
+        ["`pardev_train`", "2 threads", "2 processes", "Processes / threads"],
+        [["Samples/s", number(threads), number(processes), ratio(processes, threads)]],
+    )
+
+
 def paired_rows(figures: Figures) -> list[list[str]]:
     rows = []
     for name in dict.fromkeys(name for name, _ in figures):
@@ -80,7 +145,7 @@ def paired_rows(figures: Figures) -> list[list[str]]:
     return rows
 
 
-def processes(figures: Figures) -> str:
+def over_mpi(figures: Figures) -> str:
     return table(
         ["Size", "`MPI_Allreduce`, µs", "pardev, µs", "pardev / MPI"],
         ([size_name(int(size)), *rest] for size, *rest in paired_rows(figures)),

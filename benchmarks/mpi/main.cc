@@ -1,5 +1,5 @@
-// Times pardev's all-reduce beside MPI_Allreduce, with one device per process:
-// float32 sums, out of place, in alternating batches.
+// Times pardev's all-reduce over MPI beside MPI_Allreduce, with one device per
+// process: float32 sums, out of place, in alternating batches.
 //
 //   mpirun -n 2 pardev_mpi_bench [LARGEST_BYTES]
 
@@ -16,6 +16,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/numbers.h"
 #include "benchmarks/method.h"
+#include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/communicator.h"
 #include "pardev/collectives/process_group.h"
 #include "pardev/device_thread/status_macros.h"
@@ -94,8 +95,10 @@ absl::Status Compare(Communicator& peers, size_t bytes) {
 absl::Status TimeExecution(const ProcessGroup& world) {
   PARDEV_ASSIGN_OR_RETURN(const auto context, Context::Create());
   PARDEV_ASSIGN_OR_RETURN(const auto cpu, context->FindDevice("cpu:0"));
-  PARDEV_ASSIGN_OR_RETURN(const auto device,
-                          ParallelDevice::Create({cpu}, {.processes = world}));
+  PARDEV_ASSIGN_OR_RETURN(
+      const auto device,
+      ParallelDevice::Create(
+          {cpu}, {.backend = BackendKind::kMpi, .processes = world}));
   absl::Status status;
   const auto run = [&] {
     status.Update(device->Run([](Replica&) { return absl::OkStatus(); }));
