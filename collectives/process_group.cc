@@ -160,7 +160,7 @@ int ProcessGroup::IndexOnHost() {
   const RootConnector* const connector = world_connector.load();
   const std::optional<int> index =
       connector != nullptr ? connector->index_on_host() : std::nullopt;
-  return index ? *index : distributed::LaunchedIndexOnHost();
+  return index ? *index : distributed::LaunchedIndexOnHost().value_or(0);
 }
 
 absl::StatusOr<std::vector<std::unique_ptr<Communicator>>> CreateCommunicators(

@@ -181,13 +181,12 @@ bool ClaimLaunch() {
   return claimant.load() == getpid();
 }
 
-int LaunchedIndexOnHost() {
+std::optional<int> LaunchedIndexOnHost() {
   if (IsSet({"PARDEV_JOB_ID", "TORCHELASTIC_RUN_ID"}))
-    return NumberIn({"LOCAL_RANK"}).value_or(0);
+    return NumberIn({"LOCAL_RANK"});
   return NumberIn({"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
                    "MV2_COMM_WORLD_LOCAL_RANK", "PALS_LOCAL_RANKID",
-                   "FLUX_TASK_LOCAL_ID", "SLURM_LOCALID"})
-      .value_or(0);
+                   "FLUX_TASK_LOCAL_ID", "SLURM_LOCALID"});
 }
 
 bool LaunchedByHydra() { return IsSet({"MPI_LOCALNRANKS", "PMI_PORT"}); }

@@ -35,8 +35,8 @@ absl::StatusOr<Launch> ReadLaunch();
 // ancestor, whose environment it has only inherited.
 bool ClaimLaunch();
 
-// This process's place among those on its host, or 0.
-int LaunchedIndexOnHost();
+// This process's place among those on its host, if its launcher says.
+std::optional<int> LaunchedIndexOnHost();
 
 // Whether it is MPICH's launcher, which Open MPI cannot talk to.
 bool LaunchedByHydra();
