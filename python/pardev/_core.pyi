@@ -1,9 +1,11 @@
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar, final, overload
 
 import numpy as np
 import numpy.typing as npt
+
+from pardev._store import Store
 
 class _SupportsDLPack(Protocol):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any: ...
@@ -17,6 +19,9 @@ _Op: TypeAlias = str
 _Out = TypeVar("_Out", bound=_SupportsDLPack)
 _Outs = TypeVar("_Outs", bound=Tensor | Sequence[_SupportsDLPack])
 _Result = TypeVar("_Result")
+_Key = TypeVar("_Key", bound=str | int)
+_Many: TypeAlias = Sequence[_Value] | Mapping[Any, _Value]
+_ManyOut = TypeVar("_ManyOut", bound=_Many)
 
 __version__: str
 
@@ -25,7 +30,10 @@ def gpu_count() -> int:
     """How many devices "gpu:N" there are: 0 without a driver or without CUDA."""
 
 def index_on_host() -> int:
-    """This process's place among those that a launcher started on its host."""
+    """This process's place among those that a launcher started on its host.
+
+    If an MPI launcher does not say, the first call waits for every process.
+    """
 
 @final
 class Tensor:
@@ -136,20 +144,72 @@ class Execution:
         """Whether join would return without waiting."""
 
 @final
+class FileStore:
+    """A Store with a file per key."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        """Makes the folder if need be. The caller removes it."""
+    def set(self, key: str, value: bytes) -> None:
+        """Gives `key` a value, in place of any earlier one."""
+    def get(self, key: str) -> bytes | None:
+        """The value of `key`, or None. Does not wait."""
+
+@final
+class ProcessGroup:
+    """Processes of one host that an application has started, for ParallelDevice."""
+
+    def __init__(
+        self, store: Store, index: int, size: int, *, timeout: float | None = None
+    ) -> None:
+        """Makes this process number `index` of `size`.
+
+        Blocks until all have called it with the same store, or for `timeout`
+        seconds, 600 if None. Afterwards the store may serve another group.
+        """
+    @property
+    def index(self) -> int:
+        """This process's place, from 0."""
+    @property
+    def size(self) -> int:
+        """The number of processes."""
+
+@final
+class Request:
+    """A call of a replica that has been started. Any thread may use it.
+
+    Leave its arrays alone until it has finished. It keeps them alive, and finishes
+    before the run does, even if it is dropped. If it fails, so does the run.
+    """
+
+    def wait(self, timeout: float | None = None) -> Any:
+        """Returns what the blocking call would, however often it is asked.
+
+        After `timeout` seconds it raises TimeoutError, and the call goes on.
+        """
+    def done(self) -> bool:
+        """Whether wait would return or raise at once."""
+    def cancel(self) -> None:
+        """Fails the run with CANCELLED, unless the call has finished."""
+    @property
+    def source(self) -> int | None:
+        """The sender, once wait or done has found that a receive succeeded."""
+
+@final
 class Replica:
     """One device's part in ParallelDevice.run, valid until its function returns.
 
     Every replica makes the same collective calls in the same order. Each blocks,
     and returns a new tensor, or fills and returns `out`, which may be the input.
     One that raises pardev.Error fails the whole run, even if that is caught.
+    A call whose name begins with start returns a Request instead of blocking.
     """
 
     @property
     def rank(self) -> int:
-        """Its place among all replicas, from 0."""
+        """Its place among all replicas, or in its group, from 0."""
     @property
     def size(self) -> int:
-        """The number of replicas, those of other processes included."""
+        """The number of replicas in all processes, or in its group."""
     @property
     def local_rank(self) -> int:
         """Its place among the replicas of this process."""
@@ -165,6 +225,12 @@ class Replica:
         self, op: str, inputs: Sequence[_Value] = (), **attributes: Any
     ) -> list[Tensor]:
         """Runs an op on this replica's device."""
+    def split(self, color: int | None, key: int = 0) -> Replica | None:
+        """Groups the replicas by `color`, in the order of `key` and then of rank.
+
+        A collective. Returns this replica as a member of its group, valid as long
+        as this one; or None, if `color` is None or negative.
+        """
     @overload
     def all_reduce(self, x: _Value, op: _Op = "sum", *, out: None = None) -> Tensor:
         """Gives every replica the reduction of all inputs."""
@@ -190,15 +256,64 @@ class Replica:
     @overload
     def all_gather(self, x: _Value, *, out: _Out) -> _Out: ...
     @overload
+    def gather(self, x: _Value, root: int = 0, *, out: None = None) -> Tensor:
+        """Gives the root what all_gather would, and the others their own input."""
+    @overload
+    def gather(self, x: _Value, root: int = 0, *, out: _Out) -> _Out: ...
+    @overload
+    def scatter(self, x: _Value, root: int = 0, *, out: None = None) -> Tensor:
+        """Splits the root's rows as array_split does. Others pass dtype and shape."""
+    @overload
+    def scatter(self, x: _Value, root: int = 0, *, out: _Out) -> _Out: ...
+    @overload
     def reduce_scatter(self, x: _Value, op: _Op = "sum", *, out: None = None) -> Tensor:
         """Splits the rows of the reduction over the replicas, as array_split does."""
     @overload
     def reduce_scatter(self, x: _Value, op: _Op = "sum", *, out: _Out) -> _Out: ...
     @overload
-    def all_to_all(self, x: _Value, *, out: None = None) -> Tensor:
-        """Block j of rank i's rows becomes block i of rank j's result."""
+    def all_to_all(
+        self, x: _Value, *, send_rows: _Value | None = None, out: None = None
+    ) -> Tensor:
+        """Block j of rank i's rows becomes block i of rank j's result.
+
+        The blocks are equal, or block j has send_rows[j] rows.
+        """
     @overload
-    def all_to_all(self, x: _Value, *, out: _Out) -> _Out: ...
+    def all_to_all(
+        self, x: _Value, *, send_rows: _Value | None = None, out: _Out
+    ) -> _Out: ...
+    @overload
+    def all_reduce_many(
+        self, xs: Sequence[_Value], op: _Op = "sum", *, out: None = None
+    ) -> list[Tensor]:
+        """An all_reduce of each array of a list, or by key of a dict, in one call."""
+    @overload
+    def all_reduce_many(
+        self, xs: Mapping[_Key, _Value], op: _Op = "sum", *, out: None = None
+    ) -> dict[_Key, Tensor]: ...
+    @overload
+    def all_reduce_many(
+        self, xs: _Many, op: _Op = "sum", *, out: _ManyOut
+    ) -> _ManyOut: ...
+    @overload
+    def broadcast_many(
+        self, xs: Sequence[_Value], root: int = 0, *, out: None = None
+    ) -> list[Tensor]:
+        """A broadcast of each array of a list, or by key of a dict, in one call."""
+    @overload
+    def broadcast_many(
+        self, xs: Mapping[_Key, _Value], root: int = 0, *, out: None = None
+    ) -> dict[_Key, Tensor]: ...
+    @overload
+    def broadcast_many(
+        self, xs: _Many, root: int = 0, *, out: _ManyOut
+    ) -> _ManyOut: ...
+    def broadcast_object(self, value: Any, root: int = 0) -> Any:
+        """Gives every replica a copy of the root's `value`, by pickle."""
+    def all_gather_object(self, value: _Result) -> list[_Result]:
+        """Gives every replica a copy of each one's `value`, by pickle."""
+    def gather_object(self, value: _Result, root: int = 0) -> list[_Result] | None:
+        """Gives the root what all_gather_object would, and the others None."""
     @overload
     def send_receive(
         self, x: _Value, *, to: int, source: int, out: None = None
@@ -217,6 +332,72 @@ class Replica:
     def receive(self, source: int, *, out: _Out) -> _Out: ...
     def barrier(self) -> None:
         """Returns once every replica has called it."""
+    def start_all_reduce(
+        self, x: _Value, op: _Op = "sum", *, out: _SupportsDLPack | None = None
+    ) -> Request:
+        """Starts what all_reduce does."""
+    def start_reduce(
+        self,
+        x: _Value,
+        op: _Op = "sum",
+        root: int = 0,
+        *,
+        out: _SupportsDLPack | None = None,
+    ) -> Request:
+        """Starts what reduce does."""
+    def start_broadcast(
+        self, x: _Value, root: int = 0, *, out: _SupportsDLPack | None = None
+    ) -> Request:
+        """Starts what broadcast does."""
+    def start_all_gather(
+        self, x: _Value, *, out: _SupportsDLPack | None = None
+    ) -> Request:
+        """Starts what all_gather does."""
+    def start_gather(
+        self, x: _Value, root: int = 0, *, out: _SupportsDLPack | None = None
+    ) -> Request:
+        """Starts what gather does."""
+    def start_scatter(
+        self, x: _Value, root: int = 0, *, out: _SupportsDLPack | None = None
+    ) -> Request:
+        """Starts what scatter does."""
+    def start_reduce_scatter(
+        self, x: _Value, op: _Op = "sum", *, out: _SupportsDLPack | None = None
+    ) -> Request:
+        """Starts what reduce_scatter does."""
+    def start_all_to_all(
+        self,
+        x: _Value,
+        *,
+        send_rows: _Value | None = None,
+        out: _SupportsDLPack | None = None,
+    ) -> Request:
+        """Starts what all_to_all does."""
+    def start_all_reduce_many(
+        self, xs: _Many, op: _Op = "sum", *, out: _Many | None = None
+    ) -> Request:
+        """Starts what all_reduce_many does."""
+    def start_broadcast_many(
+        self, xs: _Many, root: int = 0, *, out: _Many | None = None
+    ) -> Request:
+        """Starts what broadcast_many does."""
+    def start_barrier(self) -> Request:
+        """Starts what barrier does."""
+    def start_send(self, x: _Value, to: int, *, tag: int = 0) -> Request:
+        """Starts a send. `tag` is not negative; send and receive use 0."""
+    def start_receive(
+        self,
+        source: int | None = None,
+        shape: int | Sequence[int] | None = None,
+        dtype: Any = None,
+        *,
+        tag: int = 0,
+        out: _SupportsDLPack | None = None,
+    ) -> Request:
+        """Starts to receive the oldest send with `tag`, from any rank if None.
+
+        It needs `shape` and `dtype`, or `out`.
+        """
 
 class ParallelDevice:
     """Several devices as one, each with a thread of its own. Thread-safe.
@@ -235,13 +416,14 @@ class ParallelDevice:
         deterministic: bool = False,
         strict: bool = False,
         communicator: Literal["world", "self"] | _MpiCommunicator = "world",
+        processes: ProcessGroup | None = None,
         backend: str | None = None,
         native_reductions: bool = False,
         max_pending: int = 64,
         trace_file: str | os.PathLike[str] | None = None,
         cache_limit: int = 268435456,
     ) -> None:
-        """Starts the threads.
+        """Starts the threads. A bad argument fails it in every process.
 
         Args:
           components: Names such as "cpu:0" and "gpu:1". One may repeat.
@@ -249,8 +431,9 @@ class ParallelDevice:
             may go on while no replica enters a collective or returns. 600 if None.
           deterministic: Combines values in rank order on every back end.
           strict: Refuses implicit copies on and off the device.
-          communicator: The processes to span: those that mpirun or srun started,
-            this one alone, or those of an mpi4py communicator.
+          communicator: The processes to span: those that a launcher started, this
+            one alone, or those of an mpi4py communicator.
+          processes: The processes to span, in place of `communicator`.
           backend: Forces "shared_memory", "cuda", "nccl" or "mpi".
           native_reductions: Lets NCCL reduce by its own rules.
           max_pending: How many executions may be unfinished before a start blocks.
@@ -385,6 +568,34 @@ class ParallelDevice:
         self, x: _Value, *, out: _Outs, timeout: float | None = None
     ) -> _Outs: ...
     @overload
+    def gather(
+        self,
+        x: _Value,
+        root: int = 0,
+        *,
+        out: None = None,
+        timeout: float | None = None,
+    ) -> Tensor:
+        """Gives the root what all_gather would, and the others their own input."""
+    @overload
+    def gather(
+        self, x: _Value, root: int = 0, *, out: _Outs, timeout: float | None = None
+    ) -> _Outs: ...
+    @overload
+    def scatter(
+        self,
+        x: _Value,
+        root: int = 0,
+        *,
+        out: None = None,
+        timeout: float | None = None,
+    ) -> Tensor:
+        """Splits the root's rows over the replicas, as array_split does."""
+    @overload
+    def scatter(
+        self, x: _Value, root: int = 0, *, out: _Outs, timeout: float | None = None
+    ) -> _Outs: ...
+    @overload
     def reduce_scatter(
         self,
         x: _Value,
@@ -400,12 +611,25 @@ class ParallelDevice:
     ) -> _Outs: ...
     @overload
     def all_to_all(
-        self, x: _Value, *, out: None = None, timeout: float | None = None
+        self,
+        x: _Value,
+        *,
+        send_rows: _Value | None = None,
+        out: None = None,
+        timeout: float | None = None,
     ) -> Tensor:
-        """Block j of rank i's rows becomes block i of rank j's result."""
+        """Block j of rank i's rows becomes block i of rank j's result.
+
+        The blocks are equal, or `send_rows` has a list of sizes per component.
+        """
     @overload
     def all_to_all(
-        self, x: _Value, *, out: _Outs, timeout: float | None = None
+        self,
+        x: _Value,
+        *,
+        send_rows: _Value | None = None,
+        out: _Outs,
+        timeout: float | None = None,
     ) -> _Outs: ...
     @overload
     def send_receive(

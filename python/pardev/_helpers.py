@@ -12,7 +12,10 @@ from pardev._convert import (
 )
 from pardev._docstrings import docstring
 from pardev._errors import Error, add_note, describe, reraise_interruption
+from pardev._lists import flatten
+from pardev._objects import dump, load, make_room
 from pardev._operators import apply_binary
+from pardev._store import peek
 from pardev._threads import active_threads, current_exceptions, name_this_thread
 from pardev._torch import announce_write, torch_function, watch_generator
 
@@ -26,8 +29,13 @@ __all__ = [
     "describe",
     "docstring",
     "dtype_name",
+    "dump",
+    "flatten",
+    "load",
+    "make_room",
     "name_this_thread",
     "numpy_dtype",
+    "peek",
     "plain_attribute",
     "read_for_dlpack",
     "reraise_interruption",

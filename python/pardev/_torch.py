@@ -87,7 +87,7 @@ def _warn_of_draws(before: Any) -> None:
             "the replicas are threads, and drew from the one generator that PyTorch "
             "has per process: a seed will not repeat the run, and dropout under "
             "activation checkpointing gives wrong gradients. Run one process per "
-            "replica, as with `mpirun -n 2`",
+            "replica, as with `pardev_run -n 2`",
             RuntimeWarning,
             stacklevel=3,
         )

@@ -1,11 +1,15 @@
 import contextlib
+import shutil
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
 import pardev
+
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -25,6 +29,37 @@ def raises_error():
         assert caught.value.code == code
 
     return expect
+
+
+@pytest.fixture
+def launch():
+    """The start of a command that runs `count` processes."""
+
+    def command(launcher, count):
+        if launcher == "pardev_run":
+            return [ROOT / "build/release/bin/pardev_run", "-n", str(count)]
+        if not shutil.which("mpirun"):
+            pytest.skip("mpirun is not installed")
+        return [ROOT / "tests/mpi/launch", str(count)]
+
+    return command
+
+
+@pytest.fixture
+def run_job(launch):
+    """Runs a Python program in `count` processes, which must all print "passed"."""
+
+    def run(launcher, count, *program):
+        result = subprocess.run(
+            [*launch(launcher, count), sys.executable, *program],
+            capture_output=True,
+            text=True,
+            timeout=200,
+        )
+        outcome = result.returncode, result.stdout.count("passed")
+        assert outcome == (0, count), result.stderr
+
+    return run
 
 
 @pytest.fixture

@@ -29,6 +29,8 @@ CASES = [
     ("broadcast", {}, lambda xs: [xs[0]] * SIZE),
     ("broadcast", {"root": 2}, lambda xs: [xs[2]] * SIZE),
     ("all_gather", {}, lambda xs: [np.concatenate(xs)] * SIZE),
+    ("gather", {"root": 1}, lambda xs: [xs[0], np.concatenate(xs), xs[2]]),
+    ("scatter", {"root": 2}, lambda xs: np.split(xs[2], SIZE)),
     ("reduce_scatter", {"op": "max"}, lambda xs: np.split(np.max(xs, 0), SIZE)),
     (
         "all_to_all",
@@ -66,10 +68,19 @@ def on_replicas(device, name, xs, arguments, outs=None):
     return device.run(call)
 
 
+def started(device, name, xs, arguments, outs=None):
+    def call(replica):
+        out = None if outs is None else outs[replica.rank]
+        start = getattr(replica, f"start_{name}")
+        return start(xs[replica.rank], **arguments, out=out).wait()
+
+    return device.run(call)
+
+
 both_ways = pytest.mark.parametrize("call", [on_device, on_replicas])
 
 
-@both_ways
+@pytest.mark.parametrize("call", [on_device, on_replicas, started])
 @pytest.mark.parametrize("shape", [(6, 2), (0, 2), (3, 0), (30003,)])
 @pytest.mark.parametrize(("name", "arguments", "reference"), CASES)
 def test_values(trio, call, shape, name, arguments, reference):
@@ -92,7 +103,7 @@ def test_values(trio, call, shape, name, arguments, reference):
     assert_all_equal(xs, inputs(shape))
 
     # In place, or else into the start of the input.
-    if len(expected[0]) <= shape[0]:
+    if max(map(len, expected)) <= shape[0]:
         outs = xs if expected[0].shape == shape else [x[: len(x) // SIZE] for x in xs]
         call(trio, name, xs, arguments, outs)
         assert_all_equal(outs, expected)
@@ -338,3 +349,21 @@ def test_float8_is_received_but_not_reduced(pair, raises_error):
     assert pair.run(step)[1] == [1.5, -2]
     with raises_error("INVALID_ARGUMENT", "wider float"):
         pair.all_reduce(x)
+
+
+def test_lists_objects_and_groups(trio):
+    def step(replica):
+        rank = replica.rank
+        xs = {"small": np.float32([rank]), "large": np.full(9000, rank)}
+        assert replica.all_reduce_many(xs, out=xs) is xs
+        assert {*xs["small"], *xs["large"]} == {3}
+        assert [x.item() for x in replica.broadcast_many([rank, 0.5], 2)] == [2, 0.5]
+        assert replica.all_gather_object("x" * rank) == ["", "x", "xx"]
+        assert replica.broadcast_object({rank}, 1) == {1}
+        moved = replica.all_to_all([rank] * 3, send_rows=[0, 1, 2])
+        assert moved.tolist() == np.repeat([0, 1, 2], rank).tolist()
+        ring = replica.split(0, key=-rank)
+        ring.start_send(rank, (ring.rank + 1) % SIZE)
+        return ring.start_receive(out=np.zeros((), int)).wait().item()
+
+    assert trio.run(step) == [1, 2, 0]

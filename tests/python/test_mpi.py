@@ -1,10 +1,6 @@
-"""A device that spans processes. Each test runs a function of this file in two."""
+"""A device that spans processes. This file is also the program that they run."""
 
-import os
-import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,9 +8,10 @@ import pytest
 import pardev
 
 
-def spans_the_world():
-    device = pardev.ParallelDevice(["cpu:0", "cpu:1"][: pardev.index_on_host() + 1])
-    assert (device.backend, device.global_size) == ("mpi", 3)
+def spans_the_world(backend):
+    components = ["cpu:0", "cpu:1"][: pardev.index_on_host() + 1]
+    device = pardev.ParallelDevice(components, backend=backend)
+    assert (device.backend, device.global_size) == (backend or "shared_memory", 3)
     ranks = [[0], [1, 2]][device.first_rank]
     assert [part.item() for part in device.unpack(device.device_ids)] == ranks
 
@@ -32,10 +29,12 @@ def spans_the_world():
     assert pardev.ParallelDevice(["cpu:0"], communicator="self").global_size == 1
 
 
-def fails_everywhere_and_recovers():
+def fails_everywhere_and_recovers(backend):
     with pytest.raises(pardev.Error, match="tpu"):
-        pardev.ParallelDevice([["cpu:0", "tpu:0"][pardev.index_on_host()]])
-    device = pardev.ParallelDevice(["cpu:0"], timeout=60)
+        pardev.ParallelDevice(
+            [["cpu:0", "tpu:0"][pardev.index_on_host()]], backend=backend
+        )
+    device = pardev.ParallelDevice(["cpu:0"], timeout=60, backend=backend)
     at_fault = device.first_rank == 1
 
     def step(replica):
@@ -52,8 +51,8 @@ def fails_everywhere_and_recovers():
     assert device.all_reduce(device.first_rank + 1).item() == 3
 
 
-def reads_every_layout():
-    device = pardev.ParallelDevice(["cpu:0", "cpu:1"], timeout=60)
+def reads_every_layout(backend):
+    device = pardev.ParallelDevice(["cpu:0", "cpu:1"], timeout=60, backend=backend)
     values = np.arange(90_000.0).reshape(300, 300)
     for orders in "FF", "CF", "FC":
         xs = [values.copy(orders[device.first_rank // 2]) for _ in range(2)]
@@ -64,43 +63,39 @@ def reads_every_layout():
         assert np.array_equal(xs, [16 * values] * 2)
 
 
-def writes_nothing_if_another_process_fails():
-    device = pardev.ParallelDevice(["cpu:0"], timeout=60)
+def writes_nothing_if_another_process_fails(backend):
+    device = pardev.ParallelDevice(["cpu:0"], timeout=60, backend=backend)
     out = np.zeros(1 + device.first_rank)
     with pytest.raises(pardev.Error, match="out is"):
         device.send_receive([1.0], source=0, to=1, out=[out])
     assert not out.any()
 
 
-def joins_a_communicator_of_mpi4py():
+def joins_a_communicator_of_mpi4py(backend):
     from mpi4py import MPI
 
     reverse = MPI.COMM_WORLD.Split(key=-MPI.COMM_WORLD.rank)
-    device = pardev.ParallelDevice(["cpu:0"], communicator=reverse)
+    device = pardev.ParallelDevice(["cpu:0"], communicator=reverse, backend=backend)
     assert device.all_gather(MPI.COMM_WORLD.rank).tolist() == [1, 0]
     assert pardev.ParallelDevice(["cpu:0"], communicator=MPI.COMM_SELF).global_size == 1
 
 
-@pytest.mark.skipif(not shutil.which("mpirun"), reason="mpirun is not installed")
 @pytest.mark.parametrize(
-    "function",
-    [
+    ("launcher", "backend"), [("pardev_run", ""), ("mpirun", ""), ("mpirun", "mpi")]
+)
+def test_in_two_processes(run_job, launcher, backend):
+    functions = [
         spans_the_world,
         fails_everywhere_and_recovers,
         reads_every_layout,
         writes_nothing_if_another_process_fails,
-        joins_a_communicator_of_mpi4py,
-    ],
-)
-def test_in_two_processes(function):
-    launch = Path(__file__).parents[1] / "mpi/launch"
-    result = subprocess.run(
-        [launch, "2", sys.executable, __file__, function.__name__],
-        env=os.environ | {"MPIEXEC_TIMEOUT": "200"},
-        capture_output=True,
-        text=True,
-    )
-    assert (result.returncode, result.stdout.count("passed")) == (0, 2), result.stderr
+    ]
+    run_job(launcher, 2, __file__, backend, *(f.__name__ for f in functions))
+
+
+@pytest.mark.parametrize("backend", ["", "mpi"])
+def test_with_mpi4py(run_job, backend):
+    run_job("mpirun", 2, __file__, backend, joins_a_communicator_of_mpi4py.__name__)
 
 
 def test_mpi_is_not_loaded_without_a_launcher(start_script):
@@ -109,5 +104,6 @@ def test_mpi_is_not_loaded_without_a_launcher(start_script):
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    for name in sys.argv[2:]:
+        globals()[name](sys.argv[1] or None)
     print("passed")

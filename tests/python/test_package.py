@@ -8,6 +8,16 @@ from pathlib import Path
 
 import pardev
 
+CLASSES = [
+    pardev.Execution,
+    pardev.FileStore,
+    pardev.ParallelDevice,
+    pardev.ProcessGroup,
+    pardev.Replica,
+    pardev.Request,
+    pardev.Tensor,
+]
+
 
 def test_import_loads_no_framework():
     script = "import pardev, sys; print(*{m.split('.')[0] for m in sys.modules})"
@@ -25,12 +35,7 @@ def test_error_survives_pickling():
 def test_the_stub_matches_the_extension():
     stub = ast.parse(Path(pardev.__file__).with_name("_core.pyi").read_text())
     classes = {node.name: node for node in stub.body if isinstance(node, ast.ClassDef)}
-    for actual in (
-        pardev.Execution,
-        pardev.ParallelDevice,
-        pardev.Replica,
-        pardev.Tensor,
-    ):
+    for actual in CLASSES:
         methods = {
             node.name: node.args
             for node in reversed(classes[actual.__name__].body)  # The first overload.
@@ -47,9 +52,8 @@ def test_the_stub_matches_the_extension():
 
 
 def test_every_public_name_has_help():
-    classes = [pardev.Execution, pardev.ParallelDevice, pardev.Replica, pardev.Tensor]
     members = [getattr(pardev, name) for name in pardev.__all__ if name[0] != "_"]
-    members += [m for c in classes for name, m in vars(c).items() if name[0] != "_"]
+    members += [m for c in CLASSES for name, m in vars(c).items() if name[0] != "_"]
     for member in members:
         assert member.__doc__.rstrip().endswith("."), member
     text = pydoc.render_doc(pardev.ParallelDevice)

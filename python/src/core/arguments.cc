@@ -176,6 +176,16 @@ Shape ReadShape(nb::handle value) {
   return shape;
 }
 
+Shape ReadCounts(nb::handle value) {
+  if (!nb::hasattr(value, "tolist")) return ReadShape(value);
+  return ReadShape(Call(value.attr("tolist"), {}));
+}
+
+std::string ReadPath(nb::handle value) {
+  const nb::bytes path(nb::module_::import_("os").attr("fsencode")(value));
+  return {path.c_str(), path.size()};
+}
+
 std::optional<absl::Duration> ReadTimeout(std::optional<double> seconds) {
   if (!seconds) return std::nullopt;
   if (std::isnan(*seconds)) {

@@ -8,6 +8,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "absl/container/inlined_vector.h"
@@ -62,6 +63,9 @@ OpCall ReadOpCall(std::string_view name, nanobind::handle inputs,
 Reduction ReadReduction(std::string_view name);
 DType ReadDType(nanobind::handle value);
 Shape ReadShape(nanobind::handle value);
+// The same for an array of counts too.
+Shape ReadCounts(nanobind::handle value);
+std::string ReadPath(nanobind::handle value);
 std::optional<absl::Duration> ReadTimeout(std::optional<double> seconds);
 
 }  // namespace pardev::python

@@ -4,6 +4,8 @@
 #define PARDEV_PYTHON_SRC_CORE_COLLECTIVE_H_
 
 #include <cstdint>
+#include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -24,6 +26,9 @@ struct Collective {
     kAllGather,
     kReduceScatter,
     kAllToAll,
+    kAllToAllUneven,
+    kGather,
+    kScatter,
     kSendReceive,
     kReceive,
     // The result is the input, and no peer takes part.
@@ -37,6 +42,18 @@ struct Collective {
   int source = 0;
   // Only for kReceive, which has no input.
   TensorSpec received = {};
+  // Only for kAllToAllUneven.
+  Shape send_rows = {};
+};
+
+// A collective together with its arrays: one, or a list.
+struct Batch {
+  Collective call;
+  bool is_list = false;  // Only for kAllReduce and kBroadcast.
+  Tensors inputs;
+  // Each of these is empty, or has an entry per input.
+  std::vector<internal::dlpack::ForeignArray> outs;
+  std::vector<std::string> names;
 };
 
 // INVALID_ARGUMENT unless `out` has that dtype and shape.
@@ -54,6 +71,9 @@ absl::Status CheckWritable(const internal::dlpack::ForeignArray& out,
 absl::StatusOr<Tensor> Perform(Replica& replica, const Collective& call,
                                const Tensor& input,
                                const internal::dlpack::ForeignArray* out);
+
+// The same for each input. With `outs`, returns no tensors.
+absl::StatusOr<Tensors> Perform(Replica& replica, const Batch& batch);
 
 }  // namespace pardev::python
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <optional>
 #include <string_view>
@@ -131,12 +132,30 @@ std::vector<ForeignArray> ReadDestinations(const ParallelDevice& device,
                      ", or a list of ", device.size(), " arrays")));
   }
   OverlapCheck overlaps(device.first_rank(), device.size());
+  std::deque<OverlapCheck::Entry> entries;
   for (int rank = 0; rank < device.size(); ++rank) {
     const ForeignArray& array = destinations[rank];
     RaiseIfError(CheckWritable(array, *device.replica_devices()[rank]));
-    RaiseIfError(overlaps.Enter(rank, kind, Region(), Region(array)));
+    RaiseIfError(entries.emplace_back(overlaps, rank)
+                     .Add(kind, Region(), Region(array)));
   }
   return destinations;
+}
+
+std::vector<Shape> ReadSendRows(const ParallelDevice& device,
+                                nb::handle lists) {
+  const nb::object all = nb::hasattr(lists, "tolist")
+                             ? Call(lists.attr("tolist"), {})
+                             : nb::borrow(lists);
+  if (!IsList(all) || std::cmp_not_equal(nb::len(all), device.size()) ||
+      PyLong_Check(all[0].ptr())) {
+    Raise(absl::InvalidArgumentError(
+        absl::StrCat("send_rows must be a list of ", device.size(),
+                     " lists, one for each component")));
+  }
+  std::vector<Shape> send_rows;
+  for (const nb::handle list : all) send_rows.push_back(ReadCounts(list));
+  return send_rows;
 }
 
 // Returns the input of a collective in place on `arrays`. If they have one
@@ -195,6 +214,12 @@ struct CollectiveBody {
     const Tensor& own = internal::ComponentOf(input, replica.local_rank());
     const ForeignArray* const out =
         destinations.empty() ? nullptr : &destinations[replica.local_rank()];
+    if (!send_rows.empty()) {
+      return Perform(replica,
+                     {.kind = Kind::kAllToAllUneven,
+                      .send_rows = send_rows[replica.local_rank()]},
+                     own, out);
+    }
     if (call.kind != Kind::kSendReceive)
       return Perform(replica, call, own, out);
     PARDEV_RETURN_IF_ERROR(
@@ -215,6 +240,7 @@ struct CollectiveBody {
   Collective call;
   Tensor input;
   std::vector<ForeignArray> destinations;
+  std::vector<Shape> send_rows;
 };
 
 }  // namespace
@@ -386,11 +412,14 @@ PyExecution PyDevice::StartExecute(std::string_view op, nb::handle inputs,
 }
 
 nb::object PyDevice::Collect(Collective call, nb::handle input, nb::handle out,
-                             Timeout timeout, std::string_view op) const {
+                             Timeout timeout, std::string_view op,
+                             nb::handle send_rows) const {
   CollectiveBody body = ReadOrFailEverywhere([&] {
     call.reduction = ReadReduction(op);
     CollectiveBody result = {std::move(call)};
     const Kind kind = result.call.kind;
+    if (!send_rows.is_none())
+      result.send_rows = ReadSendRows(device(), send_rows);
     if (!input.is(out) || !IsList(input)) {
       CheckIsNotUnpacked(input);
       result.input = Mirror({ReadOperand(input)})[0];

@@ -54,10 +54,11 @@ class PyDevice {
                            const nanobind::kwargs& attributes) const;
 
   // `op` names the reduction, if there is one. kSendReceive is one transfer,
-  // from `source` to `to`.
+  // from `source` to `to`. `send_rows` has a list per component, or is None.
   nanobind::object Collect(Collective call, nanobind::handle input,
                            nanobind::handle out, Timeout timeout,
-                           std::string_view op = "sum") const;
+                           std::string_view op = "sum",
+                           nanobind::handle send_rows = nanobind::none()) const;
   void Barrier(Timeout timeout) const;
 
  private:

@@ -59,7 +59,7 @@ bool Await(
     absl::FunctionRef<bool(absl::Duration)> wait_for,
     absl::FunctionRef<bool()> give_up = [] { return false; });
 
-// Holds the GIL on a replica's thread while it lives. The thread keeps its
+// Holds the GIL on one of pardev's threads while it lives. The thread keeps its
 // Python state until it ends, for which it needs the GIL once more.
 class ReplicaGil {
  public:

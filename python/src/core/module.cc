@@ -18,7 +18,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "pardev/collectives/backend_kind.h"
-#include "pardev/collectives/process_group.h"
 #include "pardev/device_thread/device_thread.h"
 #include "pardev/hosts/eager/context.h"
 #include "pardev/hosts/eager/gpu.h"
@@ -29,7 +28,9 @@
 #include "python/src/core/documented_class.h"
 #include "python/src/core/errors.h"
 #include "python/src/core/interpreter.h"
+#include "python/src/core/processes.h"
 #include "python/src/core/replica.h"
+#include "python/src/core/request.h"
 #include "python/src/core/run.h"
 #include "python/src/core/session.h"
 #include "python/src/core/tensor.h"
@@ -50,21 +51,6 @@ BackendKind ReadBackend(const std::string& name) {
                    "\", but must be shared_memory, cuda, nccl or mpi")));
 }
 
-ProcessGroup ReadProcesses(nb::handle communicator) {
-  if (nb::hasattr(communicator, "py2f")) {
-    return ValueOrRaise(ProcessGroup::FromMpiCommunicator(
-        nb::cast<int>(communicator.attr("py2f")())));
-  }
-  std::string_view name;
-  if (!nb::try_cast(communicator, name) ||
-      (name != "world" && name != "self")) {
-    Raise(absl::InvalidArgumentError(
-        "communicator must be \"world\", \"self\" or one of mpi4py's"));
-  }
-  return name == "self" ? ProcessGroup()
-                        : ValueOrRaise(WithoutGil(ProcessGroup::World));
-}
-
 template <typename Result, typename... Arguments>
 auto IfOpen(Result (PyDevice::*method)(Arguments...) const) {
   return [method](const DeviceHandle& self, Arguments... arguments) {
@@ -72,12 +58,19 @@ auto IfOpen(Result (PyDevice::*method)(Arguments...) const) {
   };
 }
 
-void InitDevice(DeviceHandle* self, const std::vector<std::string>& components,
-                Timeout timeout, bool deterministic, bool strict,
-                nb::handle communicator,
-                const std::optional<std::string>& backend,
-                bool native_reductions, int max_pending, nb::handle trace_file,
-                size_t cache_limit) {
+// The arguments of ParallelDevice, once this process has found them valid.
+struct Creation {
+  std::shared_ptr<Context> context;
+  std::vector<std::string> components;
+  ParallelDeviceOptions options;
+};
+
+void ReadCreation(Creation* self, std::vector<std::string> components,
+                  Timeout timeout, bool deterministic, bool strict,
+                  nb::handle communicator, nb::handle processes,
+                  const std::optional<std::string>& backend,
+                  bool native_reductions, int max_pending,
+                  nb::handle trace_file, size_t cache_limit) {
   ParallelDeviceOptions options = {
       .strict = strict,
       .deterministic = deterministic,
@@ -85,14 +78,27 @@ void InitDevice(DeviceHandle* self, const std::vector<std::string>& components,
       .timeout = ReadTimeout(timeout).value_or(kDefaultTimeout),
       .max_pending = max_pending};
   if (backend) options.backend = ReadBackend(*backend);
-  if (!trace_file.is_none()) {
-    const nb::bytes path(
-        nb::module_::import_("os").attr("fsencode")(trace_file));
-    options.trace_file.assign(path.c_str(), path.size());
+  if (!trace_file.is_none()) options.trace_file = ReadPath(trace_file);
+  options.processes = ReadProcesses(communicator, processes);
+  new (self)
+      Creation{ValueOrRaise(Context::Create({.cache_limit = cache_limit})),
+               std::move(components), std::move(options)};
+}
+
+// Takes any arguments, so that a TypeError too fails the creation in the other
+// processes, which would otherwise pair it with this one's next.
+void InitDevice(DeviceHandle* self, const nb::args& arguments,
+                const nb::kwargs& keywords) {
+  nb::object read;
+  try {
+    read = nb::type<Creation>()(*arguments, **keywords);
+  } catch (const nb::python_error& error) {
+    if (error.matches(PyExc_Exception)) RefuseCreation(keywords, error);
+    throw;
   }
-  options.processes = ReadProcesses(communicator);
+  const Creation& creation = *nb::inst_ptr<Creation>(read);
   std::shared_ptr<Session> session =
-      Session::Create(components, options, {.cache_limit = cache_limit});
+      Session::Create(creation.context, creation.components, creation.options);
   if (session->device().first_rank() == 0) {
     for (const std::string& warning : session->device().warnings()) {
       if (PyErr_WarnEx(PyExc_RuntimeWarning, warning.c_str(), 1) != 0) {
@@ -149,19 +155,30 @@ void DefineCollectives(DocumentedClass<DeviceHandle>& type) {
           return self.Open().Collect({kind}, x, out, limit, op);
         };
   };
-  const auto moving = [](Kind kind) {
-    return [kind](Self self, nb::handle x, nb::handle out, Timeout limit) {
-      return self.Open().Collect({kind}, x, out, limit);
+  const auto rooted = [](Kind kind) {
+    return [kind](Self self, nb::handle x, int root, nb::handle out,
+                  Timeout limit) {
+      return self.Open().Collect({.kind = kind, .root = root}, x, out, limit);
     };
   };
   type.Method("all_reduce", reducing(Kind::kAllReduce), "x"_a, "op"_a = "sum",
               nb::kw_only(), out, timeout)
       .Method("reduce_scatter", reducing(Kind::kReduceScatter), "x"_a,
               "op"_a = "sum", nb::kw_only(), out, timeout)
-      .Method("all_gather", moving(Kind::kAllGather), "x"_a, nb::kw_only(), out,
-              timeout)
-      .Method("all_to_all", moving(Kind::kAllToAll), "x"_a, nb::kw_only(), out,
-              timeout)
+      .Method(
+          "all_gather",
+          [](Self self, nb::handle x, nb::handle out, Timeout limit) {
+            return self.Open().Collect({Kind::kAllGather}, x, out, limit);
+          },
+          "x"_a, nb::kw_only(), out, timeout)
+      .Method(
+          "all_to_all",
+          [](Self self, nb::handle x, nb::handle send_rows, nb::handle out,
+             Timeout limit) {
+            return self.Open().Collect({Kind::kAllToAll}, x, out, limit, "sum",
+                                       send_rows);
+          },
+          "x"_a, nb::kw_only(), "send_rows"_a = nb::none(), out, timeout)
       .Method(
           "reduce",
           [](Self self, nb::handle x, Op op, int root, nb::handle out,
@@ -170,13 +187,12 @@ void DefineCollectives(DocumentedClass<DeviceHandle>& type) {
                                        out, limit, op);
           },
           "x"_a, "op"_a = "sum", "root"_a = 0, nb::kw_only(), out, timeout)
-      .Method(
-          "broadcast",
-          [](Self self, nb::handle x, int root, nb::handle out, Timeout limit) {
-            return self.Open().Collect({.kind = Kind::kBroadcast, .root = root},
-                                       x, out, limit);
-          },
-          "x"_a, "root"_a = 0, nb::kw_only(), out, timeout)
+      .Method("broadcast", rooted(Kind::kBroadcast), "x"_a, "root"_a = 0,
+              nb::kw_only(), out, timeout)
+      .Method("gather", rooted(Kind::kGather), "x"_a, "root"_a = 0,
+              nb::kw_only(), out, timeout)
+      .Method("scatter", rooted(Kind::kScatter), "x"_a, "root"_a = 0,
+              nb::kw_only(), out, timeout)
       .Method(
           "send_receive",
           [](Self self, nb::handle x, int to, int source, nb::handle out,
@@ -192,15 +208,21 @@ void DefineCollectives(DocumentedClass<DeviceHandle>& type) {
 void DefineDevice(nb::module_& module) {
   using Self = const DeviceHandle&;
   const auto timeout = "timeout"_a = nb::none();
+  const nb::object read =
+      nb::class_<Creation>(module, "_Creation")
+          .def("__init__", ReadCreation, "components"_a, nb::kw_only(), timeout,
+               "deterministic"_a = false, "strict"_a = false,
+               "communicator"_a = "world", "processes"_a = nb::none(),
+               "backend"_a = nb::none(), "native_reductions"_a = false,
+               "max_pending"_a = ParallelDeviceOptions().max_pending,
+               "trace_file"_a = nb::none(),
+               "cache_limit"_a = ContextOptions().cache_limit)
+          .attr("__init__");
+  const std::string signature =
+      absl::StrCat("def ", nb::str(read.attr("__doc__")).c_str());
   DocumentedClass<DeviceHandle> type(module, "ParallelDevice",
                                      nb::is_weak_referenceable());
-  type.Method("__init__", InitDevice, "components"_a, nb::kw_only(), timeout,
-              "deterministic"_a = false, "strict"_a = false,
-              "communicator"_a = "world", "backend"_a = nb::none(),
-              "native_reductions"_a = false,
-              "max_pending"_a = ParallelDeviceOptions().max_pending,
-              "trace_file"_a = nb::none(),
-              "cache_limit"_a = ContextOptions().cache_limit)
+  type.Method("__init__", InitDevice, nb::sig(signature.c_str()))
       .Method("pack", IfOpen(&PyDevice::Pack), "values"_a)
       .Method("unpack", IfOpen(&PyDevice::Unpack), "x"_a)
       .Method(
@@ -246,14 +268,14 @@ void DefineModule(nb::module_& module) {
   nb::module_::import_("threading");
   LoadHelpers();
   DefineTensor(module);
+  DefineProcesses(module);
+  DefineRequest(module);
   DefineReplica(module);
   DefineDevice(module);
   module
       .def(
           "gpu_count", [] { return WithoutGil(GpuCount); },
           Docstring("gpu_count").c_str())
-      .def("index_on_host", ProcessGroup::IndexOnHost,
-           Docstring("index_on_host").c_str())
       .def("_stop_runs", StopRunsAtExit);
   module.attr("__version__") = PARDEV_VERSION;
 }

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <iterator>
+#include <memory>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
@@ -49,10 +51,25 @@ bool Region::SurelyOverlaps(const Region& other) const {
           other.HoldsAnEndOf(*this));
 }
 
-absl::Status OverlapCheck::Enter(int local_rank, Kind kind, const Region& input,
-                                 const Region& out) {
-  Call& own = calls_[local_rank];
-  own = {own.number + 1, input, out};
+OverlapCheck::Entry::Entry(OverlapCheck& check, int local_rank)
+    : check_(check),
+      local_rank_(local_rank),
+      begin_(check.ranks_[local_rank].next_number),
+      end_(begin_) {}
+
+OverlapCheck::Entry::~Entry() {
+  std::erase_if(check_.ranks_[local_rank_].in_use,
+                [this](const Arrays& arrays) {
+                  return begin_ <= arrays.number && arrays.number < end_;
+                });
+}
+
+absl::Status OverlapCheck::Entry::Add(Kind kind, const Region& input,
+                                      const Region& out) {
+  Rank& own = check_.ranks_[local_rank_];
+  const uint64_t number = own.next_number++;
+  end_ = own.next_number;
+  own.in_use.push_back({number, input, out});
   // Writing a value over itself does no harm.
   const bool broadcasts = kind == Kind::kBroadcast;
   const bool results_are_equal =
@@ -63,24 +80,35 @@ absl::Status OverlapCheck::Enter(int local_rank, Kind kind, const Region& input,
   };
   const auto error = [&](int writer, absl::string_view what, int owner) {
     return absl::InvalidArgumentError(absl::StrCat(
-        "the out of rank ", first_rank_ + writer, " shares memory with the ",
-        what, " of rank ", first_rank_ + owner,
-        "; give each replica an array of its own"));
+        "the out of rank ", check_.first_rank_ + writer,
+        " shares memory with the ", what, " of rank ",
+        check_.first_rank_ + owner, "; give each replica an array of its own"));
   };
-  for (int rank = 0; rank < std::ssize(calls_); ++rank) {
-    const Call& peer = calls_[rank];
-    if (rank == local_rank || peer.number != own.number) continue;
-    if (conflicts(out, peer.input, broadcasts)) {
-      return error(local_rank, "input", rank);
+  for (int rank = 0; rank < std::ssize(check_.ranks_); ++rank) {
+    const std::vector<Arrays>& all = check_.ranks_[rank].in_use;
+    const auto peer =
+        std::ranges::lower_bound(all, number, {}, &Arrays::number);
+    if (rank == local_rank_ || peer == all.end() || peer->number != number)
+      continue;
+    if (conflicts(out, peer->input, broadcasts)) {
+      return error(local_rank_, "input", rank);
     }
-    if (conflicts(peer.out, input, broadcasts)) {
-      return error(rank, "input", local_rank);
+    if (conflicts(peer->out, input, broadcasts)) {
+      return error(rank, "input", local_rank_);
     }
-    if (conflicts(out, peer.out, results_are_equal)) {
-      return error(local_rank, "out", rank);
+    if (conflicts(out, peer->out, results_are_equal)) {
+      return error(local_rank_, "out", rank);
     }
   }
   return absl::OkStatus();
+}
+
+OverlapCheck& OverlapCheck::Split(int local_rank, int color) {
+  std::unique_ptr<OverlapCheck>& group =
+      groups_[{ranks_[local_rank].next_number++, color}];
+  if (group == nullptr)
+    group = std::make_unique<OverlapCheck>(first_rank_, std::ssize(ranks_));
+  return *group;
 }
 
 }  // namespace pardev::python

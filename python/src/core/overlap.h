@@ -6,6 +6,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
+#include <memory>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -39,32 +42,53 @@ class Region {
   bool dense_ = true;
 };
 
-// Compares what the replicas of one execution pass to their collectives. The
-// GIL guards it.
+// Compares what the replicas of one execution, or of one of its groups, pass to
+// their collectives. The GIL guards it.
 class OverlapCheck {
  public:
-  OverlapCheck(int first_rank, int size)
-      : first_rank_(first_rank), calls_(size) {}
+  // One replica's arrays in one call. Destroy it once the call has ended,
+  // before letting go of their memory.
+  class Entry {
+   public:
+    Entry(OverlapCheck& check, int local_rank);
+    Entry(const Entry&) = delete;
+    Entry& operator=(const Entry&) = delete;
+    ~Entry();
 
-  // For each replica before it joins a collective, which then cannot move data
-  // until the last has been checked. INVALID_ARGUMENT names the two ranks.
-  absl::Status Enter(int local_rank, Collective::Kind kind, const Region& input,
+    // For each array before the replica joins the collective, which then cannot
+    // move data until the last has been checked. INVALID_ARGUMENT names the two
+    // ranks.
+    absl::Status Add(Collective::Kind kind, const Region& input,
                      const Region& out);
 
-  // For each replica whose call has ended, before it lets go of the memory.
-  void Leave(int local_rank) {
-    calls_[local_rank].input = calls_[local_rank].out = Region();
-  }
+   private:
+    OverlapCheck& check_;
+    int local_rank_;
+    uint64_t begin_;  // The numbers of its arrays.
+    uint64_t end_;
+  };
+
+  OverlapCheck(int first_rank, int size)
+      : first_rank_(first_rank), ranks_(size) {}
+
+  // For each replica that has split. Returns the check of its new group.
+  OverlapCheck& Split(int local_rank, int color);
 
  private:
-  struct Call {
-    uint64_t number = 0;
+  struct Arrays {
+    uint64_t number;  // The same in the replicas whose arrays pair up.
     Region input;
     Region out;
   };
 
+  struct Rank {
+    uint64_t next_number = 0;
+    std::vector<Arrays> in_use;  // By number.
+  };
+
   int first_rank_;
-  std::vector<Call> calls_;  // Each replica's latest.
+  std::vector<Rank> ranks_;
+  std::map<std::pair<uint64_t, int>, std::unique_ptr<OverlapCheck>> groups_;
 };
 
 }  // namespace pardev::python

@@ -92,21 +92,10 @@ class Run : public std::enable_shared_from_this<Run> {
     state_ = internal::ExecutionState::Current();
     const nb::object argument =
         nb::cast(PyReplica(replica, session_->device(), overlaps_, layouts_));
-    const absl::Cleanup close = [&] {
-      nb::inst_ptr<PyReplica>(argument)->Close();
-    };
-    try {
-      Invoke(replica.local_rank(), argument);
-      return absl::OkStatus();
-    } catch (nb::python_error& error) {
-      const absl::Status status = StatusOf(error);
-      if (internal::Outranks(status, exception_status_)) {
-        exception_status_ = status;
-        raiser_ = replica.local_rank();
-        exception_.emplace(std::move(error));
-      }
-      return status;
-    }
+    const absl::Status status = internal::CatchExceptions(
+        [&] { return Try(replica.local_rank(), argument); });
+    nb::inst_ptr<PyReplica>(argument)->Close(status);
+    return status;
   }
 
   // The execution's first error so far. Its Pending must be alive.
@@ -186,6 +175,21 @@ class Run : public std::enable_shared_from_this<Run> {
   bool IsRunning() const {
     return std::ranges::any_of(
         replicas_, [](const Slot& slot) { return slot.thread != nullptr; });
+  }
+
+  absl::Status Try(int local_rank, nb::handle argument) {
+    try {
+      Invoke(local_rank, argument);
+      return absl::OkStatus();
+    } catch (nb::python_error& error) {
+      const absl::Status status = StatusOf(error);
+      if (internal::Outranks(status, exception_status_)) {
+        exception_status_ = status;
+        raiser_ = local_rank;
+        exception_.emplace(std::move(error));
+      }
+      return status;
+    }
   }
 
   void Invoke(int local_rank, nb::handle argument) {

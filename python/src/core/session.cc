@@ -1,17 +1,13 @@
 #include "python/src/core/session.h"
 
 #include <nanobind/nanobind.h>
-#include <pthread.h>
 
 #include <algorithm>
 #include <cstdint>
-#include <future>
 #include <memory>
 #include <optional>
 #include <stop_token>
 #include <string>
-#include <system_error>
-#include <thread>
 #include <utility>
 #include <vector>
 
@@ -19,7 +15,6 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "collectives/distributed/join.h"
 #include "device_thread/poller.h"
@@ -31,6 +26,7 @@
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/tensor.h"
 #include "python/src/core/errors.h"
+#include "python/src/core/helper_thread.h"
 #include "python/src/core/interpreter.h"
 
 namespace pardev::python {
@@ -44,39 +40,6 @@ thread_local const Session* thread_owner = nullptr;
 std::vector<Pending*>& Abandoned() {
   static auto* const abandoned = new std::vector<Pending*>;
   return *abandoned;
-}
-
-// For a blocking call that has no way to return early. It runs on a thread of
-// its own, which a signal leaves behind with its token asked to stop. If there
-// is no thread to be had, it fails; or if `must_run`, since other processes
-// count on it, it runs on this one.
-template <typename Function>
-auto CallOnHelperThread(Function function, bool must_run) {
-  using Result = decltype(function(std::stop_token()));
-  const auto task =
-      std::make_shared<std::packaged_task<Result(std::stop_token)>>(
-          std::move(function));
-  std::future<Result> result = task->get_future();
-  std::stop_source stop;
-  try {
-    std::thread([task, token = stop.get_token()] {
-      pthread_setname_np(pthread_self(), "pardev:call");
-      (*task)(token);
-    }).detach();
-  } catch (const std::system_error& error) {
-    if (!must_run) {
-      Raise(absl::ResourceExhaustedError(absl::StrCat(
-          "cannot start a thread (", error.what(), "); check `ulimit -u`")));
-    }
-    WithoutGil([&] { (*task)(stop.get_token()); });
-  }
-  absl::Cleanup cancel = [&stop] { stop.request_stop(); };
-  Await([&](absl::Duration slice) {
-    return result.wait_for(absl::ToChronoNanoseconds(slice)) ==
-           std::future_status::ready;
-  });
-  std::move(cancel).Cancel();
-  return result.get();
 }
 
 }  // namespace
@@ -129,9 +92,9 @@ absl::StatusOr<Tensors> Pending::Join() {
 }
 
 std::shared_ptr<Session> Session::Create(
+    std::shared_ptr<Context> context,
     const std::vector<std::string>& components,
-    const ParallelDeviceOptions& options, const ContextOptions& memory) {
-  std::shared_ptr<Context> context = ValueOrRaise(Context::Create(memory));
+    const ParallelDeviceOptions& options) {
   const auto create = [context, components,
                        options](const std::stop_token& /*stop*/ = {})
       -> absl::StatusOr<std::shared_ptr<ParallelDevice>> {

@@ -68,8 +68,9 @@ class Session : public std::enable_shared_from_this<Session> {
   using Starter = std::function<Execution(ParallelDevice&, const CallOptions&)>;
 
   static std::shared_ptr<Session> Create(
+      std::shared_ptr<Context> context,
       const std::vector<std::string>& components,
-      const ParallelDeviceOptions& options, const ContextOptions& memory);
+      const ParallelDeviceOptions& options);
 
   Session(std::shared_ptr<Context> context,
           std::shared_ptr<ParallelDevice> device);
