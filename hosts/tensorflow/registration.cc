@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
+#include "collectives/distributed/join.h"
 #include "device_thread/errors.h"
 #include "hosts/tensorflow/adapter.h"
 #include "hosts/tensorflow/c_api.h"
@@ -64,8 +65,12 @@ absl::StatusOr<std::shared_ptr<ParallelDevice>> CreateDevice(
   for (const std::string& name : names) {
     components.push_back(DeviceRegistry::Get().Find(context, name));
     if (components.back() != nullptr) continue;
-    PARDEV_ASSIGN_OR_RETURN(components.back(),
-                            Component::Create(context, name));
+    auto component = Component::Create(context, name);
+    if (!component.ok()) {
+      return distributed::RefuseToJoin(options.processes, component.status(),
+                                       options.timeout);
+    }
+    components.back() = *std::move(component);
   }
   return ParallelDevice::Create(std::move(components), std::move(options));
 }

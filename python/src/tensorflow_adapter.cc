@@ -22,8 +22,10 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
+#include "collectives/distributed/join.h"
 #include "hosts/tensorflow/adapter.h"
 #include "hosts/tensorflow/registration.h"
+#include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/process_group.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
@@ -132,28 +134,54 @@ struct Registration {
   std::shared_ptr<ParallelDevice> device;
 };
 
+// A device's arguments, once their types have been found right.
+struct Arguments {
+  std::vector<std::string> components;
+  std::string name;
+  bool strict;
+  double timeout;
+  bool deterministic;
+  std::optional<std::string> backend;
+};
+
+absl::StatusOr<ProcessGroup> FindProcesses(bool join_world,
+                                           std::optional<int> communicator) {
+  if (communicator) return ProcessGroup::FromMpiCommunicator(*communicator);
+  return join_world ? ProcessGroup::World() : ProcessGroup();
+}
+
+// Fails the creation that the other processes are waiting for.
+void Refuse(bool join_world, std::optional<int> communicator,
+            const std::string& cause, double timeout) {
+  const absl::StatusOr<ProcessGroup> processes =
+      FindProcesses(join_world, communicator);
+  if (!processes.ok()) return;
+  distributed::RefuseToJoin(*processes, absl::InvalidArgumentError(cause),
+                            absl::Seconds(timeout))
+      .IgnoreError();
+}
+
 Registration Register(nb::handle context, int struct_version,
-                      const std::vector<std::string>& components,
-                      const std::string& name, bool strict, double timeout,
-                      bool deterministic, bool join_world,
+                      const Arguments& arguments, bool join_world,
                       std::optional<int> communicator,
                       uint64_t main_thread_id) {
   main_thread = main_thread_id;
   auto* const handle = static_cast<TFE_Context*>(Unwrap(context));
   const auto create = [&]() -> absl::StatusOr<std::shared_ptr<ParallelDevice>> {
     const nb::gil_scoped_release unlocked;
-    ParallelDeviceOptions options = {.name = name,
-                                     .strict = strict,
-                                     .deterministic = deterministic,
-                                     .timeout = absl::Seconds(timeout)};
-    if (communicator) {
-      PARDEV_ASSIGN_OR_RETURN(options.processes,
-                              ProcessGroup::FromMpiCommunicator(*communicator));
-    } else if (join_world) {
-      PARDEV_ASSIGN_OR_RETURN(options.processes, ProcessGroup::World());
+    ParallelDeviceOptions options = {
+        .name = arguments.name,
+        .strict = arguments.strict,
+        .deterministic = arguments.deterministic,
+        .timeout = absl::Seconds(arguments.timeout)};
+    for (const BackendKind kind :
+         {BackendKind::kSharedMemory, BackendKind::kMpi}) {
+      if (arguments.backend == BackendName(kind)) options.backend = kind;
     }
+    PARDEV_ASSIGN_OR_RETURN(options.processes,
+                            FindProcesses(join_world, communicator));
     return RegisterAdapter(
-        handle, struct_version, components, std::move(options),
+        handle, struct_version, arguments.components, std::move(options),
         {.interrupted = Interrupted, .on_uneven = MarkUneven});
   };
   absl::StatusOr<std::shared_ptr<ParallelDevice>> device = create();
@@ -176,6 +204,10 @@ void Define(nb::module_& module) {
       .def_prop_ro(
           "global_size",
           [](const Registration& self) { return self.device->global_size(); })
+      .def_prop_ro("backend",
+                   [](const Registration& self) {
+                     return std::string(BackendName(self.device->backend()));
+                   })
       .def_prop_ro("warnings",
                    [](const Registration& self) {
                      const auto& lines = self.device->warnings();
@@ -185,11 +217,19 @@ void Define(nb::module_& module) {
       .def(
           "cancel", [](const Registration& self) { self.device->CancelAll(); },
           nb::call_guard<nb::gil_scoped_release>());
+  nb::class_<Arguments>(module, "Arguments")
+      .def(nb::init<std::vector<std::string>, std::string, bool, double, bool,
+                    std::optional<std::string>>(),
+           nb::arg("components"), nb::arg("name"), nb::arg("strict"),
+           nb::arg("timeout"), nb::arg("deterministic"),
+           nb::arg("backend").none());
   module.def("register", Register, nb::arg("context"),
-             nb::arg("struct_version"), nb::arg("components"), nb::arg("name"),
-             nb::arg("strict"), nb::arg("timeout"), nb::arg("deterministic"),
+             nb::arg("struct_version"), nb::arg("arguments"),
              nb::arg("join_world"), nb::arg("communicator").none(),
              nb::arg("main_thread"));
+  module.def("refuse", Refuse, nb::arg("join_world"),
+             nb::arg("communicator").none(), nb::arg("cause"),
+             nb::arg("timeout"), nb::call_guard<nb::gil_scoped_release>());
   module.def("raise_interrupt", RaiseInterrupt);
   module.def("struct_version", [](nb::handle custom_device) {
     return *static_cast<const int*>(Unwrap(custom_device));

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import tensorflow as tf
 from tensorflow.python import _pywrap_parallel_device
@@ -16,15 +17,19 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import composite_tensor, ops
 from tensorflow.python.util import variable_utils
 
-from pardev._errors import Error
+from pardev._errors import Error, describe
 from pardev.tensorflow import _adapter, _keras, _keras_input, _ops, _patches
 from pardev.tensorflow._types import Nest
+
+_DEFAULT_TIMEOUT = 600.0
 
 # TensorFlow's own parallel device and DTensor both count from CUSTOM:0.
 _device_numbers = itertools.count(1000)
 _registration_lock = threading.Lock()
 # Tensors may outlive every other reference to their device.
 _devices: list[ParallelDevice] = []
+
+_Init = TypeVar("_Init", bound=Callable[..., None])
 
 
 class Drift(NamedTuple):
@@ -61,6 +66,36 @@ def _variables_of(source: Any) -> list[tuple[str, tf.Variable]]:
     return found
 
 
+def _processes_of(communicator: Any) -> tuple[bool, int | None]:
+    """Whether it means the world, as a wrong value does; and its handle in MPI."""
+    if hasattr(communicator, "py2f"):
+        return False, communicator.py2f()
+    return not isinstance(communicator, str) or communicator != "self", None
+
+
+def _fails_everywhere(init: _Init) -> _Init:
+    """Tells the other processes of an error that comes before this one joins them.
+
+    They would otherwise pair their creation with this process's next.
+    """
+
+    @functools.wraps(init)
+    def checked(self: ParallelDevice, /, *args: Any, **kwargs: Any) -> None:
+        self._has_joined = False
+        try:
+            init(self, *args, **kwargs)
+        except Exception as error:
+            if not self._has_joined:
+                timeout = args[2] if len(args) > 2 else kwargs.get("timeout")
+                if not (isinstance(timeout, int | float) and timeout > 0):
+                    timeout = _DEFAULT_TIMEOUT
+                processes = _processes_of(kwargs.get("communicator"))
+                _adapter.refuse(*processes, describe(error)[1].decode(), timeout)
+            raise
+
+    return cast(_Init, checked)
+
+
 class ParallelDevice:
     """Several TensorFlow devices as one, on which each op runs on all of them.
 
@@ -70,15 +105,18 @@ class ParallelDevice:
     """
 
     __module__ = "pardev.tensorflow"
+    _has_joined: bool
 
+    @_fails_everywhere
     def __init__(
         self,
         components: Iterable[str | tf.config.LogicalDevice],
         strict: bool = False,
-        timeout: float = 600.0,
+        timeout: float = _DEFAULT_TIMEOUT,
         *,
         deterministic: bool = False,
         communicator: Any = "world",
+        backend: str | None = None,
     ) -> None:
         """Registers the device, which lasts as long as TensorFlow's context.
 
@@ -93,12 +131,14 @@ class ParallelDevice:
             enters a collective. May be math.inf.
           deterministic: Combines values in rank order across processes too.
           communicator: The processes that the device spans: "world" for all
-            that mpirun or srun started, "self" for this one alone, or an
-            mpi4py communicator.
+            that a launcher started, "self" for this one alone, or an mpi4py
+            communicator.
+          backend: Forces "shared_memory" or "mpi" between processes.
 
         Raises:
           pardev.Error: A component is unknown, the timeout is not positive, or
             pardev does not know this TensorFlow's custom device interface.
+            Also if another process has passed a bad argument.
         """
         if isinstance(components, str):
             raise TypeError(f"components is a list of names, not {components!r}")
@@ -109,7 +149,10 @@ class ParallelDevice:
             raise ValueError("ParallelDevice requires at least one component.")
         if not timeout > 0:
             raise Error("INVALID_ARGUMENT", f"the timeout is {timeout}, not positive")
-        named = isinstance(communicator, str)
+        if backend not in (None, "shared_memory", "mpi"):
+            raise Error(
+                "INVALID_ARGUMENT", f"backend is {backend!r}, not shared_memory or mpi"
+            )
         if communicator not in ("world", "self") and not hasattr(communicator, "py2f"):
             raise ValueError(
                 'communicator is "world", "self" or an mpi4py communicator, not '
@@ -123,16 +166,17 @@ class ParallelDevice:
         host = eager.host_address_space()
         with _registration_lock, tf.init_scope():
             self.name = f"{host}/device:CUSTOM:{next(_device_numbers)}"
+            arguments = _adapter.Arguments(
+                self.components, self.name, strict, timeout, deterministic, backend
+            )
+            join_world, handle = _processes_of(communicator)
+            self._has_joined = True
             registration = _adapter.register(
                 context=eager._handle,
                 struct_version=_struct_version(host),
-                components=self.components,
-                name=self.name,
-                strict=strict,
-                timeout=timeout,
-                deterministic=deterministic,
-                join_world=named and communicator == "world",
-                communicator=None if named else communicator.py2f(),
+                arguments=arguments,
+                join_world=join_world,
+                communicator=handle,
                 main_thread=threading.main_thread().ident or 0,
             )
             _patches.install()
@@ -146,7 +190,7 @@ class ParallelDevice:
         # Lets tf.function see whether a variable that it created has its value.
         parallel_device._all_parallel_devices[self.name] = self
         for line in registration.warnings:
-            warnings.warn(line, RuntimeWarning, stacklevel=2)
+            warnings.warn(line, RuntimeWarning, stacklevel=3)
 
     def __repr__(self) -> str:
         return f"ParallelDevice({list(self.components)}, strict={self.strict})"
@@ -170,6 +214,11 @@ class ParallelDevice:
     def global_size(self) -> int:
         """The number of replicas in all processes."""
         return self._group.registration.global_size
+
+    @property
+    def backend(self) -> str:
+        """What moves the data of collectives: "shared_memory" or "mpi"."""
+        return self._group.registration.backend
 
     def __enter__(self) -> ParallelDevice:
         """Places this thread's ops and new variables on the device."""

@@ -1,6 +1,5 @@
 """What needs a TensorFlow context of its own."""
 
-import shutil
 from pathlib import Path
 
 import pytest
@@ -112,10 +111,25 @@ SPANNING = """
     import numpy as np
     import pytest
     import tensorflow as tf
+    import pardev
     from pardev.tensorflow import ParallelDevice
 
-    index = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
-    device = ParallelDevice(["CPU:0"] * (2 - index), timeout=120)
+    index = pardev.index_on_host()
+    usual = {"components": ["CPU:0"] * (2 - index), "backend": sys.argv[2] or None}
+    for bad, kind, match in [
+        ({"timeout": float("nan")}, pardev.Error, "nan"),
+        ({"backend": "mip"}, pardev.Error, "mip"),
+        ({"components": ["CPU:9"]}, pardev.Error, "CPU:9"),
+        ({"components": []}, ValueError, "at least one"),
+        ({"strict": "yes"}, TypeError, "incompatible"),
+        ({"misspelt": 1}, TypeError, "misspelt"),
+    ]:
+        with pytest.raises(kind if index else pardev.Error, match=match):
+            ParallelDevice(**usual | (bad if index else {}))
+    assert pardev.ParallelDevice(["cpu:0"]).all_reduce(1).item() == 2
+
+    device = ParallelDevice(**usual, timeout=120)
+    assert device.backend == (sys.argv[2] or "shared_memory")
     ranks = [[0, 1], [2]][index]
     assert (device.first_rank, device.global_size) == (ranks[0], 3)
     assert [int(rank) for rank in device.unpack(device.device_ids)] == ranks
@@ -174,9 +188,13 @@ def test_the_example_learns(run_program):
     assert float(output.split()[-1]) > 0.7
 
 
-@pytest.mark.skipif(not shutil.which("mpirun"), reason="mpirun is not installed")
-def test_a_device_that_spans_processes(run_program, tmp_path):
-    launcher = [ROOT / "tests/mpi/launch", "2"]
-    output = run_program(SPANNING, tmp_path / "saved", launcher=launcher)
+@pytest.mark.parametrize(
+    ("launcher", "backend"), [("pardev_run", ""), ("mpirun", "mpi")]
+)
+def test_a_device_that_spans_processes(
+    run_program, launch, launcher, backend, tmp_path
+):
+    saved = tmp_path / "saved"
+    output = run_program(SPANNING, saved, backend, launcher=launch(launcher, 2))
     assert (tmp_path / "saved.index").exists()
     assert output == "done\n" * 2
