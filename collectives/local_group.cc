@@ -83,6 +83,13 @@ absl::Status LocalGroup::Abort(const absl::Status& cause) {
   return result;
 }
 
+void LocalGroup::PassOnAbort() {
+  if (others_ == nullptr || fork_guard_.forked()) return;
+  std::unique_lock lock(relatives_->mutex);  // Lets an abort reach this group.
+  lock.unlock();
+  if (aborted()) Abort(Cause()).IgnoreError();
+}
+
 void LocalGroup::TellOtherProcesses(const absl::Status& cause) {
   // They are told, and perhaps destroyed, without the mutex: both take a
   // transport's lock, under which AbortLocally is called.

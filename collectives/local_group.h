@@ -79,6 +79,9 @@ class LocalGroup : public std::enable_shared_from_this<LocalGroup> {
   absl::Status Abort(const absl::Status& cause);
   // The same without telling the other processes.
   absl::Status AbortLocally(const absl::Status& cause);
+  // Before the group closes: tells the other processes of an abort that came
+  // from a related group, or they would blame this one for leaving.
+  void PassOnAbort();
   bool aborted() const { return cause_.failed(); }
 
   // OK, or why no more calls can be made.

@@ -116,7 +116,8 @@ absl::Status Coordinator::CheckPeerOf(const PendingTransfer& transfer) {
     const int process = membership_.ProcessOf(peer);
     const PeerState state = transport_->StateOf(process);
     if (state == PeerState::kDead ||
-        (state == PeerState::kClosed && !IsMatched(&transfer))) {
+        (state == PeerState::kClosed && !IsMatched(&transfer) &&
+         CurrentFailure() == nullptr)) {
       status = AbsenceError(process);
     }
   }
