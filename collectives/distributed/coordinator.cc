@@ -214,6 +214,7 @@ bool Coordinator::HandleMessage() {
     Answer(header);
   } else if (header.type == MessageType::kAnswer) {
     if (straggler_probe_) straggler_probe_->Accept(*message);
+    if (transfer_probe_) transfer_probe_->Accept(*message);
   } else {
     const absl::Status status =
         matcher_.Accept(std::move(message), CurrentFailure() != nullptr);

@@ -199,7 +199,8 @@ class Coordinator {
                     absl::FunctionRef<size_t(std::byte*)> write_payload);
   absl::Status CheckPeerOf(const PendingTransfer& transfer);
   absl::Status CheckTransfers(Transfers transfers, absl::Duration elapsed,
-                              std::optional<absl::Duration>& failed_at);
+                              std::optional<absl::Duration>& failed_at,
+                              std::optional<absl::Duration>& asked_at);
 
   const ForkGuard fork_guard_;
   std::shared_ptr<Transport> transport_;
@@ -213,6 +214,7 @@ class Coordinator {
   Agreement agreement_;
   Matcher matcher_;
   std::optional<StragglerProbe> straggler_probe_;
+  std::optional<StragglerProbe> transfer_probe_;  // Only asks who answers.
   std::map<uint64_t, Failure> failures_;  // By round, from the current one on.
   timespec caught_up_ = {};
 

@@ -12,6 +12,7 @@
 #include "absl/time/time.h"
 #include "collectives/distributed/coordinator.h"
 #include "collectives/pending_transfer.h"
+#include "device_thread/errors.h"
 #include "device_thread/poller.h"
 #include "pardev/device_thread/status_macros.h"
 
@@ -70,10 +71,11 @@ absl::Status Coordinator::Finish(Transfers transfers) {
     PARDEV_RETURN_IF_ERROR(CheckOpen());
     const uint64_t steps = matcher_.steps();
     std::optional<absl::Duration> failed_at;
+    std::optional<absl::Duration> asked_at;
     PARDEV_RETURN_IF_ERROR(AwaitWithDeadline(
         lock, [&] { return matcher_.steps() != steps; },
         [&](absl::Duration elapsed) {
-          return CheckTransfers(transfers, elapsed, failed_at);
+          return CheckTransfers(transfers, elapsed, failed_at, asked_at);
         }));
   }
   return absl::OkStatus();
@@ -128,7 +130,8 @@ absl::Status Coordinator::CheckPeerOf(const PendingTransfer& transfer) {
 
 absl::Status Coordinator::CheckTransfers(
     Transfers transfers, absl::Duration elapsed,
-    std::optional<absl::Duration>& failed_at) {
+    std::optional<absl::Duration>& failed_at,
+    std::optional<absl::Duration>& asked_at) {
   const PendingTransfer* slowest = nullptr;
   for (const PendingTransfer* transfer : transfers) {
     if (IsDone(transfer)) continue;
@@ -144,6 +147,13 @@ absl::Status Coordinator::CheckTransfers(
   if (slowest->blocking && !IsMatched(slowest) && elapsed > kProbeDelay)
     matcher_.Probe(slowest->rank);
   if (elapsed <= timeout_) return absl::OkStatus();
+  // The peer may be waiting in turn, for a process that is stopped.
+  if (!asked_at) {
+    transfer_probe_.emplace(membership_, *transport_, round_, /*number=*/0);
+    asked_at = elapsed;
+  }
+  const bool all_answered = transfer_probe_->all_answered();
+  if (!all_answered && elapsed - *asked_at <= kGrace) return absl::OkStatus();
   const int peer = PeerOf(*slowest);
   return Record(round_,
                 absl::DeadlineExceededError(absl::StrCat(
@@ -151,6 +161,8 @@ absl::Status Coordinator::CheckTransfers(
                     absl::FormatDuration(timeout_), " waiting for ",
                     peer == kAnySource ? "a sender"
                                        : membership_.rank_table().Label(peer),
+                    all_answered ? "" : "; there is no answer from ",
+                    ListFirstFew(transfer_probe_->Silent()),
                     "; find what holds that rank up, or raise the timeout")),
                 kNoLimit, /*peer_suspected=*/true);
 }

@@ -39,15 +39,19 @@ void StragglerProbe::Accept(const Message& answer) {
   --unanswered_;
 }
 
-std::string StragglerProbe::Result() const {
+std::vector<std::string> StragglerProbe::Silent() const {
   std::vector<std::string> silent;
-  std::vector<std::string> late;
   for (int process = 0; process < membership_.processes(); ++process) {
-    if (!answers_[process]) {
-      silent.push_back(membership_.Describe(process));
-    } else if (!answers_[process]->empty()) {
-      late.push_back(*answers_[process]);
-    }
+    if (!answers_[process]) silent.push_back(membership_.Describe(process));
+  }
+  return silent;
+}
+
+std::string StragglerProbe::Result() const {
+  const std::vector<std::string> silent = Silent();
+  std::vector<std::string> late;
+  for (const std::optional<std::string>& answer : answers_) {
+    if (answer && !answer->empty()) late.push_back(*answer);
   }
   if (silent.size() > 1 && silent.size() + 1 == answers_.size()) {
     return absl::StrCat("all other processes, from which there is no answer; ",

@@ -23,6 +23,9 @@ class StragglerProbe {
   void Accept(const Message& answer);
   bool all_answered() const { return unanswered_ == 0; }
 
+  // The processes that have not answered.
+  std::vector<std::string> Silent() const;
+
   // Who is late or silent, to follow "waiting for ", and the remedy.
   std::string Result() const;
 
