@@ -139,7 +139,11 @@ absl::Status Coordinator::CheckTransfers(
     if (slowest == nullptr || !IsMatched(transfer)) slowest = transfer;
   }
   if (const Failure* failure = CurrentFailure()) {
-    if (!IsMatched(slowest)) return failure->cause;
+    // After a death, the peer may have withdrawn its side already.
+    if (!IsMatched(slowest) ||
+        (failure->peer_suspected && absl::IsUnavailable(failure->cause))) {
+      return failure->cause;
+    }
     if (!failed_at) failed_at = elapsed;
     if (elapsed - *failed_at <= kGrace) return absl::OkStatus();
     return Record(round_, failure->cause, kNoLimit, /*peer_suspected=*/true);
