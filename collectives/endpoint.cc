@@ -53,6 +53,12 @@ void Endpoint::FinishStartedCalls() {
   group_->rank_table().SetAsynchronous(rank_, false);
 }
 
+void Endpoint::SetTimeout(absl::Duration timeout) {
+  SetRound(round_, timeout, observer_);
+  if (RemotePeers* const others = group_->others())
+    others->set_timeout(timeout);
+}
+
 absl::Status Endpoint::Collective(Call& call) {
   if (started_ != nullptr) started_->AwaitQueue();
   return Observe(

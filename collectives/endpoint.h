@@ -76,6 +76,9 @@ class alignas(kCacheAlignment) Endpoint {
     observer_ = observer;
   }
 
+  // For the calls that follow, of a communicator that has no rounds.
+  void SetTimeout(absl::Duration timeout);
+
   absl::Status Collective(Call& call);
 
   // Communicator::Split.

@@ -44,6 +44,8 @@ class RemotePeers {
   virtual absl::Status Finish(Transfers transfers) = 0;
   virtual void DriveTransfers(const std::stop_token& stop) = 0;
   virtual bool is_waiting() const = 0;
+  virtual void Poll() = 0;
+  virtual void set_timeout(absl::Duration timeout) = 0;
 };
 
 }  // namespace pardev::internal

@@ -4,7 +4,10 @@
 #ifndef PARDEV_DEVICE_THREAD_INTERRUPTIBLE_WAIT_H_
 #define PARDEV_DEVICE_THREAD_INTERRUPTIBLE_WAIT_H_
 
+#include <utility>
+
 #include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
 #include "absl/time/time.h"
 
 namespace pardev::internal {
@@ -21,6 +24,28 @@ inline bool WaitInterruptibly(absl::FunctionRef<bool(absl::Duration)> wait_for,
   }
   return true;
 }
+
+// The same for a call that runs on the host's own thread. While this lives,
+// that thread's waits for other processes call `ask` once per slice, holding no
+// lock. An error from it fails the call.
+class WaitWatcher {
+ public:
+  explicit WaitWatcher(absl::FunctionRef<absl::Status()> ask)
+      : ask_(ask), outer_(std::exchange(current_, this)) {}
+  WaitWatcher(const WaitWatcher&) = delete;
+  WaitWatcher& operator=(const WaitWatcher&) = delete;
+  ~WaitWatcher() { current_ = outer_; }
+
+  static absl::Status Ask() {
+    return current_ == nullptr ? absl::OkStatus() : current_->ask_();
+  }
+
+ private:
+  static inline thread_local const WaitWatcher* current_ = nullptr;
+
+  absl::FunctionRef<absl::Status()> ask_;
+  const WaitWatcher* outer_;
+};
 
 }  // namespace pardev::internal
 

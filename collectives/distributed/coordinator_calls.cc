@@ -14,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "collectives/distributed/coordinator.h"
+#include "device_thread/interruptible_wait.h"
 #include "device_thread/poller.h"
 #include "pardev/device_thread/status_macros.h"
 
@@ -63,6 +64,7 @@ absl::Status Coordinator::Await(
     Lock& lock, bool may_spin, absl::FunctionRef<bool()> done,
     absl::FunctionRef<absl::Status(absl::Duration)> check) {
   std::optional<Waiter> waiter;
+  absl::Duration watched_at;
   for (int64_t polls = may_spin ? 0 : kFirstPolls; !done();) {
     if (HandleMessage() || ++polls <= kFirstPolls) continue;
     if (!waiter) {
@@ -73,6 +75,13 @@ absl::Status Coordinator::Await(
     NoticeLocalAbort();
     PARDEV_RETURN_IF_ERROR(check(waiter->poller.elapsed()));
     transport_->Pause(lock, *waiter);
+    if (waiter->poller.elapsed() > watched_at + kWaitSlice) {
+      watched_at = waiter->poller.elapsed();
+      lock.unlock();
+      const absl::Status status = WaitWatcher::Ask();
+      lock.lock();
+      if (!status.ok()) Record(round_, status).IgnoreError();
+    }
     PARDEV_RETURN_IF_ERROR(CheckOpen());
   }
   return absl::OkStatus();

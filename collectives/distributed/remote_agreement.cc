@@ -150,6 +150,10 @@ class RemoteAgreement final : public RemotePeers {
     coordinator_->DriveTransfers(stop);
   }
   bool is_waiting() const override { return coordinator_->is_waiting(); }
+  void Poll() override { coordinator_->Poll(); }
+  void set_timeout(absl::Duration timeout) override {
+    coordinator_->set_timeout(timeout);
+  }
 
   void OnAbort(const LocalGroup& group, const absl::Status& cause) override {
     coordinator_->OnAbort(group, cause);
