@@ -37,7 +37,7 @@ Endpoint::Endpoint(std::shared_ptr<LocalGroup> group, int rank,
 }
 
 Endpoint::~Endpoint() {
-  StartedCalls::Destroy(std::move(started_));
+  StartedCalls::Destroy(started_);
   group_->PassOnAbort();
   group_->Leave(rank_, std::numeric_limits<uint64_t>::max());
 }

@@ -83,6 +83,11 @@ class alignas(kCacheAlignment) Endpoint {
 
   // Communicator::Split.
   absl::StatusOr<std::unique_ptr<Communicator>> Split(int color, int key);
+  // For a result of that, which must then not outlive the observer of `parent`.
+  void ObserveAs(const Endpoint& parent) {
+    observer_ = parent.observer_;
+    observed_rank_ = parent.observed_rank_;
+  }
 
   // The last collective, which must have succeeded.
   CallContext context() const { return {*group_, rank_, number_}; }

@@ -43,13 +43,7 @@ absl::StatusOr<std::unique_ptr<Communicator>> Endpoint::Split(int color,
   const int64_t details[] = {color, key};
   Call call = {{.kind = CallKind::kSplit, .details = details}};
   PARDEV_RETURN_IF_ERROR(Collective(call));
-  std::unique_ptr<Communicator> result =
-      std::move(group_->split_results()[rank_]);
-  if (result != nullptr) {
-    Of(*result).observer_ = observer_;
-    Of(*result).observed_rank_ = observed_rank_;
-  }
-  return result;
+  return std::move(group_->split_results()[rank_]);
 }
 
 // On the first rank, for all of this process.

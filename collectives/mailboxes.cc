@@ -20,6 +20,7 @@ absl::Status Mailboxes::Post(Transfers transfers) {
   absl::Status status = CatchExceptions([&] {
     const std::scoped_lock lock(mutex_);
     for (PendingTransfer* transfer : transfers) {
+      PARDEV_RETURN_IF_ERROR(CheckRoomForTransfer(ListOf(*transfer).size()));
       Add(*transfer);
       PARDEV_ASSIGN_OR_RETURN(PendingTransfer* const receive,
                               TryMatch(*transfer));

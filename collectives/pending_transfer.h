@@ -2,9 +2,12 @@
 #define PARDEV_COLLECTIVES_PENDING_TRANSFER_H_
 
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 
 #include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
 #include "collectives/call.h"
 #include "pardev/collectives/communicator.h"
@@ -43,6 +46,17 @@ struct PendingTransfer {
   PendingTransfer* counterpart = nullptr;
   std::atomic<State> state = State::kIdle;
 };
+
+// Matching looks through the `unmatched` transfers, so their number has a
+// limit.
+inline absl::Status CheckRoomForTransfer(size_t unmatched) {
+  constexpr size_t kLimit = 8192;
+  if (unmatched < kLimit) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrCat(kLimit,
+                   " sends and receives are unmatched, which is the limit; "
+                   "wait for some before starting more"));
+}
 
 // A send or a receive, or one of each that progress together.
 using Transfers = absl::Span<PendingTransfer* const>;

@@ -91,10 +91,11 @@ ProcessGroup OneHostWorld(const Launch& launch) {
 
 absl::StatusOr<ProcessGroup> ProcessGroup::World() {
   PARDEV_ASSIGN_OR_RETURN(Launch launch, distributed::ReadLaunch());
+  if (launch.size == 1) launch = {};
   if (launch.kind != Launch::Kind::kNone && !distributed::ClaimLaunch()) {
     return ProcessGroup();
   }
-  if (launch.size == 1) launch = {};
+
   // MPI's world is not that of a launcher which knows nothing of MPI.
   if (launch.kind == Launch::Kind::kOneHost && !launch.has_mpi)
     return OneHostWorld(launch);
@@ -150,6 +151,8 @@ absl::StatusOr<ProcessGroup> ProcessGroup::FromMpiCommunicator(int handle) {
   library.comm_size(communicator, &group.size_);
   group.mpi_communicator_ = handle;
   lock.unlock();
+  if (group.size_ > 1)
+    distributed::ClaimLaunch();  // So that a subprocess stands alone.
   PARDEV_ASSIGN_OR_RETURN(
       group.connector_,
       mpi::ConnectorOf(*session, communicator, group.index_, group.size_));

@@ -58,7 +58,11 @@ bool RequestState::WaitFor(absl::Duration duration) {
   if (finished() || fork_guard_.forked()) return true;
   if (endpoint_ != nullptr) {
     if (const std::unique_lock lock(waiting_, std::try_to_lock); lock) {
-      return finished() || endpoint_->WaitFor(transfer_, duration);
+      // After a failure, the buffer is in use until the transfer has been
+      // withdrawn.
+      if (!finished() && endpoint_->WaitFor(transfer_, duration))
+        Complete(endpoint_->Finish({&transfer_}));
+      return finished();
     }
   }
   return on_finished_.Wait([&] { return finished(); }, duration);
@@ -76,7 +80,7 @@ void RequestState::Cancel() {
   }
 }
 
-void StartedCalls::Destroy(std::unique_ptr<StartedCalls> calls) {
+void StartedCalls::Destroy(std::unique_ptr<StartedCalls>& calls) {
   if (calls == nullptr) return;
   if (calls->fork_guard_.forked()) {
     Abandon(std::move(calls));
@@ -87,6 +91,7 @@ void StartedCalls::Destroy(std::unique_ptr<StartedCalls> calls) {
     for (const auto& request : calls->requests_) request->Cancel();
   }
   calls->FinishAll();
+  calls = nullptr;  // Only now, since queued calls read it.
 }
 
 void StartedCalls::Keep(std::shared_ptr<RequestState> request) {

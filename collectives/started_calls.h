@@ -63,7 +63,7 @@ class StartedCalls {
   explicit StartedCalls(Endpoint& endpoint) : endpoint_(endpoint) {}
 
   // Cancels what is unfinished, and waits for it. Takes null too.
-  static void Destroy(std::unique_ptr<StartedCalls> calls);
+  static void Destroy(std::unique_ptr<StartedCalls>& calls);
 
   // Both leave every failure to the result, unless they throw before anything
   // has begun.

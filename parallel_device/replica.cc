@@ -58,6 +58,8 @@ absl::StatusOr<Replica*> Replica::Split(int color, int key) {
         PARDEV_ASSIGN_OR_RETURN(member.group_, peers->Split(color, key));
         if (member.group_ == nullptr) return nullptr;
         member.rank_ = member.group_->rank();
+        internal::Endpoint::Of(*member.group_)
+            .ObserveAs(internal::Endpoint::Of(*peers));
         return &member;
       });
   if (!result.ok()) Fail(result.status());

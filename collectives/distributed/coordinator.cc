@@ -96,6 +96,7 @@ void Coordinator::Poll() {
   if (!transport_->CheckOpen().ok()) return;
   while (HandleMessage()) {
   }
+  ReviewTransfers();
   NoticeLocalAbort();
   const absl::Status status = CheckNoPeerExited();
   if (!status.ok()) Record(round_, status).IgnoreError();
@@ -197,10 +198,10 @@ absl::Status Coordinator::GiveUp(const absl::Status& cause) {
   return Record(round_, cause, votes_, /*peer_suspected=*/true);
 }
 
-// False if there was none, and no transfer has got any further.
+// False if there was none.
 bool Coordinator::HandleMessage() {
   MessagePtr message = transport_->Receive();
-  if (message == nullptr) return ReviewTransfers();
+  if (message == nullptr) return false;
 
   const Message::Header header = message->header;
   if (header.type == MessageType::kVote) {

@@ -66,7 +66,8 @@ absl::Status Coordinator::Await(
   std::optional<Waiter> waiter;
   absl::Duration watched_at;
   for (int64_t polls = may_spin ? 0 : kFirstPolls; !done();) {
-    if (HandleMessage() || ++polls <= kFirstPolls) continue;
+    if (HandleMessage() || ReviewTransfers() || ++polls <= kFirstPolls)
+      continue;
     if (!waiter) {
       waiter = {
           Poller(may_spin ? Poller::Spin::kOnOwnCpu : Poller::Spin::kNever)};

@@ -14,6 +14,7 @@
 #include "collectives/pending_transfer.h"
 #include "device_thread/errors.h"
 #include "device_thread/poller.h"
+#include "device_thread/stopwatch.h"
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal::distributed {
@@ -54,11 +55,18 @@ bool Coordinator::WaitFor(const PendingTransfer& transfer,
     return IsDone(&transfer) || CurrentFailure() != nullptr;
   };
   if (!CheckOpen().ok()) return true;
-  Await(lock, membership_.may_spin(), decided, [&](absl::Duration elapsed) {
+  Stopwatch stopwatch;
+  const auto check = [&](absl::Duration) {
     PARDEV_RETURN_IF_ERROR(CheckPeerOf(transfer));
-    return elapsed < duration ? absl::OkStatus()
-                              : absl::DeadlineExceededError("");
-  }).IgnoreError();
+    return stopwatch.Elapsed() < duration ? absl::OkStatus()
+                                          : absl::DeadlineExceededError("");
+  };
+  uint64_t steps = 0;
+  const auto has_news = [&] { return decided() || matcher_.steps() != steps; };
+  do {
+    steps = matcher_.steps();
+  } while (Await(lock, membership_.may_spin(), has_news, check).ok() &&
+           !decided() && stopwatch.Elapsed() < duration);
   return decided();
 }
 
@@ -138,6 +146,7 @@ absl::Status Coordinator::CheckTransfers(
     PARDEV_RETURN_IF_ERROR(CheckPeerOf(*transfer));
     if (slowest == nullptr || !IsMatched(transfer)) slowest = transfer;
   }
+  if (slowest == nullptr) return absl::OkStatus();
   if (const Failure* failure = CurrentFailure()) {
     // After a death, the peer may have withdrawn its side already.
     if (!IsMatched(slowest) ||
@@ -147,6 +156,13 @@ absl::Status Coordinator::CheckTransfers(
     if (!failed_at) failed_at = elapsed;
     if (elapsed - *failed_at <= kGrace) return absl::OkStatus();
     return Record(round_, failure->cause, kNoLimit, /*peer_suspected=*/true);
+  }
+  // In shared memory, nothing of a process that has closed is still on its way.
+  if (IsMatched(slowest) && elapsed > kGrace &&
+      transport_->kind() == BackendKind::kSharedMemory) {
+    const int process = membership_.ProcessOf(slowest->peer);
+    if (transport_->StateOf(process) == PeerState::kClosed)
+      return Record(round_, AbsenceError(process));
   }
   if (slowest->blocking && !IsMatched(slowest) && elapsed > kProbeDelay)
     matcher_.Probe(slowest->rank);

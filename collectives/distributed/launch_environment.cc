@@ -63,6 +63,12 @@ absl::StatusOr<Launch> ReadTorchVariables() {
         "the launcher's RANK and WORLD_SIZE must be numbers, with RANK from 0 "
         "to WORLD_SIZE - 1");
   }
+  if (!IsSet({"PARDEV_JOB_ID", "TORCHELASTIC_RUN_ID", "MASTER_PORT"})) {
+    return absl::FailedPreconditionError(
+        "RANK and WORLD_SIZE show several processes, but nothing tells their "
+        "job from another; "
+        "set MASTER_PORT alike in all of them, or start them with pardev_run");
+  }
   if (const int here = NumberIn({"LOCAL_WORLD_SIZE"}).value_or(*size);
       here < *size) {
     return absl::FailedPreconditionError(absl::StrCat(
@@ -82,6 +88,10 @@ Launch ReadMpirunVariables() {
                    .size = NumberIn({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
                                      "MV2_COMM_WORLD_SIZE"}),
                    .has_mpi = true};
+  // At least so many, which is all that `mpiexec -pmi-port` says.
+  if (const std::optional<int> here = NumberIn({"MPI_LOCALNRANKS"});
+      !launch.size && here > 1)
+    launch.size = here;
   if (launch.size && NumberIn({"OMPI_COMM_WORLD_LOCAL_SIZE"}) == launch.size) {
     launch.index = NumberIn({"OMPI_COMM_WORLD_RANK"}).value_or(0);
     launch.job = ValuesOf({"PMIX_NAMESPACE"});
@@ -156,20 +166,26 @@ pid_t FindOrMakeClaim() {
 // The innermost launcher counts: torchrun may run under srun or mpirun, and
 // mpirun may start its own daemons with srun.
 absl::StatusOr<Launch> ReadLaunch() {
-  if (IsSet({"PARDEV_JOB_ID", "TORCHELASTIC_RUN_ID"}))
+  if (IsSet({"PARDEV_JOB_ID", "TORCHELASTIC_RUN_ID"}) &&
+      NumberIn({"WORLD_SIZE"}) != 1)
     return ReadTorchVariables();
-  if (IsSet({"OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS", "PMI_PORT",
-             "MV2_COMM_WORLD_SIZE", "PALS_RANKID"})) {
+  const bool by_mpirun =
+      IsSet({"OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS", "PMI_PORT",
+             "MV2_COMM_WORLD_SIZE", "PALS_RANKID"});
+  if (by_mpirun && ReadMpirunVariables().size != 1)
     return ReadMpirunVariables();
-  }
+  // One process that such a launcher has started is no task of Slurm.
+  const bool is_single =
+      by_mpirun || IsSet({"PARDEV_JOB_ID", "TORCHELASTIC_RUN_ID"});
+
   const std::optional<int> tasks = NumberIn({"SLURM_STEP_NUM_TASKS"});
   const std::optional<int> processes = NumberIn({"PMI_SIZE"});
-  if (tasks > 1 && processes.value_or(*tasks) == tasks)
+  if (!is_single && tasks > 1 && processes.value_or(*tasks) == tasks)
     return ReadSlurmVariables(*tasks);
-  if (processes > 1) return ReadMpirunVariables();
-  if (NumberIn({"WORLD_SIZE"}) > 1 && IsSet({"RANK"}) && IsSet({"MASTER_PORT"}))
+  if (!is_single && processes > 1) return ReadMpirunVariables();
+  if (NumberIn({"WORLD_SIZE"}) > 1 && IsSet({"RANK"}))
     return ReadTorchVariables();
-  if (tasks || processes)
+  if (is_single || tasks || processes)
     return Launch{.kind = Launch::Kind::kOneHost, .size = 1, .has_mpi = true};
   return IsSet({"PMIX_RANK", "PMI_RANK"}) ? ReadMpirunVariables() : Launch();
 }
@@ -182,8 +198,10 @@ bool ClaimLaunch() {
 }
 
 std::optional<int> LaunchedIndexOnHost() {
-  if (IsSet({"PARDEV_JOB_ID", "TORCHELASTIC_RUN_ID"}))
-    return NumberIn({"LOCAL_RANK"});
+  const absl::StatusOr<Launch> launch = ReadLaunch();
+  if (!launch.ok()) return NumberIn({"LOCAL_RANK"});
+  if (launch->kind == Launch::Kind::kOneHost && launch->size > 1)
+    return launch->index;
   return NumberIn({"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
                    "MV2_COMM_WORLD_LOCAL_RANK", "PALS_LOCAL_RANKID",
                    "FLUX_TASK_LOCAL_ID", "SLURM_LOCALID"});

@@ -28,6 +28,7 @@ bool OffersToSend(const Message& offer) {
 
 void Matcher::SetRound(uint64_t round) {
   round_ = round;
+  has_withdrawn_a_send_ = false;
   std::erase_if(offers_, [round](const MessagePtr& offer) {
     return offer->header.round < round;
   });
@@ -48,6 +49,7 @@ MessagePtr Matcher::Compose(MessageType type, const PendingTransfer& transfer,
 }
 
 absl::Status Matcher::Post(PendingTransfer& transfer, uint64_t calls) {
+  PARDEV_RETURN_IF_ERROR(CheckRoomForTransfer(unmatched_.size()));
   unmatched_.push_back(&transfer);
   transfer.state = PendingTransfer::State::kPosted;
   if (transfer.blocking) {
@@ -76,7 +78,8 @@ absl::Status Matcher::Post(PendingTransfer& transfer, uint64_t calls) {
 
 void Matcher::Withdraw(PendingTransfer& transfer) {
   if (transfer.state == PendingTransfer::State::kDone) return;
-  std::erase(unmatched_, &transfer);
+  if (std::erase(unmatched_, &transfer) != 0 && transfer.sends())
+    has_withdrawn_a_send_ = true;
   const auto is_it = [&](const Moving& moving) {
     return moving.transfer == &transfer;
   };
@@ -97,7 +100,7 @@ absl::Status Matcher::Accept(MessagePtr message, bool failed) {
   }
   const bool is_live = header.round == round_ && !failed;
   if (header.type == MessageType::kAcceptance) {
-    if (header.round == round_) OnAcceptance(header);
+    if (header.round == round_ && !has_withdrawn_a_send_) OnAcceptance(header);
   } else if (header.type == MessageType::kProbe) {
     if (is_live) PARDEV_RETURN_IF_ERROR(Follow(*message));
   } else if (is_live || header.round > round_) {

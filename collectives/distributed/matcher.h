@@ -85,6 +85,9 @@ class Matcher {
   const Membership& membership_;
   Transport& transport_;
   uint64_t round_ = 0;
+  // An acceptance goes to the oldest send that fits, so after this none can be
+  // placed.
+  bool has_withdrawn_a_send_ = false;
   uint64_t steps_ = 0;
   std::vector<RankState> states_;
   // All three are oldest first.

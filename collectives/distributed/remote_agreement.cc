@@ -54,7 +54,11 @@ absl::Status CheckSharedRows(const Membership& membership, LocalGroup& group,
   const auto is_count = [](int64_t rows) {
     return rows >= 0 && rows <= kMaxElements;
   };
-  if (!std::ranges::all_of(group.shared_details(), is_count)) {
+  bool is_sound = std::ranges::all_of(group.shared_details(), is_count);
+  for (int rank = 0; call.shape.empty() && rank < membership.ranks(); ++rank) {
+    is_sound = is_sound && context.RowsOf(rank).size == 1;
+  }
+  if (!is_sound) {
     return absl::DataLossError(
         absl::StrCat("the row counts for ", call.ToString(), " are damaged"));
   }

@@ -18,6 +18,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
+#include "collectives/distributed/join.h"
 #include "collectives/local_processes/attachment.h"
 #include "collectives/local_processes/segment.h"
 #include "device_thread/errors.h"
@@ -249,7 +250,12 @@ absl::StatusOr<std::shared_ptr<Coordinator>> ConnectByStore(
   Membership group = Membership::OnThisHost(index, size);
   StoreHandshake handshake(store, group, timeout);
   PARDEV_ASSIGN_OR_RETURN(std::unique_ptr<Attachment> attachment, index == 0 ? handshake.Lead() : handshake.Follow());
-  return MakeRoot(std::move(attachment), std::move(group));
+  std::shared_ptr<Coordinator> root =
+      MakeRoot(std::move(attachment), std::move(group));
+  // Any process may remove the store once it has returned.
+  root->Begin(0, "", std::max(timeout, distributed::kSetUpTimeout));
+  PARDEV_RETURN_IF_ERROR(root->Barrier("joining the other processes"));
+  return root;
 }
 
 absl::StatusOr<Attempt> TryBranch(Coordinator& parent,

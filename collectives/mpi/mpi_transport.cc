@@ -4,12 +4,14 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/time/clock.h"
 #include "collectives/distributed/message.h"
 #include "collectives/local_processes/connect.h"
 #include "collectives/mpi/data_channel.h"
@@ -23,6 +25,21 @@ namespace pardev::internal::mpi {
 namespace {
 
 constexpr int kMessageTag = 0;  // Transfers use the others.
+
+// A split blocks with the session's lock held. So all of its processes first
+// make sure that none is about to enter another, which might be waiting for one
+// of them.
+absl::StatusOr<std::unique_lock<std::mutex>> AwaitTurnToSplit(
+    Coordinator& coordinator) {
+  static std::mutex splitting;
+  while (true) {
+    std::unique_lock turn(splitting, std::try_to_lock);
+    PARDEV_ASSIGN_OR_RETURN(const std::vector<uint8_t> ready, coordinator.FromAll<uint8_t>(turn ? 1 : 0));
+    if (std::ranges::count(ready, 0) == 0) return turn;
+    if (turn) turn.unlock();
+    absl::SleepFor(absl::Microseconds(NewNonce() % 2000));
+  }
+}
 
 }  // namespace
 
@@ -253,6 +270,10 @@ absl::StatusOr<Handle> MpiTransport::MakeCommunicator(Coordinator& coordinator,
   bool is_copy = group != nullptr && group->processes() == size();
   for (int process = 0; is_copy && process < size(); ++process)
     is_copy = group->ParentIndexOf(process) == process;
+  std::unique_lock<std::mutex> turn;
+  if (!is_copy) {
+    PARDEV_ASSIGN_OR_RETURN(turn, AwaitTurnToSplit(coordinator));
+  }
   auto result = std::make_unique<Handle>();
   const absl::Status status = Perform(
       coordinator, is_copy ? 1 : 0, [&](Handle channel, Handle* request) {
