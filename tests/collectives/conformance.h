@@ -38,6 +38,9 @@ class Backend {
   // Whether this machine can run `ranks` ranks with `bytes` of buffers each.
   virtual bool CanRun(int ranks, size_t bytes) const = 0;
 
+  // False if AllToAllRows is UNIMPLEMENTED.
+  virtual bool HasAllToAllRows() const { return true; }
+
   // Makes a group that combines values in rank order, calls `body` for each of
   // its ranks in this process, all at once, and waits for them.
   virtual absl::Status RunRanks(

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -165,10 +166,13 @@ TEST_P(SweepTest, Broadcast) {
 }
 
 // Gathers the first rows[i] rows of rank i's input; all of them if `rows` is
-// empty.
-absl::Status CheckAllGather(Rank& me, const Case& c,
-                            const std::vector<int64_t>& rows) {
-  Call call = {.name = "AllGather", .spec = c.spec, .placement = c.placement};
+// empty. To every rank, unless there is a `root`.
+absl::Status CheckGather(Rank& me, const Case& c,
+                         const std::vector<int64_t>& rows,
+                         std::optional<int> root = std::nullopt) {
+  Call call = {.name = root ? "Gather" : "AllGather",
+               .spec = c.spec,
+               .placement = c.placement};
   Bytes joined;
   for (int rank = 0; rank < me->size(); ++rank) {
     ByteView part = c.inputs[rank];
@@ -179,33 +183,176 @@ absl::Status CheckAllGather(Rank& me, const Case& c,
     }
     absl::StrAppend(&joined, part);
   }
-  call.expected = joined;
+  if (root.value_or(me->rank()) == me->rank()) call.expected = joined;
   if (!rows.empty()) {
     call.spec.shape[0] = rows[me->rank()];
     PARDEV_ASSIGN_OR_RETURN(const auto gathered, me->AllGatherRows(call.spec));
     if (gathered != rows) return absl::InternalError("wrong AllGatherRows");
   }
   return me.Check(call, [&](const void* input, void* output) {
-    return me->AllGather(input, output, call.spec, rows);
+    return root ? me->Gather(input, output, call.spec, *root, rows)
+                : me->AllGather(input, output, call.spec, rows);
   });
+}
+
+// Ranks bring all of their rows, none, a handful or half.
+std::vector<int64_t> UnevenRows(const Case& c) {
+  const int64_t choices[] = {c.rows(), 0, c.rows() % 5, c.rows() / 2};
+  std::vector<int64_t> rows(c.inputs.size());
+  for (size_t i = 0; i < rows.size(); ++i) rows[i] = choices[(i + c.root) % 4];
+  return rows;
+}
+
+absl::Status CheckScatter(Rank& me, const Case& c) {
+  const Shard shard = ShardOf(c.rows(), me->rank(), me->size());
+  const size_t offset = shard.begin * c.RowBytes();
+  const ByteView all = c.inputs[c.root];
+  return me.Check({.name = c.Name("Scatter"),
+                   .spec = c.spec,
+                   .input = me->rank() == c.root ? all : "",
+                   .expected = all.substr(offset, shard.size * c.RowBytes()),
+                   .placement = c.placement,
+                   .output_offset = offset},
+                  [&](const void* input, void* output) {
+                    return me->Scatter(input, output, c.spec, c.root);
+                  });
+}
+
+// A pair exchanges an even share of the rows, none, a handful or half a share.
+absl::Status CheckAllToAllUneven(Rank& me, const Case& c, bool asks_for_rows) {
+  const int64_t share = c.rows() / me->size();
+  const int64_t choices[] = {share, 0, share % 5, share, share / 2};
+  std::vector<int64_t> send_rows(me->size());
+  std::vector<int64_t> receive_rows(me->size());
+  TensorSpec spec = c.spec;
+  Bytes expected;
+  for (int from = 0; from < me->size(); ++from) {
+    int64_t row = 0;
+    for (int to = 0; to < me->size(); ++to) {
+      const int64_t count = choices[(from + (3 * to) + c.root) % 5];
+      if (from == me->rank()) send_rows[to] = count;
+      if (to == me->rank()) {
+        receive_rows[from] = count;
+        absl::StrAppend(&expected, c.inputs[from].substr(row * c.RowBytes(),
+                                                         count * c.RowBytes()));
+      }
+      row += count;
+    }
+    if (from == me->rank()) spec.shape[0] = row;
+  }
+  if (asks_for_rows) {
+    PARDEV_ASSIGN_OR_RETURN(const auto rows, me->AllToAllRows(spec, send_rows));
+    if (rows != receive_rows) return absl::InternalError("wrong AllToAllRows");
+  }
+  return me.Check({c.Name("AllToAllUneven"), spec,
+                   c.inputs[me->rank()].substr(0, *spec.ByteSize()), expected},
+                  [&](const void* input, void* output) {
+                    return me->AllToAllUneven(input, output, spec, send_rows,
+                                              receive_rows);
+                  });
 }
 
 TEST_P(SweepTest, AllGather) {
   OnRanks(ranks(), [](Rank& me) {
     return Sweep(me->size(), Reductions::kNone,
-                 [&](const Case& c) { return CheckAllGather(me, c, {}); });
+                 [&](const Case& c) { return CheckGather(me, c, {}); });
   });
 }
 
 TEST_P(SweepTest, UnevenAllGather) {
   OnRanks(ranks(), [](Rank& me) {
     return Sweep(me->size(), Reductions::kNone, [&](const Case& c) {
-      // Ranks bring all of their rows, none, a handful or half.
-      const int64_t choices[] = {c.rows(), 0, c.rows() % 5, c.rows() / 2};
-      std::vector<int64_t> rows(me->size());
-      for (int i = 0; i < me->size(); ++i) rows[i] = choices[(i + c.root) % 4];
-      return CheckAllGather(me, c, rows);
+      return CheckGather(me, c, UnevenRows(c));
     });
+  });
+}
+
+TEST_P(SweepTest, GatherAndScatter) {
+  OnRanks(ranks(), [](Rank& me) {
+    int index = 0;  // They take turns; each meets every placement.
+    return Sweep(me->size(), Reductions::kNone, [&](const Case& c) {
+      if (++index % 2 == 0) return CheckScatter(me, c);
+      return CheckGather(
+          me, c, index % 4 == 1 ? UnevenRows(c) : std::vector<int64_t>(),
+          c.root);
+    });
+  });
+}
+
+TEST_P(SweepTest, AllToAllUneven) {
+  OnRanks(ranks(), [&](Rank& me) {
+    return Sweep(me->size(), Reductions::kNone, [&](const Case& c) {
+      if (c.placement != Placement::kOutOfPlace) return absl::OkStatus();
+      return CheckAllToAllUneven(me, c, backend().HasAllToAllRows());
+    });
+  });
+}
+
+TEST_P(SweepTest, BlocksOfSeveralPieces) {
+  const int64_t rows = ranks() * 1031;  // Each share is over 1 MiB.
+  const std::vector<Bytes> pool =
+      RandomInputs(DType::kInt64, ranks(), rows * 129);
+  const Case c = {.spec = {DType::kInt64, {rows, 129}},
+                  .placement = Placement::kMixed,
+                  .root = 1 % ranks(),
+                  .inputs = {pool.begin(), pool.end()},
+                  .reduced = pool[0]};
+  OnRanks(ranks(), [&](Rank& me) {
+    PARDEV_RETURN_IF_ERROR(CheckGather(me, c, UnevenRows(c), c.root));
+    PARDEV_RETURN_IF_ERROR(CheckScatter(me, c));
+    return CheckAllToAllUneven(me, c, backend().HasAllToAllRows());
+  });
+}
+
+// Tensors that travel together and alone, and more than fit in one pack. They
+// lie end to end, so the widest type comes first, and their sum is a multiple
+// of it.
+TEST_P(SweepTest, ListsOfTensors) {
+  using enum DType;
+  std::vector<TensorSpec> specs = {{kFloat64, {}},
+                                   {kFloat32, {0}},
+                                   {kFloat32, {5, 3}},
+                                   {kFloat32, {4096}},
+                                   {kFloat32, {4097}}};
+  for (int i = 0; i < 20; ++i) specs.push_back({kFloat32, {4000 + i}});
+  specs.insert(
+      specs.end(),
+      {{kInt32, {7}}, {kBFloat16, {3}}, {kBFloat16, {9}}, {kUint8, {4}}});
+  std::vector<Bytes> inputs(ranks());
+  Bytes mean;
+  for (const TensorSpec& spec : specs) {
+    const auto pool = RandomInputs(spec.dtype, ranks(), Elements(spec.shape));
+    for (int rank = 0; rank < ranks(); ++rank) inputs[rank] += pool[rank];
+    mean += ReferenceReduce(spec.dtype, Reduction::kMean, pool);
+  }
+  const auto list = [&](const void* input, void* output) {
+    std::vector<Operand> operands;
+    for (const TensorSpec& spec : specs) {
+      operands.push_back({input, output, spec});
+      if (input != nullptr)
+        input = static_cast<const char*>(input) + *spec.ByteSize();
+      output = static_cast<char*>(output) + *spec.ByteSize();
+    }
+    return operands;
+  };
+  OnRanks(ranks(), [&](Rank& me) {
+    for (const Placement placement : kPlacements) {
+      PARDEV_RETURN_IF_ERROR(me.Check(
+          {"AllReduceMany", specs[0], inputs[me->rank()], mean, placement},
+          [&](const void* input, void* output) {
+            return me->AllReduceMany(list(input, output), Reduction::kMean);
+          }));
+      const int root = static_cast<int>(placement) % me->size();
+      const bool gives = me->rank() == root;
+      PARDEV_RETURN_IF_ERROR(me.Check(
+          {"BroadcastMany", specs[0], gives ? ByteView(inputs[root]) : "",
+           inputs[root], placement},
+          [&](const void* input, void* output) {
+            return me->BroadcastMany(list(gives ? input : nullptr, output),
+                                     root);
+          }));
+    }
+    return me->AllReduceMany({});
   });
 }
 
@@ -281,7 +428,8 @@ TEST_P(SweepTest, ScalarsCountAsOneRow) {
     const std::vector<Bytes> pool = RandomInputs(DType::kInt64, me->size(), 1);
     const Case c = {.spec = {DType::kInt64, {}},
                     .inputs = {pool.begin(), pool.end()}};
-    PARDEV_RETURN_IF_ERROR(CheckAllGather(me, c, {}));
+    PARDEV_RETURN_IF_ERROR(CheckGather(me, c, {}));
+    PARDEV_RETURN_IF_ERROR(CheckGather(me, c, {}, /*root=*/0));
     return me.Check({"AllReduce", c.spec, pool[me->rank()],
                      ReferenceReduce(DType::kInt64, Reduction::kSum, pool)},
                     [&](const void* input, void* output) {

@@ -42,6 +42,8 @@ class Nccl : public Backend {
     return ranks == std::min(gpu_double::GpuCount(), 3);
   }
 
+  bool HasAllToAllRows() const override { return kWay != Way::kFromId; }
+
   absl::Status RunRanks(
       int ranks, absl::FunctionRef<void(Communicator&)> body) const override {
     OnNcclRanks(kWay, ranks, body, absl::Minutes(1),
