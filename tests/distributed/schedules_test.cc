@@ -9,6 +9,7 @@
 #include "absl/time/clock.h"
 #include "gtest/gtest.h"
 #include "tests/distributed/fixture.h"
+#include "tests/parallel_device/random_program.h"
 #include "tests/support/status_matchers.h"
 
 namespace pardev::internal::distributed {
@@ -111,6 +112,17 @@ TEST_P(ScheduleTest, EveryProcessGetsTheCauseAndTheNextRunWorks) {
           << "program " << i << ": " << result;
     }
     cluster_.network().SetCutOff(ProcessOf(program.fault_rank), false);
+  }
+  ExpectWorks(cluster_);
+}
+
+TEST_P(ScheduleTest, GroupsAndStartedCallsGetTheCause) {
+  for (int i = 0; i < 10; ++i) {
+    const testing::RandomProgram program(random_());
+    for (const absl::Status& result : cluster_.Run(program)) {
+      ASSERT_EQ(result.code(), program.outcome())
+          << "program " << i << ": " << result;
+    }
   }
   ExpectWorks(cluster_);
 }

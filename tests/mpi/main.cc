@@ -11,15 +11,13 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "collectives/mpi/session.h"
-#include "gtest/gtest.h"
 #include "pardev/collectives/process_group.h"
-#include "tests/mpi/world.h"
+#include "tests/processes/world.h"
 
 namespace pardev::testing {
 namespace {
 
 ProcessGroup world;
-ProcessGroup every_second;
 std::vector<std::optional<ProcessGroup>> first_processes;
 
 std::optional<ProcessGroup> Split(int color, int key) {
@@ -29,13 +27,6 @@ std::optional<ProcessGroup> Split(int color, int key) {
   return ProcessGroup::FromMpiCommunicator(MPI_Comm_c2f(part)).value();
 }
 
-// Keeps the processes in the same test.
-class BarrierBetweenTests : public ::testing::EmptyTestEventListener {
-  void OnTestStart(const ::testing::TestInfo& /*test*/) override {
-    ValueOf(0, 0);
-  }
-};
-
 }  // namespace
 
 const ProcessGroup& World() { return world; }
@@ -44,7 +35,7 @@ std::optional<ProcessGroup> FirstProcesses(int count) {
   return first_processes[std::min(count, world.size()) - 1];
 }
 
-ProcessGroup EverySecondProcess() { return every_second; }
+std::optional<BackendKind> ForcedBackend() { return BackendKind::kMpi; }
 
 // Naps, since MPI's own wait would take a core from the others. Takes turns
 // with pardev's calls of MPI, since an execution may be pending.
@@ -67,18 +58,13 @@ int ValueOf(int process, int value) {
 int main(int argc, char** argv) {
   namespace testing = pardev::testing;
   MPI_Init(&argc, &argv);
-  ::testing::InitGoogleTest(&argc, argv);
-  ::testing::UnitTest::GetInstance()->listeners().Append(
-      new testing::BarrierBetweenTests);
   testing::world = pardev::ProcessGroup::World().value();
   const int index = testing::world.index();
   for (int count = 1; count <= testing::world.size(); ++count) {
     testing::first_processes.push_back(
         testing::Split(index < count ? 0 : MPI_UNDEFINED, index));
   }
-  testing::every_second = *testing::Split(index % 2, -index);
-  int result = RUN_ALL_TESTS();
-  if (::testing::UnitTest::GetInstance()->test_to_run_count() == 0) result = 1;
+  const int result = testing::RunTestsTogether(argc, argv);
 
   // MPI ends the process if it is called after this, as a destructor might.
   const auto late = pardev::CreateMpiCommunicators(testing::world).value();

@@ -1,9 +1,14 @@
 find_package(nlohmann_json 3.9 CONFIG REQUIRED)
 
+add_library(random_program STATIC random_program.cc)
+pardev_set_options(random_program)
+pardev_set_test_options(random_program)
+target_link_libraries(random_program PUBLIC pardev::eager PRIVATE GTest::gmock)
+
 # Each program that links the failure suite says on which devices it runs.
 pardev_test_suite(failure_suite
-  SOURCES errors_test.cc fixture.cc waiting_test.cc
-  LIBRARIES pardev::eager absl::cord)
+  SOURCES errors_test.cc fixture.cc groups_test.cc started_test.cc waiting_test.cc
+  LIBRARIES random_program absl::cord)
 
 pardev_test(parallel_device_test
   SOURCES cpu_layouts.cc process_state_test.cc process_test.cc tensors_test.cc

@@ -21,28 +21,6 @@ namespace {
 
 class ErrorsTest : public FailureTest {
  protected:
-  using Part = std::function<absl::Status(Replica&)>;
-
-  // Runs one part on each replica, then checks that the device has recovered.
-  absl::Status RunParts(const std::vector<Part>& parts) {
-    const auto device = MakeDevice(static_cast<int>(parts.size()));
-    absl::Status status = device->Run(
-        [&](Replica& replica) { return parts[replica.rank()](replica); });
-    ExpectWorks(*device);
-    return device->size() == device->global_size() ? status
-                                                   : WithoutPlaces(status);
-  }
-
-  // Across processes, " in process 1 on node7" follows each device's name.
-  static absl::Status WithoutPlaces(const absl::Status& status) {
-    std::string text(status.message());
-    for (size_t at = 0;
-         (at = text.find(" in process ")) != std::string::npos;) {
-      text.erase(at, text.find(')', at) - at);
-    }
-    return {status.code(), text};
-  }
-
   static Part AllReduce(const TensorSpec& spec,
                         Reduction reduction = Reduction::kSum) {
     return [=](Replica& r) {
@@ -109,6 +87,101 @@ TEST_P(ErrorsTest, CallsThatDiffer) {
                "send");
   EXPECT_ERROR(RunParts({Receive(1), sum}), kInvalidArgument, "all_reduce",
                "receive");
+}
+
+TEST_P(ErrorsTest, GathersAndScattersThatDiffer) {
+  const auto gather = [](const Shape& shape, int root) -> Part {
+    return [=](Replica& r) {
+      return r.Gather(Zeros(r.device(), Floats(shape)), root).status();
+    };
+  };
+  const auto scatter = [](const Shape& shape, int root) -> Part {
+    return [=](Replica& r) {
+      return r.Scatter(Zeros(r.device(), Floats(shape)), root).status();
+    };
+  };
+  EXPECT_ERROR(RunParts({gather({2}, 0), gather({2}, 1)}), kInvalidArgument,
+               "gather", "root 0", "root 1");
+  EXPECT_ERROR(RunParts({gather({1, 2}, 0), gather({1, 3}, 0)}),
+               kInvalidArgument, "[1, 2]", "[1, 3]");
+  EXPECT_ERROR(RunParts({gather({2}, 0), AllGather(Floats({2}))}),
+               kInvalidArgument, "called gather", "called all_gather");
+  EXPECT_ERROR(RunParts({scatter({2}, 0), scatter({2}, 1)}), kInvalidArgument,
+               "scatter", "root 0", "root 1");
+  EXPECT_ERROR(RunParts({scatter({4}, 0), scatter({2}, 0)}), kInvalidArgument,
+               "[4]", "[2]");
+  EXPECT_ERROR(RunParts({scatter({2}, 0), scatter({}, 0)}), kInvalidArgument,
+               "scalar", Named("$1"));
+}
+
+TEST_P(ErrorsTest, UnevenRowsThatDoNotFit) {
+  using Rows = std::vector<int64_t>;
+  const auto sends = [](const Shape& shape, const Rows& rows) -> Part {
+    return [=](Replica& r) {
+      return r.AllToAllUneven(Zeros(r.device(), Floats(shape)), rows).status();
+    };
+  };
+  const Part good = sends({3, 2}, {1, 2});
+  EXPECT_ERROR(RunParts({good, sends({3, 2}, {1, 1})}), kInvalidArgument,
+               "adds up to 2", Named("$1"));
+  EXPECT_ERROR(RunParts({good, sends({3, 2}, {3})}), kInvalidArgument,
+               "2 ranks");
+  EXPECT_ERROR(RunParts({good, sends({3, 2}, {4, -1})}), kInvalidArgument,
+               "-1");
+  EXPECT_ERROR(RunParts({good, sends({3, 5}, {1, 2})}), kInvalidArgument,
+               "[3, 2]", "[3, 5]");
+
+  // Each sends one row to each.
+  const auto expects = [&](const Rows& rows) -> Part {
+    return [&, rows](Replica& r) {
+      const Tensor input = RawBuffer(r.rank(), {7, 7});
+      const Tensor output = RawBuffer(r.rank(), {-1, -1, -1});
+      absl::Status status = r.communicator().value()->AllToAllUneven(
+          input->data(), Writable(output), {DType::kInt32, {2}}, {1, 1}, rows);
+      EXPECT_EQ(ToVector<int32_t>(output).value(), std::vector(3, -1));
+      return status;
+    };
+  };
+  EXPECT_ERROR(RunParts({expects({1, 1}), expects({2, 1})}), kInvalidArgument,
+               "sends 1", "expects 2", "AllToAllRows");
+}
+
+TEST_P(ErrorsTest, ListsThatDifferWriteNothing) {
+  // All lists begin with the same tensor. A root makes it a broadcast.
+  const auto list = [&](const std::vector<Operand>& rest,
+                        int root = -1) -> Part {
+    return [&, rest, root](Replica& r) {
+      const std::vector<int32_t> before(4, r.rank() + 1);
+      const Tensor data = RawBuffer(r.rank(), before);
+      auto* const first = static_cast<int32_t*>(Writable(data));
+      std::vector<Operand> operands = {{first, first, {DType::kInt32}}};
+      for (const Operand& other : rest) {
+        operands.push_back({first + 1, first + 1, other.spec, other.name});
+      }
+      Communicator& peers = *r.communicator().value();
+      absl::Status status = root < 0 ? peers.AllReduceMany(operands)
+                                     : peers.BroadcastMany(operands, root);
+      EXPECT_EQ(ToVector<int32_t>(data).value(), before);
+      return status;
+    };
+  };
+  const Operand bias = {.spec = Floats({2}), .name = "bias"};
+  for (const Operand& other :
+       {Operand{.spec = Floats({3}), .name = "bias"},
+        Operand{.spec = {DType::kInt32, {2}}, .name = "bias"},
+        Operand{.spec = Floats({2}), .name = "gain"}}) {
+    EXPECT_ERROR(RunParts({list({bias}), list({other})}), kInvalidArgument,
+                 "disagree on tensor 1");
+  }
+  EXPECT_ERROR(RunParts({list({bias}), list({})}), kInvalidArgument,
+               "2 tensors", "1 tensor");
+  EXPECT_ERROR(
+      RunParts({list({bias}), list({{.spec = Floats({-1}), .name = "gain"}})}),
+      kInvalidArgument, "tensor 1 (gain)");
+  EXPECT_ERROR(RunParts({list({bias}, 0), list({bias}, 1)}), kInvalidArgument,
+               "root");
+  EXPECT_ERROR(RunParts({list({bias}), list({bias}, 1)}), kInvalidArgument,
+               "all_reduce", "broadcast");
 }
 
 TEST_P(ErrorsTest, TransfersThatWaitForEachOther) {

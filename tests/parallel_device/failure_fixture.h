@@ -5,7 +5,9 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <ostream>
 #include <string>
 #include <vector>
@@ -18,6 +20,7 @@
 #include "pardev/collectives/backend_kind.h"
 #include "pardev/hosts/eager/context.h"
 #include "pardev/parallel_device/parallel_device.h"
+#include "tests/parallel_device/fixture.h"
 
 namespace pardev::testing {
 
@@ -31,6 +34,8 @@ struct Layout {
   BackendKind backend;
   // If set, the processes that share a device of `size` replicas.
   ProcessGroup (*processes)(int size) = nullptr;
+  // The back end to force if they are several.
+  std::optional<BackendKind> between_processes;
 };
 
 // Each program that links the suite defines this.
@@ -39,6 +44,8 @@ std::vector<Layout> Layouts();
 // Its helpers throw on an error, which fails the test.
 class FailureTest : public ::testing::TestWithParam<Layout> {
  protected:
+  using Part = std::function<absl::Status(Replica&)>;
+
   void SetUp() override {
     for (const char* name : GetParam().devices) {
       const auto device = context_->FindDevice(name);
@@ -67,10 +74,21 @@ class FailureTest : public ::testing::TestWithParam<Layout> {
     const Shard own = ShardOf(size, processes.index(), processes.size());
     std::vector<std::shared_ptr<Device>> components(own.size);
     for (int i = 0; i < own.size; ++i) components[i] = Component(own.begin + i);
-    if (processes.size() == 1 || GetParam().backend == BackendKind::kNccl) {
-      options.backend = GetParam().backend;
-    }
+    options.backend = processes.size() == 1 ? GetParam().backend
+                                            : GetParam().between_processes;
     return ParallelDevice::Create(components, options).value();
+  }
+
+  // Runs one part on each replica, then checks that the device has recovered.
+  absl::Status RunParts(const std::vector<Part>& parts,
+                        const CallOptions& options = {}) {
+    const auto device = MakeDevice(static_cast<int>(parts.size()));
+    absl::Status status = device->Run(
+        [&](Replica& replica) { return parts[replica.rank()](replica); },
+        options);
+    ExpectWorks(*device);
+    return device->size() == device->global_size() ? status
+                                                   : WithoutPlaces(status);
   }
 
   // `text` with the components' names in place of $0, $1 and $2.
@@ -91,6 +109,16 @@ class FailureTest : public ::testing::TestWithParam<Layout> {
   }
 
  private:
+  // Across processes, " in process 1 on node7" follows each device's name.
+  static absl::Status WithoutPlaces(const absl::Status& status) {
+    std::string text(status.message());
+    for (size_t at = 0;
+         (at = text.find(" in process ")) != std::string::npos;) {
+      text.erase(at, text.find(')', at) - at);
+    }
+    return {status.code(), text};
+  }
+
   const std::unique_ptr<Context> context_ = Context::Create().value();
 };
 

@@ -1,6 +1,8 @@
-// A program that leaves MPI to pardev. check_jobs runs it in each of its ways.
+// A program that leaves its launcher, and MPI, to pardev. check_jobs runs it in
+// each of its ways. Usage: process_job WAY [mpi]
 
 #include <dlfcn.h>
+#include <spawn.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -8,8 +10,10 @@
 #include <csignal>
 #include <cstdint>
 #include <cstdlib>
+#include <filesystem>
 #include <iostream>
 #include <memory>
+#include <optional>
 #include <string>
 #include <thread>
 #include <utility>
@@ -62,12 +66,45 @@ absl::Status Outlast(std::shared_ptr<ParallelDevice> device, bool is_second) {
 void ForkAndExit(ParallelDevice& device) {
   const pid_t child = fork();
   if (child == 0) {
-    const bool refused = absl::IsFailedPrecondition(device.Barrier()) &&
-                         !ProcessGroup::World().ok();
-    if (refused) std::cout << "the child was refused\n";
+    const absl::StatusOr<ProcessGroup> world = ProcessGroup::World();
+    if (absl::IsFailedPrecondition(device.Barrier()) && world.ok() &&
+        world->size() == 1) {
+      std::cout << "the child was refused, and is alone\n";
+    }
     std::exit(0);
   }
   waitpid(child, nullptr, 0);
+}
+
+absl::Status RunASubprocess() {
+  const char* const arguments[] = {"process_job", "sum", nullptr};
+  pid_t child = 0;
+  int status = -1;
+  if (posix_spawn(&child, "/proc/self/exe", nullptr, nullptr,
+                  const_cast<char**>(arguments), environ) == 0) {
+    waitpid(child, &status, 0);
+  }
+  return status == 0 ? absl::OkStatus()
+                     : absl::InternalError("the subprocess failed");
+}
+
+// The first process times out in the job's first Create. Only then does the
+// other start on its own.
+void MissTheFirstCreate(const ParallelDeviceOptions& options) {
+  const std::filesystem::path sign =
+      std::filesystem::temp_directory_path() / "late";
+  while (options.processes.index() != 0 && !std::filesystem::exists(sign))
+    absl::SleepFor(absl::Milliseconds(10));
+  const absl::Duration timeout = options.processes.index() == 0
+                                     ? absl::Milliseconds(300)
+                                     : absl::Minutes(10);
+  std::cout << CreateCommunicators(options.processes, 2,
+                                   {.communicator = {.timeout = timeout},
+                                    .backend = options.backend})
+                   .status()
+            << "\n"
+            << std::flush;
+  std::filesystem::create_directory(sign);
 }
 
 // The same in every process.
@@ -153,11 +190,13 @@ absl::Status QuitFromAThread(std::shared_ptr<ParallelDevice> device) {
 // The first process exits while a thread of it waits for the other's data. The
 // other is in reach, but stalls on its input for longer than a suspected one
 // may.
-absl::Status ExitDuringACall(const ProcessGroup& world) {
+absl::Status ExitDuringACall(const ProcessGroup& world,
+                             std::optional<BackendKind> backend) {
   constexpr int kBytes = 16 << 10;  // Too long to go with the vote.
   static void* const buffer = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
                                    MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  PARDEV_ASSIGN_OR_RETURN(auto ends, CreateMpiCommunicators(world));
+  PARDEV_ASSIGN_OR_RETURN(auto ends,
+                          CreateCommunicators(world, 1, {.backend = backend}));
   auto sum = [end = std::move(ends[0])] {
     return end->AllReduce(buffer, buffer, {DType::kUint8, {kBytes}});
   };
@@ -176,13 +215,19 @@ absl::Status ExitDuringACall(const ProcessGroup& world) {
   return absl::OkStatus();
 }
 
-absl::Status Run(const std::string& way) {
+absl::Status Run(const std::string& way, bool forces_mpi) {
   ParallelDeviceOptions options;
+  if (forces_mpi) options.backend = BackendKind::kMpi;
   if (way != "alone") {
     PARDEV_ASSIGN_OR_RETURN(options.processes, ProcessGroup::World());
   }
-  if (options.processes.size() > 1) PARDEV_RETURN_IF_ERROR(ReportFinalizing());
-  if (way == "stall") return ExitDuringACall(options.processes);
+  if (options.processes.mpi_communicator())
+    PARDEV_RETURN_IF_ERROR(ReportFinalizing());
+  if (way == "stall")
+    return ExitDuringACall(options.processes, options.backend);
+  if (way == "spawn" && options.processes.index() == 0)
+    PARDEV_RETURN_IF_ERROR(RunASubprocess());
+  if (way == "late") MissTheFirstCreate(options);
   PARDEV_ASSIGN_OR_RETURN(const auto context, Context::Create());
   PARDEV_ASSIGN_OR_RETURN(const auto cpu, context->FindDevice("cpu:0"));
   PARDEV_ASSIGN_OR_RETURN(auto device,
@@ -198,6 +243,12 @@ absl::Status Run(const std::string& way) {
     std::exit(way == "fail" ? 3 : 0);
   }
 
+  if (way == "second") {
+    device = nullptr;
+    if (options.processes.index() == 1) return absl::OkStatus();
+    std::cout << ParallelDevice::Create({cpu}, options).status() << "\n";
+    return absl::OkStatus();
+  }
   if (way == "outlast") {
     return Outlast(std::move(device), options.processes.index() == 1);
   }
@@ -222,7 +273,8 @@ absl::Status Run(const std::string& way) {
 }  // namespace pardev
 
 int main(int argc, char** argv) {
-  const absl::Status status = pardev::Run(argc > 1 ? argv[1] : "");
+  const absl::Status status = pardev::Run(
+      argc > 1 ? argv[1] : "", argc > 2 && std::string(argv[2]) == "mpi");
   if (!status.ok()) std::cerr << status << "\n";
   return status.ok() ? 0 : 1;
 }

@@ -1,5 +1,5 @@
-// GPUs in two processes: real MPI, and the double of CUDA and NCCL. The failure
-// suite runs here too.
+// GPUs in two processes: a real transport, and the double of CUDA and NCCL. The
+// failure suite runs here too.
 
 #include <nccl.h>
 #include <unistd.h>
@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,9 +16,9 @@
 #include "pardev/collectives/process_group.h"
 #include "tests/gpu_double/control.h"
 #include "tests/gpu_double/nccl_control.h"
-#include "tests/mpi/world.h"
 #include "tests/parallel_device/failure_fixture.h"
 #include "tests/parallel_device/fixture.h"
+#include "tests/processes/world.h"
 
 namespace pardev::testing {
 
@@ -27,7 +28,8 @@ std::vector<Layout> Layouts() {
       {"Nccl",
        {"gpu:0", "gpu:1", "gpu:2", "gpu:3"},
        BackendKind::kNccl,
-       [](int size) { return FirstProcesses(size).value_or(ProcessGroup()); }}};
+       [](int size) { return FirstProcesses(size).value_or(ProcessGroup()); },
+       BackendKind::kNccl}};
 }
 
 namespace {
@@ -36,6 +38,8 @@ class SharedDouble : public ::testing::Environment {
   void SetUp() override {
     std::filesystem::create_directory(folder_);
     gpu_double::ShareNcclThrough(folder_);
+    // No option makes NCCL's ranks vote through MPI, as they do between hosts.
+    if (ForcedBackend()) no_shared_memory_.emplace();
   }
   void TearDown() override {
     ValueOf(0, 0);
@@ -45,6 +49,7 @@ class SharedDouble : public ::testing::Environment {
 
   const std::string folder_ =
       absl::StrCat(::testing::TempDir(), "pardev_nccl_", getpid());
+  std::optional<NoSharedMemory> no_shared_memory_;
 };
 
 [[maybe_unused]] const auto* const kEnvironment =
@@ -97,6 +102,9 @@ class SpanningGpusTest : public ParallelDeviceTest {
     ExpectValues(device.ReduceScatter(x), {{111}, {222}, {334}});
     ExpectValues(device.AllToAll(x),
                  {{1, 10, 100}, {2, 20, 200}, {3, 30, 301}});
+    ExpectValues(device.Gather(PackValues(device, {{1}, {}, {2, 3}}), 1),
+                 {{1}, {1, 2, 3}, {2, 3}});
+    ExpectValues(device.Scatter(x, 2), {{100}, {200}, {301}});
     const auto ring = [&](Replica& replica) -> absl::StatusOr<Tensors> {
       const int rank = replica.rank();
       PARDEV_ASSIGN_OR_RETURN(
@@ -122,10 +130,10 @@ TEST_F(SpanningGpusTest, NcclMovesTheDataOfDistinctGpus) {
   EXPECT_EQ(Connections() - before, device->size());
 }
 
-TEST_F(SpanningGpusTest, MpiMovesTheDataOfASharedGpuOrBesideACpu) {
+TEST_F(SpanningGpusTest, TheHostMovesTheDataOfASharedGpuOrBesideACpu) {
   for (const char* last : {"gpu:1", "cpu:0"}) {
     const auto device = Create({"gpu:0", "gpu:1"}, {last}).value();
-    EXPECT_EQ(device->backend(), BackendKind::kMpi);
+    EXPECT_EQ(device->backend(), HostBackendKind());
     ExpectEveryCollective(*device);
     EXPECT_ERROR(
         Create({"gpu:0", "gpu:1"}, {last}, {.backend = BackendKind::kNccl}),

@@ -9,8 +9,8 @@
 
 #include "absl/status/status.h"
 #include "pardev/collectives/communicator.h"
-#include "tests/mpi/world.h"
 #include "tests/parallel_device/fixture.h"
+#include "tests/processes/world.h"
 
 namespace pardev::testing {
 namespace {
@@ -115,8 +115,7 @@ using RandomTest = ParallelDeviceTest;
 
 TEST_F(RandomTest, EveryProcessGetsTheFaultThatWasDrawn) {
   constexpr int kPending = 3;
-  const auto device =
-      MakeDevice(1 + (World().index() % 2), {.processes = World()});
+  const auto device = MakeDevice(1 + (World().index() % 2), Spanning());
   std::mt19937 random(GTEST_FLAG_GET(random_seed));
   for (int batch = 0; batch < 30; ++batch) {
     std::vector<Program> programs(kPending);

@@ -7,7 +7,7 @@
 #include "pardev/training/drift.h"
 #include "pardev/training/fused_optimizer.h"
 #include "pardev/training/gradient_tape.h"
-#include "tests/mpi/world.h"
+#include "tests/processes/world.h"
 #include "tests/support/status_matchers.h"
 #include "tests/training/classifier.h"
 #include "tests/training/fixture.h"
@@ -18,8 +18,7 @@ namespace {
 class SpanningTrainingTest : public TrainingTest {
  protected:
   // The first process has two replicas, and the others one each.
-  ParallelDevice& device_ =
-      Parallel(World().index() == 0 ? 2 : 1, {.processes = World()});
+  ParallelDevice& device_ = Parallel(World().index() == 0 ? 2 : 1, Spanning());
 };
 
 TEST_F(SpanningTrainingTest, GivesTheResultOfOneDevice) {

@@ -13,7 +13,7 @@
 #include "pardev/hosts/eager/ops.h"
 #include "pardev/parallel_device/host_values.h"
 #include "pardev/parallel_device/parallel_device.h"
-#include "tests/mpi/world.h"
+#include "tests/processes/world.h"
 #include "tests/support/status_matchers.h"
 #include "tests/training/fixture.h"
 #include "tests/training/idx_files.h"
@@ -42,7 +42,7 @@ class SpanningCheckpointTest : public TrainingTest {
 
  private:
   TemporaryFolder folder_;
-  ParallelDevice& device_ = Parallel(IsLast() ? 2 : 1, {.processes = World()});
+  ParallelDevice& device_ = Parallel(IsLast() ? 2 : 1, Spanning());
 };
 
 TEST_F(SpanningCheckpointTest, TheFirstProcessWritesAndAllRestore) {

@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <fstream>
 #include <memory>
+#include <random>
 #include <sstream>
 #include <stop_token>
 #include <string>
@@ -22,24 +23,9 @@
 #include "collectives/distributed/launch_environment.h"
 #include "parallel_device/local_op.h"
 #include "pardev/collectives/process_group.h"
-#include "tests/mpi/world.h"
 #include "tests/parallel_device/failure_fixture.h"
 #include "tests/parallel_device/fixture.h"
-
-namespace {
-
-// Whether the MPI back end gets no memory for its buffers on this thread.
-thread_local bool starved = false;
-
-}  // namespace
-
-// The linker's --wrap chooses these names.
-// NOLINTBEGIN(readability-identifier-naming)
-extern "C" void* __real_aligned_alloc(size_t alignment, size_t size);
-extern "C" void* __wrap_aligned_alloc(size_t alignment, size_t size) {
-  return starved ? nullptr : __real_aligned_alloc(alignment, size);
-}
-// NOLINTEND(readability-identifier-naming)
+#include "tests/processes/world.h"
 
 namespace pardev::testing {
 
@@ -48,7 +34,8 @@ std::vector<Layout> Layouts() {
       {"Processes",
        {"cpu:0", "cpu:1", "cpu:2", "cpu:3"},
        BackendKind::kSharedMemory,
-       [](int size) { return FirstProcesses(size).value_or(ProcessGroup()); }}};
+       [](int size) { return FirstProcesses(size).value_or(ProcessGroup()); },
+       ForcedBackend()}};
 }
 
 namespace {
@@ -72,7 +59,7 @@ class SpanningTest : public ParallelDeviceTest {
   }
 
   std::shared_ptr<ParallelDevice> device_ =
-      MakeDevice(Index() == 0 ? 2 : 1, {.processes = World()});
+      MakeDevice(Index() == 0 ? 2 : 1, Spanning());
   const int size_ = World().size() + 1;
   const CallOptions impatient_ = {.timeout = absl::Seconds(1)};
 };
@@ -80,7 +67,8 @@ class SpanningTest : public ParallelDeviceTest {
 absl::Status Barrier(Replica& replica) { return replica.Barrier(); }
 
 TEST_F(SpanningTest, RanksAreGlobalAndComponentsLocal) {
-  EXPECT_EQ(device_->backend(), BackendKind::kMpi);
+  EXPECT_EQ(device_->backend(), HostBackendKind());
+  EXPECT_ERROR(ParallelDevice::Create({device_}), kInvalidArgument, "spans");
   EXPECT_EQ(device_->global_size(), size_);
   EXPECT_EQ(device_->first_rank(), Index() == 0 ? 0 : Index() + 1);
   const Tensor ids = device_->DeviceIds().value();
@@ -109,33 +97,61 @@ TEST_F(SpanningTest, RanksAreGlobalAndComponentsLocal) {
   }
 }
 
-TEST_F(SpanningTest, ACommunicatorOfTheApplicationsSetsTheOrder) {
-  const ProcessGroup half = EverySecondProcess();
-  const auto device = MakeDevice(1, {.processes = half});
-  EXPECT_EQ(device->global_size(), (World().size() + 1 - (Index() % 2)) / 2);
-  EXPECT_EQ(device->first_rank(), (Last() - Index()) / 2);
-  ExpectWorks(*device);
-  EXPECT_ERROR(ProcessGroup::FromMpiCommunicator(12345), kInvalidArgument,
-               "12345");
-  EXPECT_ERROR(ParallelDevice::Create({device_}), kInvalidArgument, "spans");
+TEST_F(SpanningTest, OneProcessesBadOptionsFailEveryCreate) {
+  EXPECT_ERROR(ParallelDevice::Create(
+                   {Cpu(0)}, Spanning({.max_pending = Index() == 1 ? 0 : 1})),
+               kInvalidArgument, Place(1), "max_pending");
+  EXPECT_ERROR(ParallelDevice::Create(
+                   {Cpu(0)}, Spanning({.deterministic = Index() == 1})),
+               kInvalidArgument, Place(1), "deterministic");
+  EXPECT_ERROR(ParallelDevice::Create(
+                   {Cpu(0)},
+                   Spanning({.timeout = absl::Minutes(Index() == 1 ? -1 : 1)})),
+               kInvalidArgument, Place(1), "timeout");
+  ParallelDeviceOptions odd = Spanning();
+  if (Index() == 1) odd.backend = BackendKind::kCuda;
+  EXPECT_ERROR(ParallelDevice::Create({Cpu(0)}, odd), kInvalidArgument,
+               Place(1));
+  ExpectWorks(*MakeDevice(1, Spanning()));
+  const std::string trace = Index() == 1 ? "/nonexistent/trace.json" : "";
+  EXPECT_ERROR(
+      ParallelDevice::Create({Cpu(0)}, Spanning({.trace_file = trace})),
+      kNotFound, Place(1), "/nonexistent");
+  const std::string component = Index() == 1 ? "absent:0" : "cpu:0";
+  EXPECT_ERROR(
+      context_->CreateParallelDevice("parallel:0", {component}, Spanning()),
+      kNotFound, Place(1));
 }
 
-TEST_F(SpanningTest, OneProcessesBadOptionsFailEveryCreate) {
-  EXPECT_ERROR(
-      ParallelDevice::Create({Cpu(0)}, {.max_pending = Index() == 1 ? 0 : 1,
-                                        .processes = World()}),
-      kInvalidArgument, Place(1), "max_pending");
-  EXPECT_ERROR(ParallelDevice::Create({Cpu(0)}, {.deterministic = Index() == 1,
-                                                 .processes = World()}),
-               kInvalidArgument, Place(1), "deterministic");
-  const std::string trace = Index() == 1 ? "/nonexistent/trace.json" : "";
-  EXPECT_ERROR(ParallelDevice::Create(
-                   {Cpu(0)}, {.trace_file = trace, .processes = World()}),
-               kNotFound, Place(1), "/nonexistent");
-  const std::string component = Index() == 1 ? "absent:0" : "cpu:0";
-  EXPECT_ERROR(context_->CreateParallelDevice("parallel:0", {component},
-                                              {.processes = World()}),
-               kNotFound, Place(1));
+TEST_F(SpanningTest, ALateProcessIsNamedAndCreateCanBeRetried) {
+  const auto create = [&](absl::Duration timeout) {
+    return ParallelDevice::Create({Cpu(0)}, Spanning({.timeout = timeout}));
+  };
+  if (Index() == Last()) ValueOf(0, 0);
+  // Calls pair up by their order, so the late one fails too.
+  EXPECT_ERROR(create(absl::Seconds(1)), kDeadlineExceeded, Place(Last()),
+               "1s");
+  if (Index() != Last()) {
+    // Meanwhile those that came can do without it.
+    if (Last() > 1) {
+      ExpectWorks(*MakeDevice(1, {.backend = ForcedBackend(),
+                                  .processes = *FirstProcesses(Last())}));
+    }
+    ValueOf(0, 0);
+  }
+  ASSERT_OK_AND_ASSIGN(const auto device, create(absl::Minutes(1)));
+  ExpectWorks(*device);
+}
+
+TEST_F(SpanningTest, WithoutSharedMemoryItIsMpiOrAnError) {
+  const NoSharedMemory limit;
+  ParallelDeviceOptions options = {.processes = World()};
+  if (World().mpi_communicator()) {
+    EXPECT_EQ(MakeDevice(1, options)->backend(), BackendKind::kMpi);
+    options.backend = BackendKind::kSharedMemory;
+  }
+  EXPECT_ERROR(ParallelDevice::Create({Cpu(0)}, options), kResourceExhausted,
+               "ulimit -f");
 }
 
 TEST_F(SpanningTest, EachRanksErrorReachesEveryProcessWithItsHost) {
@@ -199,29 +215,6 @@ TEST_F(SpanningTest, ResultsThatDoNotFitInOneProcessFailAll) {
   EXPECT_OK(but_for_rank_1(1, DType::kInt32));
 }
 
-// The root's small message leaves it whether or not anybody receives.
-TEST_F(SpanningTest, DataThatFoundNoMemoryNeverReachesALaterCall) {
-  const auto broadcast = [&](int count, int32_t value, bool starve) {
-    return device_->Run([=](Replica& replica) {
-      PARDEV_ASSIGN_OR_RETURN(Communicator* const peers,
-                              replica.communicator());
-      std::vector<int32_t> data(count, replica.rank() == 0 ? value : 0);
-      starved = starve && Index() == Last();
-      const absl::Status status = peers->Broadcast(
-          data.data(), data.data(), {DType::kInt32, {count}}, /*root=*/0);
-      starved = false;
-      if (status.ok()) {
-        EXPECT_THAT(data, ::testing::Each(value));
-      }
-      return status;
-    });
-  };
-  EXPECT_OK(broadcast(1, 1, /*starve=*/false));
-  EXPECT_ERROR(broadcast(60, 2, /*starve=*/true), kResourceExhausted);
-  EXPECT_OK(broadcast(60, 3, /*starve=*/false));
-  EXPECT_OK(broadcast(60, 4, /*starve=*/false));
-}
-
 TEST_F(SpanningTest, ALocalOpThatFailsLeavesTheOthersAlone) {
   if (Index() != 0) return;
   Op op = {"NoSuchOp"};
@@ -282,8 +275,7 @@ TEST_F(SpanningTest, WorkThatMakesProgressMayOutlastTheTimeout) {
 TEST_F(SpanningTest, EachProcessWritesItsOwnTrace) {
   const std::string stem =
       absl::StrCat(::testing::TempDir(), "pardev_trace_", ValueOf(0, getpid()));
-  ASSERT_OK(MakeDevice(1, {.trace_file = stem + ".json", .processes = World()})
-                ->Barrier());
+  ASSERT_OK(MakeDevice(1, Spanning({.trace_file = stem + ".json"}))->Barrier());
   const std::string file = absl::StrCat(
       stem, Index() == 0 ? "" : absl::StrCat(".", Index()), ".json");
   std::stringstream text;
@@ -404,10 +396,53 @@ TEST_F(SpanningTest, AProcessThatDropsItsDeviceFailsTheOthers) {
 }
 
 TEST_F(SpanningTest, AnAbortOfPlainCommunicatorsReachesEveryProcess) {
-  ASSERT_OK_AND_ASSIGN(const auto ends, CreateMpiCommunicators(World()));
+  ASSERT_OK_AND_ASSIGN(
+      const auto ends,
+      CreateCommunicators(World(), 1, {.backend = ForcedBackend()}));
   ASSERT_OK(ends[0]->Barrier());
   if (Index() == 1) ends[0]->Abort(absl::DataLossError("enough"));
   EXPECT_ERROR(ends[0]->Barrier(), kDataLoss, "enough");
+}
+
+// Sums of such floats differ with the order of their terms.
+TEST_F(SpanningTest, TheBitsAreThoseOfAsManyThreads) {
+  const auto results_on = [](ParallelDevice& device) {
+    std::vector<std::string> results(device.global_size());
+    EXPECT_OK(device.Run([&](Replica& replica) {
+      std::mt19937 random(replica.rank());
+      std::vector<float> period(1009);
+      for (float& value : period)
+        value = std::normal_distribution<float>()(random);
+      std::vector<float> values;
+      while (values.size() < 270000)
+        values.insert(values.end(), period.begin(), period.end());
+      for (const int count : {5, 767, 768, 769, (1 << 18) - 1, (1 << 18) + 9}) {
+        const Tensor x = MakeTensor<float>(replica.device(),
+                                           std::vector(values.begin(),
+                                                       values.begin() + count))
+                             .value();
+        for (const auto& y :
+             {replica.AllReduce(x), replica.Reduce(x, Reduction::kMean, 3),
+              replica.ReduceScatter(x, Reduction::kMean)}) {
+          results[replica.rank()].append(
+              static_cast<const char*>(y.value()->data()),
+              *(*y)->spec()->ByteSize());
+        }
+      }
+      return absl::OkStatus();
+    }));
+    return results;
+  };
+  // Shared memory keeps the order without being asked.
+  const auto device =
+      MakeDevice(ShardOf(4, Index(), World().size()).size,
+                 Spanning({.deterministic = ForcedBackend().has_value()}));
+  const std::vector<std::string> spread = results_on(*device);
+  const std::vector<std::string> threads = results_on(*MakeDevice(4));
+  for (int i = 0; i < device->size(); ++i) {
+    const int rank = device->first_rank() + i;
+    EXPECT_TRUE(spread[rank] == threads[rank]) << "rank " << rank;
+  }
 }
 
 TEST_F(SpanningTest, WaitingTakesLittleOfACpu) {

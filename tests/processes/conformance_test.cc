@@ -21,7 +21,7 @@
 #include "pardev/device_thread/status_macros.h"
 #include "tests/collectives/host_backend.h"
 #include "tests/collectives/reference.h"
-#include "tests/mpi/world.h"
+#include "tests/processes/world.h"
 
 namespace pardev::test {
 namespace {
@@ -39,16 +39,19 @@ class Processes : public HostBackend {
     const std::optional<ProcessGroup> group = testing::FirstProcesses(ranks);
     if (!group) return Communicators();
     const Shard own = ShardOf(ranks, group->index(), group->size());
-    return CreateMpiCommunicators(*group, static_cast<int>(own.size),
-                                  {.deterministic = kDeterministic});
+    return CreateCommunicators(
+        *group, static_cast<int>(own.size),
+        {.deterministic = kDeterministic,
+         .backend =
+             group->size() > 1 ? testing::ForcedBackend() : std::nullopt});
   }
 };
 
 INSTANTIATE_TEST_SUITE_P(
-    Mpi, SweepTest,
+    Processes, SweepTest,
     ::testing::Combine(::testing::Values(FactoryOf<Processes<true>>()),
                        ::testing::Values(3, 4)));
-INSTANTIATE_TEST_SUITE_P(Mpi, ValueTest,
+INSTANTIATE_TEST_SUITE_P(Processes, ValueTest,
                          ::testing::Values(FactoryOf<Processes<true>>()));
 
 constexpr size_t kPeriod = 101;
@@ -181,23 +184,6 @@ TEST_F(AnyOrderTest, LargeCopiesGoInPieces) {
           return me->SendReceive(from, all, (me->rank() + 1) % size, to, all,
                                  (me->rank() + size - 1) % size);
         });
-  });
-}
-
-TEST_F(AnyOrderTest, MpiReducesWhereItKeepsTheRules) {
-  OnRanks(testing::World().size(), [](Rank& me) {
-    const auto is_native = [&](DType dtype, Reduction reduction) {
-      std::vector<double> data(1000);
-      EXPECT_EQ(
-          me->AllReduce(data.data(), data.data(), {dtype, {2000}}, reduction),
-          absl::OkStatus());
-      return me->last_algorithm() == "mpi_native";
-    };
-    EXPECT_EQ(is_native(DType::kFloat32, Reduction::kMean), me->size() >= 4);
-    EXPECT_EQ(is_native(DType::kInt32, Reduction::kMax), me->size() >= 4);
-    EXPECT_FALSE(is_native(DType::kFloat32, Reduction::kMax));
-    EXPECT_FALSE(is_native(DType::kBFloat16, Reduction::kSum));
-    return absl::OkStatus();
   });
 }
 

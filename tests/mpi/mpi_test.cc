@@ -1,0 +1,157 @@
+// What only the transport over MPI does.
+
+#include <mpi.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "pardev/collectives/process_group.h"
+#include "tests/parallel_device/fixture.h"
+#include "tests/processes/world.h"
+
+namespace {
+
+// Whether the MPI back end gets no memory for its buffers on this thread.
+thread_local bool starved = false;
+
+}  // namespace
+
+// The linker's --wrap chooses these names.
+// NOLINTBEGIN(readability-identifier-naming)
+extern "C" void* __real_aligned_alloc(size_t alignment, size_t size);
+extern "C" void* __wrap_aligned_alloc(size_t alignment, size_t size) {
+  return starved ? nullptr : __real_aligned_alloc(alignment, size);
+}
+// NOLINTEND(readability-identifier-naming)
+
+namespace pardev::testing {
+namespace {
+
+using MpiTest = ParallelDeviceTest;
+
+// The application's own copy of the world. Its handle is the lowest free one.
+int HandleOfANewCommunicator() {
+  MPI_Comm copy = MPI_COMM_NULL;
+  MPI_Comm_dup(MPI_COMM_WORLD, &copy);
+  const int handle = MPI_Comm_c2f(copy);
+  MPI_Comm_free(&copy);
+  return handle;
+}
+
+TEST_F(MpiTest, ACommunicatorOfTheApplicationsSetsTheOrder) {
+  const int index = World().index();
+  MPI_Comm half = MPI_COMM_NULL;
+  MPI_Comm_split(MPI_COMM_WORLD, index % 2, -index, &half);
+  ParallelDeviceOptions options = {
+      .processes =
+          ProcessGroup::FromMpiCommunicator(MPI_Comm_c2f(half)).value()};
+  for (const BackendKind backend :
+       {BackendKind::kSharedMemory, BackendKind::kMpi}) {
+    const auto device = MakeDevice(1, options);
+    EXPECT_EQ(device->global_size(), (World().size() + 1 - (index % 2)) / 2);
+    EXPECT_EQ(device->first_rank(), (World().size() - 1 - index) / 2);
+    EXPECT_EQ(device->backend(), backend);
+    ExpectWorks(*device);
+    if (device->global_size() == 1) break;
+    options.backend = BackendKind::kMpi;
+  }
+  EXPECT_ERROR(ProcessGroup::FromMpiCommunicator(12345), kInvalidArgument,
+               "12345");
+}
+
+TEST_F(MpiTest, TooLittleSupportForThreadsIsAWarning) {
+  int level = 0;
+  MPI_Query_thread(&level);
+  ASSERT_LT(level, MPI_THREAD_SERIALIZED);  // main() asks for none.
+  EXPECT_THAT(
+      MakeDevice(1, Spanning())->warnings(),
+      ::testing::Contains(::testing::HasSubstr("MPI_THREAD_SERIALIZED")));
+}
+
+TEST_F(MpiTest, MpiReducesWhereItKeepsTheRules) {
+  ASSERT_OK_AND_ASSIGN(const auto ends, CreateMpiCommunicators(World()));
+  Communicator& me = *ends[0];
+  const auto is_native = [&](DType dtype, Reduction reduction) {
+    std::vector<double> data(1000);
+    EXPECT_OK(
+        me.AllReduce(data.data(), data.data(), {dtype, {2000}}, reduction));
+    return me.last_algorithm() == "mpi_native";
+  };
+  EXPECT_EQ(is_native(DType::kFloat32, Reduction::kMean), me.size() >= 4);
+  EXPECT_EQ(is_native(DType::kInt32, Reduction::kMax), me.size() >= 4);
+  EXPECT_FALSE(is_native(DType::kFloat32, Reduction::kMax));
+  EXPECT_FALSE(is_native(DType::kBFloat16, Reduction::kSum));
+}
+
+// The root's small message leaves it whether or not anybody receives.
+TEST_F(MpiTest, DataThatFoundNoMemoryNeverReachesALaterCall) {
+  const auto device = MakeDevice(World().index() == 0 ? 2 : 1, Spanning());
+  const auto broadcast = [&](int count, int32_t value, bool starve) {
+    return device->Run([=](Replica& replica) {
+      PARDEV_ASSIGN_OR_RETURN(Communicator* const peers,
+                              replica.communicator());
+      std::vector<int32_t> data(count, replica.rank() == 0 ? value : 0);
+      starved = starve && World().index() == World().size() - 1;
+      const absl::Status status = peers->Broadcast(
+          data.data(), data.data(), {DType::kInt32, {count}}, /*root=*/0);
+      starved = false;
+      if (status.ok()) {
+        EXPECT_THAT(data, ::testing::Each(value));
+      }
+      return status;
+    });
+  };
+  EXPECT_OK(broadcast(1, 1, /*starve=*/false));
+  EXPECT_ERROR(broadcast(60, 2, /*starve=*/true), kResourceExhausted);
+  EXPECT_OK(broadcast(60, 3, /*starve=*/false));
+  EXPECT_OK(broadcast(60, 4, /*starve=*/false));
+}
+
+TEST_F(MpiTest, AFirstCreateThatTimesOutBlocksNothingAndCanBeRetried) {
+  const int index = World().index();
+  MPI_Comm fresh = MPI_COMM_NULL;
+  MPI_Comm_dup(MPI_COMM_WORLD, &fresh);
+  const ProcessGroup all =
+      ProcessGroup::FromMpiCommunicator(MPI_Comm_c2f(fresh)).value();
+  const auto create = [&](absl::Duration timeout) {
+    return CreateMpiCommunicators(all, 1, {{.timeout = timeout}});
+  };
+  const bool is_late = index == World().size() - 1;
+  if (!is_late) {
+    EXPECT_ERROR(create(absl::Seconds(1)), kDeadlineExceeded,
+                 absl::StrCat("process ", World().size() - 1));
+  }
+  if (index < 2) {
+    ExpectWorks(*MakeDevice(
+        1, {.backend = BackendKind::kMpi, .processes = *FirstProcesses(2)}));
+  }
+  HandleOfANewCommunicator();
+  if (is_late) {
+    EXPECT_ERROR(create(absl::Minutes(1)), kDeadlineExceeded);
+  }
+  ASSERT_OK_AND_ASSIGN(const auto ends, create(absl::Minutes(1)));
+  EXPECT_OK(ends[0]->Barrier());
+}
+
+// MPICH has room for about 2,000 communicators. --gtest_repeat=12 would use it
+// up.
+TEST_F(MpiTest, FailedDevicesLeaveNoCommunicators) {
+  const int before = HandleOfANewCommunicator();
+  for (int i = 0; i < 100; ++i) {
+    EXPECT_ERROR(MakeDevice(1, Spanning())->Run([](Replica& r) {
+      return r.AllReduce(Zeros(r.device(), {DType::kInt32, {r.rank()}}))
+          .status();
+    }),
+                 kInvalidArgument, "shape");
+  }
+  // The last few may still wait for a goodbye.
+  EXPECT_LT(std::abs(HandleOfANewCommunicator() - before), 20);
+}
+
+}  // namespace
+}  // namespace pardev::testing
