@@ -153,5 +153,19 @@ TEST_F(MpiTest, FailedDevicesLeaveNoCommunicators) {
   EXPECT_LT(std::abs(HandleOfANewCommunicator() - before), 20);
 }
 
+// Each process's two ranks enter MPI's blocking split from different groups.
+TEST_F(MpiTest, SplitsOfTwoGroupsDoNotBlockEachOther) {
+  EXPECT_OK(MakeDevice(2, Spanning())->Run([](Replica& replica) {
+    PARDEV_ASSIGN_OR_RETURN(Replica* const column,
+                            replica.Split(replica.local_rank()));
+    PARDEV_ASSIGN_OR_RETURN(Communicator* const peers, column->communicator());
+    for (int i = 0; i < 30; ++i) {
+      PARDEV_ASSIGN_OR_RETURN(const auto pair, peers->Split(peers->rank() / 2));
+      PARDEV_RETURN_IF_ERROR(pair->Barrier());
+    }
+    return absl::OkStatus();
+  }));
+}
+
 }  // namespace
 }  // namespace pardev::testing

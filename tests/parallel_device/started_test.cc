@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "tests/parallel_device/failure_fixture.h"
 #include "tests/parallel_device/fixture.h"
@@ -314,6 +315,38 @@ TEST_P(StartedTest, OnlyHostMemoryCanBeInAStartedTransfer) {
 
 INSTANTIATE_TEST_SUITE_P(On, StartedTest, ::testing::ValuesIn(Layouts()),
                          ::testing::PrintToStringParamName());
+
+TEST_P(StartedTest, AClosuresErrorOutranksTheCallThatItDrops) {
+  for (const bool fails : {true, false}) {
+    const Part drop = [fails](Replica& replica) {
+      PARDEV_ASSIGN_OR_RETURN(Replica* const group, replica.Split(0));
+      if (replica.rank() == 1) return replica.Barrier();
+      {
+        const TensorRequest dropped = group->StartReceive({DType::kInt32}, 1);
+      }
+      absl::SleepFor(absl::Milliseconds(20));
+      return fails ? absl::DataLossError("the cause") : absl::OkStatus();
+    };
+    EXPECT_EQ(
+        RunParts({drop, drop}).code(),
+        fails ? absl::StatusCode::kDataLoss : absl::StatusCode::kCancelled);
+  }
+}
+
+TEST_P(StartedTest, TooManyUnmatchedTransfersAreRefused) {
+  EXPECT_ERROR(
+      OnRanks(2,
+              [](Me& me) {
+                if (me.rank == 1) return me.side.Barrier();
+                Ints none;
+                std::vector<Request> requests;
+                while (requests.size() < 10000 && me.peers.status().ok())
+                  requests.push_back(Receive(me, none, kAnySource));
+                EXPECT_EQ(requests.size(), 8193);
+                return me.peers.status();
+              }),
+      kResourceExhausted, "8192");
+}
 
 }  // namespace
 }  // namespace pardev::testing

@@ -50,6 +50,7 @@ set(pardev_in_one_process
 # Its tests fork their own processes.
 pardev_test(forked_test
   SOURCES children.cc faults_test.cc launch_test.cc resources_test.cc store_test.cc
+          transfers_test.cc
   LIBRARIES pardev::eager ZLIB::ZLIB)
 
 # It leaves MPI to pardev, and does not link it.

@@ -60,7 +60,8 @@ class LaunchTest : public ::testing::Test {
 TEST_F(LaunchTest, OneHostNeedsNoMpiWhoeverLaunches) {
   // The last is torchrun within a step of srun.
   for (const std::string& variables : std::vector<std::string>{
-           kPardevRun, kTorchrun, kSrun,
+           kPardevRun, kTorchrun, kSrun, "RANK=$0 WORLD_SIZE=$1 MASTER_PORT=$2",
+           "OMPI_COMM_WORLD_SIZE=1 RANK=$0 WORLD_SIZE=$1 MASTER_PORT=$2",
            absl::StrCat(kTorchrun,
                         " SLURM_STEP_NUM_TASKS=1 SLURM_LOCALID=0")}) {
     const Children children(3, [&](int index) {
@@ -80,13 +81,17 @@ TEST_F(LaunchTest, ALaunchThatCannotBeJoinedIsAnErrorWithTheRemedy) {
     const char* launcher;
     const char* change;
     const char* phrase;
-  } cases[] = {{kTorchrun, "LOCAL_WORLD_SIZE=2", "mpirun"},
-               {kTorchrun, "RANK=4", "WORLD_SIZE"},
-               {kPardevRun, "WORLD_SIZE=many", "WORLD_SIZE"},
-               {kSrun, "SLURM_PTY_PORT=1", "--pty"},
-               {kSrun, "SLURM_STEP_NUM_NODES=2", "PARDEV_MPI_LIBRARY"}};
+  } cases[] = {
+      {kTorchrun, "LOCAL_WORLD_SIZE=2", "mpirun"},
+      {kTorchrun, "RANK=4", "WORLD_SIZE"},
+      {kPardevRun, "WORLD_SIZE=many", "WORLD_SIZE"},
+      {"RANK=0", "WORLD_SIZE=4", "MASTER_PORT"},
+      {kPardevRun, "WORLD_SIZE=1 OMPI_COMM_WORLD_SIZE=4", "PARDEV_MPI_LIBRARY"},
+      {kSrun, "SLURM_PTY_PORT=1", "--pty"},
+      {kSrun, "SLURM_STEP_NUM_NODES=2", "PARDEV_MPI_LIBRARY"}};
   for (const auto& c : cases) {
     const Children child(1, [&](int) {
+      setpgid(0, 0);  // As an interactive shell does.
       EXPECT_ERROR(WorldWith(absl::StrCat(c.launcher, " ", c.change), 0, 4),
                    kFailedPrecondition, c.phrase);
     });
