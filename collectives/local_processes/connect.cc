@@ -204,6 +204,7 @@ class StoreHandshake {
       if (answered.empty()) return absl::OkStatus();
     } while (poller.Pause(timeout_));
     std::vector<std::string> missing;
+    missing.reserve(answered.size());
     for (const auto& entry : answered)
       missing.push_back(absl::StrCat("process ", entry.first));
     return LateError(timeout_, ListFirstFew(missing));

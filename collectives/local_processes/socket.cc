@@ -118,7 +118,7 @@ absl::StatusOr<Descriptor> Fetch(uint64_t name, absl::Duration timeout,
   const Descriptor connection = NewSocket();
   if (!connection.is_open())
     return absl::ErrnoToStatus(errno, "cannot make a socket");
-  const absl::Status unreachable = absl::UnavailableError(
+  absl::Status unreachable = absl::UnavailableError(
       "cannot reach the memory of the first process, which is on another host, "
       "in another network namespace, "
       "another user's, or gone; between hosts, start the processes with mpirun "

@@ -275,7 +275,7 @@ absl::StatusOr<Handle> MpiTransport::MakeCommunicator(Coordinator& coordinator,
     PARDEV_ASSIGN_OR_RETURN(turn, AwaitTurnToSplit(coordinator));
   }
   auto result = std::make_unique<Handle>();
-  const absl::Status status = Perform(
+  absl::Status status = Perform(
       coordinator, is_copy ? 1 : 0, [&](Handle channel, Handle* request) {
         if (is_copy) return library_.comm_idup(channel, result.get(), request);
         // MPI has no split that does not block. But all processes have just
