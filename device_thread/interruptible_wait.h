@@ -31,17 +31,17 @@ inline bool WaitInterruptibly(absl::FunctionRef<bool(absl::Duration)> wait_for,
 class WaitWatcher {
  public:
   explicit WaitWatcher(absl::FunctionRef<absl::Status()> ask)
-      : ask_(ask), outer_(std::exchange(current_, this)) {}
+      : ask_(ask), outer_(std::exchange(innermost, this)) {}
   WaitWatcher(const WaitWatcher&) = delete;
   WaitWatcher& operator=(const WaitWatcher&) = delete;
-  ~WaitWatcher() { current_ = outer_; }
+  ~WaitWatcher() { innermost = outer_; }
 
   static absl::Status Ask() {
-    return current_ == nullptr ? absl::OkStatus() : current_->ask_();
+    return innermost == nullptr ? absl::OkStatus() : innermost->ask_();
   }
 
  private:
-  static inline thread_local const WaitWatcher* current_ = nullptr;
+  static inline thread_local const WaitWatcher* innermost = nullptr;
 
   absl::FunctionRef<absl::Status()> ask_;
   const WaitWatcher* outer_;
