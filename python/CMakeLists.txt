@@ -42,6 +42,7 @@ function(pardev_python_module name folder)
 endfunction()
 
 add_subdirectory(src/core)
+add_subdirectory(src/torch)
 
 pardev_python_module(_adapter pardev/tensorflow
   SOURCES src/tensorflow_adapter.cc LIBRARIES pardev::tensorflow)
