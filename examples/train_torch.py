@@ -1,19 +1,22 @@
-"""Trains a PyTorch model on Fashion-MNIST, with one replica per thread.
+"""Trains on Fashion-MNIST with PyTorch's DistributedDataParallel, on pardev.
 
-Any number of devices and processes gives the result of one, up to rounding:
+It starts a process for each device, unless torchrun has. Any number of them gives
+the result of one, up to rounding:
 
     python examples/train_torch.py --devices cpu:0,cpu:1
-    mpirun -n 2 python examples/train_torch.py --devices cpu:0
+    torchrun --nproc-per-node 2 examples/train_torch.py
 """
 
 import argparse
 import gzip
+import os
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
-
-import pardev
+import torch.distributed as dist
+from torch import nn
 
 Dataset = tuple[torch.Tensor, torch.Tensor]
 
@@ -30,70 +33,64 @@ def load(folder: Path, split: str, limit: int | None = None) -> Dataset:
     return torch.tensor(images) / 255, torch.tensor(labels).long()
 
 
-def make_model() -> torch.nn.Module:
-    return torch.nn.Sequential(
-        torch.nn.Linear(784, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10)
-    )
-
-
-def flatten_gradients(model: torch.nn.Module) -> torch.Tensor:
-    """Makes every gradient a view of one tensor, which one all-reduce covers."""
-    parameters = list(model.parameters())
-    sizes = [parameter.numel() for parameter in parameters]
-    flat = parameters[0].new_zeros(sum(sizes))
-    for parameter, view in zip(parameters, flat.split(sizes), strict=True):
-        parameter.grad = view.view_as(parameter)
-    return flat
-
-
-def train(
-    replica: pardev.Replica,
-    model: torch.nn.Module,
-    training: Dataset,
-    test: Dataset,
-    epochs: int,
-) -> None:
-    place = replica.device.lower().replace("gpu", "cuda")
+def train(flags: argparse.Namespace, device: torch.device) -> None:
+    rank, size = dist.get_rank(), dist.get_world_size()
+    training, test = load(flags.data, "train", flags.examples), load(flags.data, "t10k")
 
     def share_of(rows: torch.Tensor, data: Dataset) -> Dataset:
-        mine = rows.tensor_split(replica.size)[replica.rank]
-        return data[0][mine].to(place), data[1][mine].to(place)
+        mine = rows.tensor_split(size)[rank]
+        return data[0][mine].to(device), data[1][mine].to(device)
 
-    model.to(place)
-    for weights in model.state_dict().values():
-        replica.broadcast(weights, root=0, out=weights)
-    gradients = flatten_gradients(model)
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10))
+    model = nn.parallel.DistributedDataParallel(network.to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-    shuffler = torch.Generator().manual_seed(0)  # The same on every replica.
+    shuffler = torch.Generator().manual_seed(0)  # The same on every rank.
 
-    for epoch in range(1, epochs + 1):
+    for epoch in range(1, flags.epochs + 1):
         order = torch.randperm(len(training[0]), generator=shuffler)
         total_loss = 0.0
         for batch in order.split(BATCH_SIZE):
             images, labels = share_of(batch, training)
-            # Dividing by the whole batch keeps uneven and empty shares right.
-            loss = torch.nn.functional.cross_entropy(
-                model(images), labels, reduction="sum"
-            )
-            gradients.zero_()
-            (loss / len(batch)).backward()
-            replica.all_reduce(gradients, out=gradients)
+            loss = nn.functional.cross_entropy(model(images), labels, reduction="sum")
+            optimizer.zero_grad()
+            # DDP takes the mean over ranks. This keeps uneven and empty shares right.
+            (loss * size / len(batch)).backward()
             optimizer.step()
             total_loss += loss.item()
 
         images, labels = share_of(torch.arange(len(test[0])), test)
         with torch.no_grad():
-            correct = (model(images).argmax(1) == labels).sum().item()
-        total_loss, correct = replica.all_reduce([total_loss, correct]).tolist()
-        if replica.rank == 0:
+            correct = (network(images).argmax(1) == labels).sum().item()
+        totals = torch.tensor([total_loss, correct], dtype=torch.float64)
+        dist.all_reduce(totals)
+        if rank == 0:
             print(
-                f"epoch {epoch}: loss {total_loss / len(order):.4f}, "
-                f"test accuracy {correct / len(test[0]):.4f}"
+                f"epoch {epoch}: loss {totals[0] / len(order):.4f}, "
+                f"test accuracy {totals[1] / len(test[0]):.4f}",
+                flush=True,
             )
+
+
+def run(local_rank: int, flags: argparse.Namespace, rendezvous: str) -> None:
+    devices = flags.devices.lower().replace("gpu", "cuda").split(",")
+    device = torch.device(devices[local_rank % len(devices)])
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    torch.set_num_threads(1)  # The processes are the parallelism.
+    dist.init_process_group(
+        flags.backend,
+        rendezvous,
+        rank=int(os.environ.get("RANK", local_rank)),
+        world_size=int(os.environ.get("WORLD_SIZE", len(devices))),
+    )
+    train(flags, device if device.type == "cuda" else torch.device("cpu"))
+    dist.destroy_process_group()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--backend", default="pardev")
     parser.add_argument("--devices", default="cpu:0,cpu:1")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--examples", type=int, help="train on only this many")
@@ -102,17 +99,16 @@ def main() -> None:
     )
     flags = parser.parse_args()
 
-    torch.set_num_threads(1)  # The replicas are the parallelism.
-    training, test = load(flags.data, "train", flags.examples), load(flags.data, "t10k")
-    device = pardev.ParallelDevice(flags.devices.split(","))
-    # Threads share PyTorch's default generator, so only this one draws from it.
-    torch.manual_seed(0)
-    models = [make_model() for _ in device.components]
-    device.run(
-        lambda replica: train(
-            replica, models[replica.local_rank], training, test, flags.epochs
+    if "LOCAL_RANK" in os.environ:
+        run(int(os.environ["LOCAL_RANK"]), flags, "env://")
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(
+            run,
+            (flags, f"file://{folder}/store"),
+            nprocs=len(flags.devices.split(",")),
+            start_method="fork",
         )
-    )
 
 
 if __name__ == "__main__":
