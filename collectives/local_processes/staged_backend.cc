@@ -28,8 +28,8 @@ namespace pardev::internal::local {
 namespace {
 
 // What one process reduces, or gives one rank, between two barriers.
-constexpr size_t kSliceBytes = 64 << 10;
-constexpr size_t kBlockBytes = 128 << 10;
+constexpr size_t kSliceBytes = 128 << 10;
+constexpr size_t kBlockBytes = 64 << 10;
 // A copy this large would only push itself out of the cache.
 constexpr size_t kBypassCacheBytes = 8 << 20;
 
@@ -342,13 +342,14 @@ class alignas(kCacheAlignment) StagedBackend final : public Backend {
                            slice.begin;
     });
 
-    size_t outputs = 0;
+    // First, since the kernel aligns its stores to that output.
+    std::byte* const result = ResultOf(piece, members_.index()) + slice.begin;
+    outputs_[0] = result;
+    size_t outputs = 1;
     for (const Buffers& buffers : buffers_) {
       if (buffers.output != nullptr)
         outputs_[outputs++] = buffers.output + piece.done + slice.begin;
     }
-    std::byte* const result = ResultOf(piece, members_.index()) + slice.begin;
-    outputs_[outputs++] = result;
     Reduce(call, outputs, slice.size);
     ForEachRank([&](Place from) {
       std::byte* const input =
