@@ -147,7 +147,7 @@ class Benchmark:
         from torch.distributed.fsdp import fully_shard
 
         def shard(model: Any, group: Any) -> Any:
-            mesh = dist.DeviceMesh.from_group(group, "cpu")
+            mesh = mesh_of(group)
             for block in model.transformer.h:
                 fully_shard(block, mesh=mesh)
             return fully_shard(model, mesh=mesh)
@@ -226,6 +226,12 @@ def tokenize(text: str) -> list[int]:
     return list(transformers.AutoTokenizer.from_pretrained(LANGUAGE_MODEL).encode(text))
 
 
+def mesh_of(group: Any) -> Any:
+    """Named, or DTensor's cache would take one group's mesh for the other's."""
+    names = (dist.get_backend(group),)
+    return dist.DeviceMesh.from_group(group, "cpu", mesh_dim_names=names)
+
+
 def split_layers(model: Any, group: Any) -> Any:
     """A copy of GPT-2 whose heads and hidden units are split over `group`."""
     from torch.distributed.tensor import parallel
@@ -238,7 +244,7 @@ def split_layers(model: Any, group: Any) -> Any:
         result.bias.data = layer.bias.data[order]
         return result
 
-    model, mesh = copy.deepcopy(model), dist.DeviceMesh.from_group(group, "cpu")
+    model, mesh = copy.deepcopy(model), mesh_of(group)
     for block in model.transformer.h:
         attention, mlp = block.attn, block.mlp
         attention.c_attn = linear(attention.c_attn, parts=3)
