@@ -137,6 +137,25 @@ class alignas(kCacheAlignment) StagedBackend final : public Backend {
     }
   }
 
+  // In place, the output has just been read.
+  static bool BypassesCache(const Call& call, const Buffers& buffers) {
+    return LargestInput(call) >= kBypassCacheBytes && !buffers.in_place();
+  }
+
+  // Copies `source` to `part` of the output.
+  static void Deliver(const Call& call, const Buffers& buffers, ByteRange part,
+                      const std::byte* source) {
+    std::byte* const target = buffers.output + part.begin;
+    if (target == source) return;
+    // Of one input, this is a copy.
+    ReduceElements({DType::kUint8,
+                    Reduction::kSum,
+                    {&source, 1},
+                    {&target, 1},
+                    part.size,
+                    BypassesCache(call, buffers)});
+  }
+
   void Reduce(const Call& call, size_t outputs, size_t bytes) {
     ReduceElements({.dtype = call.dtype,
                     .reduction = call.reduction,
@@ -247,9 +266,7 @@ class alignas(kCacheAlignment) StagedBackend final : public Backend {
     const Place to = PlaceOf(local);
     const Buffers& own = buffers_[local];
     if (own.output == nullptr) return;
-    // In place, the output has just been read.
-    const bool bypasses_cache =
-        LargestInput(call) >= kBypassCacheBytes && !own.in_place();
+
     ByteRange part = {};
     ForEachRank([&](Place from) {
       part = Stretch(OutputBlock(call, context, from.rank, to.rank), piece.done,
@@ -260,15 +277,7 @@ class alignas(kCacheAlignment) StagedBackend final : public Backend {
               ? own.input + InputBlock(call, context, to.rank, to.rank).begin +
                     piece.done
               : LaneBetween(piece, from, to);
-      std::byte* const target = own.output + part.begin;
-      if (Reduces(call.kind) || target == inputs_[from.rank]) return;
-      // Of one input, this is a copy.
-      ReduceElements({DType::kUint8,
-                      Reduction::kSum,
-                      {&inputs_[from.rank], 1},
-                      {&target, 1},
-                      part.size,
-                      bypasses_cache});
+      if (!Reduces(call.kind)) Deliver(call, own, part, inputs_[from.rank]);
     });
     if (Reduces(call.kind) && part.size != 0) {
       outputs_[0] = own.output + part.begin;
@@ -347,10 +356,14 @@ class alignas(kCacheAlignment) StagedBackend final : public Backend {
     outputs_[0] = result;
     size_t outputs = 1;
     for (const Buffers& buffers : buffers_) {
-      if (buffers.output != nullptr)
-        outputs_[outputs++] = buffers.output + piece.done + slice.begin;
+      if (buffers.output == nullptr || BypassesCache(call, buffers)) continue;
+      outputs_[outputs++] = buffers.output + piece.done + slice.begin;
     }
     Reduce(call, outputs, slice.size);
+    for (const Buffers& buffers : buffers_) {
+      if (buffers.output == nullptr || !BypassesCache(call, buffers)) continue;
+      Deliver(call, buffers, {piece.done + slice.begin, slice.size}, result);
+    }
     ForEachRank([&](Place from) {
       std::byte* const input =
           Lane(piece, from.process, from.index) + slice.begin;
@@ -365,8 +378,8 @@ class alignas(kCacheAlignment) StagedBackend final : public Backend {
       const ByteRange slice = SliceOf(call, piece, process);
       for (const Buffers& buffers : buffers_) {
         if (buffers.output == nullptr) continue;
-        CopyBytes(buffers.output + piece.done + slice.begin,
-                  ResultOf(piece, process) + slice.begin, slice.size);
+        Deliver(call, buffers, {piece.done + slice.begin, slice.size},
+                ResultOf(piece, process) + slice.begin);
       }
     }
   }
