@@ -27,6 +27,7 @@
 #include "hosts/tensorflow/replica_runner.h"
 #include "hosts/tensorflow/shortcuts.h"
 #include "parallel_device/local_op.h"
+#include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
@@ -393,7 +394,8 @@ absl::StatusOr<Tensors> Adapter::RunCollective(Request request, Inputs inputs) {
                                             kNameAttrListAttributes));
   // Only a kernel needs the replica's token.
   if (!inputs.empty() && IsResource(inputs.back())) inputs.remove_suffix(1);
-  request.may_block = spans_processes();
+  request.may_block =
+      spans_processes() || device_->backend() != BackendKind::kSharedMemory;
   return Launch(request, inputs, [&](Replica& replica, auto components) {
     const SynchronousScope scope(context_, has_remote_);
     return collective.Run(replica, components);

@@ -69,6 +69,12 @@ struct Buffer {
   void (*deallocate)(void*, size_t);
 };
 
+// TF_StringView.
+struct StringView {
+  const char* data;
+  size_t length;
+};
+
 // TFE_CustomDevice. The last argument of each is the device's own pointer.
 struct DeviceCallbacks {
   int version = kStructVersion;
@@ -103,7 +109,12 @@ struct HandleCallbacks {
   X(Buffer*, TF_NewBuffer, void)                                               \
   X(Buffer*, TF_NewBufferFromString, const void*, size_t)                      \
   X(void, TF_DeleteBuffer, Buffer*)                                            \
+  X(TF_Tensor*, TF_NewTensor, Type, const int64_t*, int, void*, size_t,        \
+    void (*)(void*, size_t, void*), void*)                                     \
   X(void, TF_DeleteTensor, TF_Tensor*)                                         \
+  X(Type, TF_TensorType, const TF_Tensor*)                                     \
+  X(int, TF_NumDims, const TF_Tensor*)                                         \
+  X(int64_t, TF_Dim, const TF_Tensor*, int)                                    \
   X(void*, TF_TensorData, const TF_Tensor*)                                    \
   X(size_t, TF_TensorByteSize, const TF_Tensor*)                               \
   X(int64_t, TF_TensorElementCount, const TF_Tensor*)                          \
@@ -120,6 +131,8 @@ struct HandleCallbacks {
   X(int, TFE_TensorHandleNumDims, TFE_TensorHandle*, TSL_Status*)              \
   X(int64_t, TFE_TensorHandleDim, TFE_TensorHandle*, int, TSL_Status*)         \
   X(const char*, TFE_TensorHandleDeviceName, TFE_TensorHandle*, TSL_Status*)   \
+  X(const char*, TFE_TensorHandleBackingDeviceName, TFE_TensorHandle*,         \
+    TSL_Status*)                                                               \
   X(void*, TFE_TensorHandleDevicePointer, TFE_TensorHandle*, TSL_Status*)      \
   X(TF_Tensor*, TFE_TensorHandleResolve, TFE_TensorHandle*, TSL_Status*)       \
   X(TFE_TensorHandle*, TFE_TensorHandleCopySharingTensor, TFE_TensorHandle*,   \
@@ -171,6 +184,9 @@ struct HandleCallbacks {
   X(void, TF_ShapeInferenceContextSetUnknownShape, TF_ShapeInferenceContext*,  \
     TSL_Status*)                                                               \
   X(void, TF_RegisterOpDefinition, TF_OpDefinitionBuilder*, TSL_Status*)       \
+  X(TF_KernelBuilder*, TF_NewKernelBuilder, const char*, const char*,          \
+    void* (*)(TF_OpKernelConstruction*), void (*)(void*, TF_OpKernelContext*), \
+    void (*)(void*))                                                           \
   X(TF_KernelBuilder*, TF_NewAsyncKernelBuilder, const char*, const char*,     \
     void* (*)(TF_OpKernelConstruction*),                                       \
     void (*)(void*, TF_OpKernelContext*, TF_AsyncOpKernelDoneCallback*),       \
@@ -183,6 +199,9 @@ struct HandleCallbacks {
   X(void, TF_OpKernelConstruction_Failure, TF_OpKernelConstruction*,           \
     TSL_Status*)                                                               \
   X(int, TF_NumOutputs, TF_OpKernelContext*)                                   \
+  X(StringView, TF_GetDeviceName, TF_OpKernelContext*)                         \
+  X(TF_Tensor*, TF_AllocateOutput, TF_OpKernelContext*, int, Type,             \
+    const int64_t*, int, size_t, TSL_Status*)                                  \
   X(void, TF_GetInput, TF_OpKernelContext*, int, TF_Tensor**, TSL_Status*)     \
   X(void, TF_SetOutput, TF_OpKernelContext*, int, const TF_Tensor*,            \
     TSL_Status*)                                                               \
@@ -223,6 +242,12 @@ struct Deleter {
 template <typename T>
 using Owned = std::unique_ptr<T, Deleter>;
 using Handle = Owned<TFE_TensorHandle>;
+
+// The deallocator of a tensor whose memory belongs to `owner`, a T.
+template <typename T>
+void DeleteOwner(void* /*data*/, size_t /*bytes*/, void* owner) {
+  Deleter()(static_cast<T*>(owner));
+}
 
 // The status argument of a C call.
 class CallStatus {

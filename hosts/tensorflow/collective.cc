@@ -9,7 +9,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "hosts/tensorflow/component.h"
+#include "hosts/tensorflow/gpu_handover.h"
 #include "hosts/tensorflow/proto_message.h"
+#include "pardev/collectives/communicator.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/reduction.h"
 #include "pardev/device_thread/status_macros.h"
@@ -55,12 +58,6 @@ absl::StatusOr<Collective> Collective::Parse(const ProtoMessage& message,
 
 absl::StatusOr<Tensor> Collective::RunOne(Replica& replica,
                                           const Tensor& input) const {
-  if (!HasBytes(input->dtype())) {
-    return absl::InvalidArgumentError(
-        "a collective takes bool, integers, floats and complex numbers; "
-        "quantized, string, variant and resource tensors must be converted or "
-        "unpacked");
-  }
   switch (kind_) {
     case Kind::kBroadcast:
       return replica.Broadcast(input, root_);
@@ -71,13 +68,49 @@ absl::StatusOr<Tensor> Collective::RunOne(Replica& replica,
   }
 }
 
-absl::StatusOr<Tensors> Collective::Run(Replica& replica,
-                                        absl::Span<const Tensor> inputs) const {
+absl::StatusOr<Tensors> Collective::RunEach(
+    Replica& replica, absl::Span<const Tensor> inputs) const {
   Tensors outputs;
   for (const Tensor& input : inputs) {
     PARDEV_ASSIGN_OR_RETURN(outputs.emplace_back(), RunOne(replica, input));
   }
   return outputs;
+}
+
+// As one call where there is one, so that TensorFlow copies and allocates
+// before any kernel waits for a peer.
+absl::StatusOr<Tensors> Collective::EnqueueOnGpu(
+    Replica& replica, absl::Span<const Tensor> inputs) const {
+  Tensors lent;
+  for (const Tensor& input : inputs) {
+    PARDEV_ASSIGN_OR_RETURN(lent.emplace_back(),
+                            ComponentTensor::Of(input).LendOnGpu());
+  }
+  if (lent.size() == 1 || kind_ == Kind::kAllGather)
+    return RunEach(replica, lent);
+  return kind_ == Kind::kBroadcast ? replica.BroadcastMany(lent, root_)
+                                   : replica.AllReduceMany(lent, reduction_);
+}
+
+absl::StatusOr<Tensors> Collective::Run(Replica& replica,
+                                        absl::Span<const Tensor> inputs) const {
+  for (const Tensor& input : inputs) {
+    if (!HasBytes(input->dtype())) {
+      return absl::InvalidArgumentError(
+          "a collective takes bool, integers, floats and complex numbers; "
+          "quantized, string, variant and resource tensors must be converted "
+          "or "
+          "unpacked");
+    }
+  }
+  if (replica.device().traits().cuda_device) {
+    PARDEV_ASSIGN_OR_RETURN(const Communicator* const peers,
+                            replica.communicator());
+    if (peers->uses_gpu_memory()) {
+      return RunOnGpu(replica, [&] { return EnqueueOnGpu(replica, inputs); });
+    }
+  }
+  return RunEach(replica, inputs);
 }
 
 }  // namespace pardev::internal::tf

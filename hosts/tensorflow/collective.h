@@ -17,7 +17,8 @@ class Collective {
   static absl::StatusOr<Collective> Parse(const ProtoMessage& message,
                                           int field);
 
-  // Does one replica's part for each input in turn. Blocks.
+  // Does one replica's part for each input in turn. Blocks, on a GPU too, until
+  // the results are there.
   absl::StatusOr<Tensors> Run(Replica& replica,
                               absl::Span<const Tensor> inputs) const;
 
@@ -25,6 +26,10 @@ class Collective {
   enum class Kind { kAllReduce, kBroadcast, kAllGather };
 
   absl::StatusOr<Tensor> RunOne(Replica& replica, const Tensor& input) const;
+  absl::StatusOr<Tensors> RunEach(Replica& replica,
+                                  absl::Span<const Tensor> inputs) const;
+  absl::StatusOr<Tensors> EnqueueOnGpu(Replica& replica,
+                                       absl::Span<const Tensor> inputs) const;
 
   Kind kind_ = Kind::kAllReduce;
   Reduction reduction_ = Reduction::kSum;

@@ -21,6 +21,9 @@
 #include "absl/types/span.h"
 #include "device_thread/errors.h"
 #include "hosts/tensorflow/c_api.h"
+#include "hosts/tensorflow/cuda_device.h"
+#include "hosts/tensorflow/custom_ops.h"
+#include "hosts/tensorflow/gpu_handover.h"
 #include "parallel_device/caching_allocator.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/tensor_spec.h"
@@ -80,14 +83,14 @@ CachingAllocator& Allocator() {
   return *allocator;
 }
 
-struct HostTensor {
+struct NewTensor {
   Handle handle;
   void* data = nullptr;
 };
 
 // An unfilled tensor on the local CPU named `cpu`.
-absl::StatusOr<HostTensor> AllocateOn(TFE_Context* context, const char* cpu,
-                                      const TensorSpec& spec) {
+absl::StatusOr<NewTensor> AllocateOnCpu(TFE_Context* context, const char* cpu,
+                                        const TensorSpec& spec) {
   PARDEV_ASSIGN_OR_RETURN(const size_t bytes, spec.ByteSize());
   PARDEV_ASSIGN_OR_RETURN(const Type type, FromDType(spec.dtype));
   PARDEV_ASSIGN_OR_RETURN(void* const data,
@@ -101,7 +104,34 @@ absl::StatusOr<HostTensor> AllocateOn(TFE_Context* context, const char* cpu,
       static_cast<int>(spec.shape.size()), data, bytes, release, nullptr,
       call.get()));
   PARDEV_RETURN_IF_ERROR(call.status());
-  return HostTensor{std::move(handle), data};
+  return NewTensor{std::move(handle), data};
+}
+
+// The same on a local GPU, from TensorFlow's allocator, which by default has
+// nearly all of its memory. As bytes, since an op's int32 would go to the host.
+absl::StatusOr<NewTensor> AllocateOnGpu(TFE_Context* context, const char* gpu,
+                                        const TensorSpec& spec) {
+  PARDEV_ASSIGN_OR_RETURN(const size_t bytes, spec.ByteSize());
+  PARDEV_ASSIGN_OR_RETURN(const Type type, FromDType(spec.dtype));
+  PARDEV_ASSIGN_OR_RETURN(const NewTensor size,
+                          AllocateOnCpu(context, "CPU:0", {DType::kInt64, {}}));
+  *static_cast<int64_t*>(size.data) = static_cast<int64_t>(bytes);
+  const CallStatus call;
+  const Owned<TFE_Op> op(api.TFE_NewOp(context, kAllocateOp, call.get()));
+  if (call.ok()) api.TFE_OpReset(op.get(), kAllocateOp, gpu, call.get());
+  if (call.ok()) api.TFE_OpAddInput(op.get(), size.handle.get(), call.get());
+  TFE_TensorHandle* output = nullptr;
+  int count = 1;
+  if (call.ok()) api.TFE_Execute(op.get(), &output, &count, call.get());
+  PARDEV_RETURN_IF_ERROR(call.status());
+  Handle block(output);
+  PARDEV_ASSIGN_OR_RETURN(void* const data, AddressOf(block.get()));
+  Handle handle(api.TFE_NewTensorHandleFromDeviceMemory(
+      context, gpu, type, spec.shape.data(),
+      static_cast<int>(spec.shape.size()), data, bytes,
+      DeleteOwner<TFE_TensorHandle>, block.release(), call.get()));
+  PARDEV_RETURN_IF_ERROR(call.status());
+  return NewTensor{std::move(handle), data};
 }
 
 absl::StatusOr<Handle> CopyTo(TFE_TensorHandle* handle, TFE_Context* context,
@@ -145,8 +175,9 @@ Op MakeOp(std::string name, const OpBody& body) {
 absl::StatusOr<std::shared_ptr<Component>> Component::Create(
     TFE_Context* context, const std::string& name) {
   // A tensor that has been copied to the device knows its full name.
-  PARDEV_ASSIGN_OR_RETURN(const HostTensor probe,
-                          AllocateOn(context, "CPU:0", {DType::kFloat32, {0}}));
+  PARDEV_ASSIGN_OR_RETURN(
+      const NewTensor probe,
+      AllocateOnCpu(context, "CPU:0", {DType::kFloat32, {0}}));
   const absl::StatusOr<Handle> placed =
       CopyTo(probe.handle.get(), context, name);
   if (!placed.ok()) {
@@ -159,15 +190,26 @@ absl::StatusOr<std::shared_ptr<Component>> Component::Create(
   PARDEV_RETURN_IF_ERROR(call.status());
   const Owned<Buffer> host(api.TF_NewBuffer());
   api.TFE_HostAddressSpace(context, host.get());
-  return std::shared_ptr<Component>(new Component(
-      context, full_name, absl::StrCat(host->view(), "/device:")));
+  const std::string local_prefix = absl::StrCat(host->view(), "/device:");
+  std::optional<int> cuda_device;
+  if (absl::StartsWith(full_name, local_prefix + "GPU:")) {
+    // TensorFlow numbers its visible and logical GPUs for itself.
+    PARDEV_ASSIGN_OR_RETURN(
+        const NewTensor byte,
+        AllocateOnGpu(context, full_name, {DType::kUint8, {}}));
+    cuda_device = CudaDeviceOf(byte.data);
+  }
+  return std::shared_ptr<Component>(
+      new Component(context, full_name, local_prefix, cuda_device));
 }
 
 Component::Component(TFE_Context* context, const std::string& full_name,
-                     const std::string& local_prefix)
+                     const std::string& local_prefix,
+                     std::optional<int> cuda_device)
     : Device(std::string(absl::StripPrefix(full_name, local_prefix)),
              {.host_memory = absl::StartsWith(full_name, local_prefix + "CPU:"),
-              .runs_on_any_thread = true}),
+              .runs_on_any_thread = true,
+              .cuda_device = cuda_device}),
       context_(context),
       full_name_(full_name),
       remote_(!absl::StartsWith(full_name, local_prefix)) {}
@@ -209,23 +251,33 @@ absl::StatusOr<Tensor> Component::CopyFromHost(
     return absl::InvalidArgumentError(absl::StrCat(
         spec.ToString(), " has ", size, " bytes, but got ", bytes.size()));
   }
-  PARDEV_ASSIGN_OR_RETURN(const HostTensor host,
-                          AllocateOn(context_, "CPU:0", spec));
+  PARDEV_ASSIGN_OR_RETURN(const NewTensor host,
+                          AllocateOnCpu(context_, "CPU:0", spec));
   std::ranges::copy(bytes, static_cast<std::byte*>(host.data));
   return Adopt(host.handle.get());
 }
 
 absl::StatusOr<Allocation> Component::Allocate(const TensorSpec& spec) {
+  if (traits().cuda_device) {
+    PARDEV_ASSIGN_OR_RETURN(NewTensor gpu,
+                            AllocateOnGpu(context_, full_name_.c_str(), spec));
+    Lend(gpu.handle.get());
+    return Allocation{std::make_shared<const ComponentTensor>(
+                          shared_from_this(), std::move(gpu.handle), gpu.data),
+                      gpu.data};
+  }
   if (!traits().host_memory) return Device::Allocate(spec);
-  PARDEV_ASSIGN_OR_RETURN(HostTensor host,
-                          AllocateOn(context_, full_name_.c_str(), spec));
+  PARDEV_ASSIGN_OR_RETURN(NewTensor host,
+                          AllocateOnCpu(context_, full_name_.c_str(), spec));
   return Allocation{Wrap(std::move(host.handle)), host.data};
 }
 
-ComponentTensor::ComponentTensor(std::shared_ptr<Device> device, Handle handle)
+ComponentTensor::ComponentTensor(std::shared_ptr<Device> device, Handle handle,
+                                 const void* gpu_data)
     : TensorHandle(std::move(device),
                    ToDType(api.TFE_TensorHandleDataType(handle.get()))),
-      handle_(std::move(handle)) {}
+      handle_(std::move(handle)),
+      gpu_data_(gpu_data) {}
 
 absl::StatusOr<Shape> ComponentTensor::shape() const {
   const CallStatus call;
@@ -247,6 +299,25 @@ absl::StatusOr<Owned<TF_Tensor>> ComponentTensor::Resolve() const {
   Owned<TF_Tensor> tensor(api.TFE_TensorHandleResolve(handle(), call.get()));
   PARDEV_RETURN_IF_ERROR(call.status());
   return tensor;
+}
+
+// An int32 "on a GPU" is often on the host, and a function may leave its result
+// on any device.
+absl::StatusOr<Handle> ComponentTensor::In(const std::string& device) const {
+  const CallStatus call;
+  const char* backing =
+      api.TFE_TensorHandleBackingDeviceName(handle(), call.get());
+  PARDEV_RETURN_IF_ERROR(call.status());
+  if (device == backing) return Share(handle());
+  return CopyTo(handle(), component().context(), device);
+}
+
+absl::StatusOr<Tensor> ComponentTensor::LendOnGpu() const {
+  PARDEV_ASSIGN_OR_RETURN(Handle placed, In(component().full_name()));
+  PARDEV_ASSIGN_OR_RETURN(const void* const address, AddressOf(placed.get()));
+  Lend(placed.get());
+  return std::make_shared<const ComponentTensor>(device(), std::move(placed),
+                                                 address);
 }
 
 absl::StatusOr<bool> ComponentTensor::Equals(
@@ -279,7 +350,7 @@ absl::Status ComponentTensor::CopyToHost(
 
 // Not the handle's own pointer: a function may leave its result on any device.
 const void* ComponentTensor::data() const {
-  if (!device()->traits().host_memory) return nullptr;
+  if (!device()->traits().host_memory) return gpu_data_;
   std::call_once(resolve_once_, [this] {
     if (auto tensor = Resolve(); tensor.ok()) resolved_ = *std::move(tensor);
   });

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "absl/functional/function_ref.h"
@@ -50,11 +51,12 @@ class Component final : public Device {
                                    Replica* replica) override;
   absl::StatusOr<Tensor> CopyFromHost(
       const TensorSpec& spec, absl::Span<const std::byte> bytes) override;
+  // On a GPU, only within RunOnGpu, to which it lends the memory.
   absl::StatusOr<Allocation> Allocate(const TensorSpec& spec) override;
 
  private:
   Component(TFE_Context* context, const std::string& full_name,
-            const std::string& local_prefix);
+            const std::string& local_prefix, std::optional<int> cuda_device);
 
   TFE_Context* const context_;
   const std::string full_name_;
@@ -68,13 +70,22 @@ class ComponentTensor final : public TensorHandle {
     return static_cast<const ComponentTensor&>(*tensor);
   }
 
-  ComponentTensor(std::shared_ptr<Device> device, Handle handle);
+  ComponentTensor(std::shared_ptr<Device> device, Handle handle,
+                  const void* gpu_data = nullptr);
 
   TFE_TensorHandle* handle() const { return handle_.get(); }
   Type type() const { return api.TFE_TensorHandleDataType(handle()); }
 
   // The value in host memory, shared if it is there already. Blocks.
   absl::StatusOr<Owned<TF_Tensor>> Resolve() const;
+
+  // The value in the memory of the local `device`, shared if it is there
+  // already. Blocks.
+  absl::StatusOr<Handle> In(const std::string& device) const;
+
+  // Within RunOnGpu: a tensor of this value whose data() is ready in its GPU's
+  // memory, and lent. Blocks.
+  absl::StatusOr<Tensor> LendOnGpu() const;
 
   // Whether the two have the same shape and bits. They must share a type.
   absl::StatusOr<bool> Equals(const ComponentTensor& other) const;
@@ -85,7 +96,12 @@ class ComponentTensor final : public TensorHandle {
   std::string Summary() const override;
 
  private:
+  const Component& component() const {
+    return static_cast<const Component&>(*device());
+  }
+
   Handle handle_;
+  const void* gpu_data_;
   mutable std::once_flag resolve_once_;
   mutable Owned<TF_Tensor> resolved_;  // Keeps data() valid.
 };

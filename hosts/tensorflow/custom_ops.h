@@ -6,9 +6,11 @@
 namespace pardev::internal::tf {
 
 inline constexpr char kCollectiveOp[] = "PardevCollective";
+// Unfilled bytes from a GPU's allocator, which the C API has no call for.
+inline constexpr char kAllocateOp[] = "PardevAllocate";
 
-// Defines the "Pardev..." ops in TensorFlow, and the kernel that runs a
-// collective inside a function. The first call settles the outcome.
+// Defines the "Pardev..." ops in TensorFlow, and the kernels of these two.
+// The first call settles the outcome.
 absl::Status RegisterCustomOps();
 
 }  // namespace pardev::internal::tf

@@ -175,7 +175,8 @@ Registration Register(nb::handle context, int struct_version,
         .deterministic = arguments.deterministic,
         .timeout = absl::Seconds(arguments.timeout)};
     for (const BackendKind kind :
-         {BackendKind::kSharedMemory, BackendKind::kMpi}) {
+         {BackendKind::kSharedMemory, BackendKind::kCuda, BackendKind::kNccl,
+          BackendKind::kMpi}) {
       if (arguments.backend == BackendName(kind)) options.backend = kind;
     }
     PARDEV_ASSIGN_OR_RETURN(options.processes,
