@@ -133,7 +133,7 @@ class ParallelDevice:
           communicator: The processes that the device spans: "world" for all
             that a launcher started, "self" for this one alone, or an mpi4py
             communicator.
-          backend: Forces "shared_memory" or "mpi" between processes.
+          backend: Forces "shared_memory" or "mpi", or for GPUs "nccl" or "cuda".
 
         Raises:
           pardev.Error: A component is unknown, the timeout is not positive, or
@@ -149,9 +149,10 @@ class ParallelDevice:
             raise ValueError("ParallelDevice requires at least one component.")
         if not timeout > 0:
             raise Error("INVALID_ARGUMENT", f"the timeout is {timeout}, not positive")
-        if backend not in (None, "shared_memory", "mpi"):
+        if backend not in (None, "shared_memory", "mpi", "nccl", "cuda"):
             raise Error(
-                "INVALID_ARGUMENT", f"backend is {backend!r}, not shared_memory or mpi"
+                "INVALID_ARGUMENT",
+                f"backend is {backend!r}, not shared_memory, mpi, nccl or cuda",
             )
         if communicator not in ("world", "self") and not hasattr(communicator, "py2f"):
             raise ValueError(
@@ -217,7 +218,7 @@ class ParallelDevice:
 
     @property
     def backend(self) -> str:
-        """What moves the data of collectives: "shared_memory" or "mpi"."""
+        """What moves the data of collectives, such as "shared_memory" or "nccl"."""
         return self._group.registration.backend
 
     def __enter__(self) -> ParallelDevice:
