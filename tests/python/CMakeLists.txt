@@ -6,3 +6,25 @@ target_link_libraries(pardev_core_on_double PRIVATE
 target_link_options(pardev_core_on_double PRIVATE LINKER:--no-as-needed)
 set_target_properties(pardev_core_on_double PROPERTIES PREFIX "" OUTPUT_NAME _core
   LINKER_LANGUAGE CXX)
+
+# For tensorflow/test_gpu_components.py: the adapter on the double, and a plugin
+# that gives TensorFlow the double's GPUs.
+if(TARGET tensorflow_register_device AND PARDEV_NCCL_INCLUDE_DIR)
+  add_library(pardev_adapter_on_double MODULE $<TARGET_OBJECTS:_adapter>)
+  target_link_libraries(pardev_adapter_on_double PRIVATE
+    pardev_gpu_double pardev_host_kernels pardev::tensorflow nanobind-static)
+  target_link_options(pardev_adapter_on_double PRIVATE
+    LINKER:--no-as-needed LINKER:--exclude-libs,ALL)
+  set_target_properties(pardev_adapter_on_double PROPERTIES PREFIX ""
+    OUTPUT_NAME _adapter LINKER_LANGUAGE CXX)
+
+  set(example ${PROJECT_SOURCE_DIR}/examples/tensorflow_host)
+  get_directory_property(root DIRECTORY ${example} DEFINITION root)
+  get_directory_property(framework DIRECTORY ${example} DEFINITION framework)
+  add_library(pardev_tensorflow_gpu_plugin MODULE tensorflow/gpu_plugin.cc)
+  pardev_set_options(pardev_tensorflow_gpu_plugin)
+  target_compile_options(pardev_tensorflow_gpu_plugin PRIVATE
+    -idirafter${root}/include)
+  target_link_libraries(pardev_tensorflow_gpu_plugin PRIVATE
+    pardev_gpu_double ${framework})
+endif()
