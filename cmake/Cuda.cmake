@@ -6,9 +6,9 @@ option(PARDEV_CUDA_DEVICE_CODE
 
 set(PARDEV_HAS_CUDA OFF)
 if(PARDEV_CUDA STREQUAL "AUTO")
-  find_package(CUDAToolkit 12 QUIET)
+  find_package(CUDAToolkit 12.5 QUIET)
 elseif(PARDEV_CUDA)
-  find_package(CUDAToolkit 12 REQUIRED)
+  find_package(CUDAToolkit 12.5 REQUIRED)
 endif()
 if(PARDEV_CUDA AND CUDAToolkit_FOUND)
   set(PARDEV_HAS_CUDA ON)

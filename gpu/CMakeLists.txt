@@ -1,7 +1,7 @@
 if(PARDEV_HAS_CUDA)
   pardev_library(cuda
-    SOURCES buffer.cc device.cc kernel_list.cc launch.cc runtime.cc
-            stream.cc transfer.cc waiting.cc
+    SOURCES buffer.cc device.cc driver.cc event.cc kernel_list.cc launch.cc
+            launch_counts.cc pinned.cc runtime.cc stream.cc transfer.cc waiting.cc
     PUBLIC pardev::device_thread
     PRIVATE absl::inlined_vector CUDA::cudart_static)
   # For the other folders. No installed header needs CUDA's.

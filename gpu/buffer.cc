@@ -19,6 +19,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
+#include "gpu/launch_counts.h"
 #include "gpu/runtime.h"
 #include "gpu/stream.h"
 #include "gpu/waiting.h"
@@ -196,6 +197,7 @@ class Pool {
   absl::StatusOr<Block*> Reserve(size_t size) {
     const DeviceScope scope(ordinal_);
     PARDEV_RETURN_IF_ERROR(scope.status());
+    AwaitPeerLaunches();
     std::unique_lock lock(mutex_);
     const std::string action =
         absl::StrCat("allocating ", size, " bytes on gpu:", ordinal_,
@@ -380,6 +382,10 @@ void CommitUse(Stream& stream, const void* output, Stream::Position position) {
     const std::lock_guard lock(block->mutex);
     SetWriter(*block, stream, position);
   }
+}
+
+bool IsPooled(int ordinal, const void* address) {
+  return CheckNotForked().ok() && Pool::Of(ordinal).Find(address) != nullptr;
 }
 
 MemoryUse GetMemoryUse(int ordinal) {

@@ -77,6 +77,9 @@ absl::StatusOr<Stream::Position> BeginUse(Stream& stream, const void* input,
 // Calls no CUDA.
 void CommitUse(Stream& stream, const void* output, Stream::Position position);
 
+// Whether `address` is in memory that a Buffer of that GPU has, or had.
+bool IsPooled(int ordinal, const void* address);
+
 struct MemoryUse {
   size_t in_use = 0;
   // Taken from CUDA: what is in use, and the cache.

@@ -54,7 +54,10 @@ absl::Status CheckDevice(int ordinal) {
 
 absl::Status MakeCurrent(int ordinal) {
   PARDEV_RETURN_IF_ERROR(CheckDevice(ordinal));
-  return Check(cudaSetDevice(ordinal), absl::StrCat("selecting gpu:", ordinal));
+  const std::string action = absl::StrCat("selecting gpu:", ordinal);
+  PARDEV_RETURN_IF_ERROR(Check(cudaSetDevice(ordinal), action));
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  return Check(cudaThreadExchangeStreamCaptureMode(&mode), action);
 }
 
 absl::StatusOr<bool> EnablePeerAccess(int from, int to) {

@@ -17,7 +17,8 @@ int DeviceCount();
 // after fork(), NOT_FOUND without that GPU.
 absl::Status CheckDevice(int ordinal);
 
-// Makes `ordinal` the calling thread's current GPU for good. For threads that
+// Makes `ordinal` the calling thread's current GPU for good, and keeps its
+// calls from invalidating another thread's graph capture. For threads that
 // pardev owns; elsewhere use a DeviceScope.
 absl::Status MakeCurrent(int ordinal);
 

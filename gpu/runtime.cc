@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "device_thread/fork_guard.h"
+#include "gpu/driver.h"
 
 namespace pardev::internal::cuda {
 namespace {
@@ -64,7 +65,7 @@ DeviceScope::DeviceScope(int ordinal) : status_(CheckNotForked()) {
 }
 
 DeviceScope::~DeviceScope() {
-  if (restore_ >= 0) cudaSetDevice(restore_);
+  if (restore_ >= 0 && driver::HasContext(restore_)) cudaSetDevice(restore_);
 }
 
 }  // namespace pardev::internal::cuda

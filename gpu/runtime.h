@@ -6,6 +6,7 @@
 #include <cuda_runtime_api.h>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 
 namespace pardev::internal::cuda {
@@ -19,11 +20,21 @@ inline absl::Status Check(cudaError_t error, absl::string_view action) {
   return error == cudaSuccess ? absl::OkStatus() : ErrorAsStatus(error, action);
 }
 
+// The same for the result of a query, and whether the work has ended.
+inline absl::StatusOr<bool> CheckDone(cudaError_t state) {
+  if (state == cudaSuccess || state == cudaErrorNotReady) {
+    return state == cudaSuccess;
+  }
+  return ErrorAsStatus(state, "running work on a GPU");
+}
+
 // Fails in a child of fork() whose parent has used CUDA. There, neither CUDA
 // nor a lock of this folder may be touched.
 absl::Status CheckNotForked();
 
-// Makes a GPU the calling thread's current one while this lives.
+// Makes a GPU the calling thread's current one while this lives. It stays so if
+// the process has no context on the earlier one, since going back would make
+// one, of about 500 MiB.
 class DeviceScope {
  public:
   explicit DeviceScope(int ordinal);

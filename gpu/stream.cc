@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -20,8 +21,12 @@
 #include "device_thread/errors.h"
 #include "device_thread/poller.h"
 #include "gpu/device.h"
+#include "gpu/driver.h"
+#include "gpu/event.h"
 #include "gpu/kernel_list.h"
+#include "gpu/launch_counts.h"
 #include "gpu/per_thread.h"
+#include "gpu/pinned.h"
 #include "gpu/runtime.h"
 #include "gpu/waiting.h"
 #include "pardev/device_thread/status_macros.h"
@@ -114,55 +119,36 @@ class Stream::EventPool {
   std::vector<std::unique_ptr<Event>> events_;
 };
 
-absl::StatusOr<Event> Event::Create(int ordinal) {
-  const DeviceScope scope(ordinal);
-  PARDEV_RETURN_IF_ERROR(scope.status());
-  Event event;
+absl::StatusOr<Stream::Handle*> Stream::TakeHandle(int ordinal) {
+  static std::mutex mutex;
+  static auto* const handles = new std::vector<std::unique_ptr<Handle>>;
+  const std::scoped_lock lock(mutex);
+  for (const std::unique_ptr<Handle>& old : *handles) {
+    if (old->ordinal == ordinal && !old->in_use.load() &&
+        CheckDone(cudaStreamQuery(old->stream)).value_or(false)) {
+      old->in_use.store(true);
+      return old.get();
+    }
+  }
+  auto handle = std::make_unique<Handle>(ordinal);
+  handle->event_pool = std::make_unique<EventPool>();
+  PARDEV_ASSIGN_OR_RETURN(void* const counter,
+                          AllocatePinned(sizeof(uint64_t)));
+  handle->counter = new (counter) std::atomic<uint64_t>(0);
   PARDEV_RETURN_IF_ERROR(
-      Check(cudaEventCreateWithFlags(&event.event_, cudaEventDisableTiming),
-            "creating a GPU event"));
-  return event;
-}
-
-Event::Event(Event&& other) noexcept
-    : event_(std::exchange(other.event_, nullptr)) {}
-
-Event& Event::operator=(Event&& other) noexcept {
-  std::swap(event_, other.event_);
-  return *this;
-}
-
-Event::~Event() {
-  if (event_ != nullptr && CheckNotForked().ok()) cudaEventDestroy(event_);
-}
-
-absl::Status Event::Record(Stream& stream) {
-  const DeviceScope scope(stream.ordinal());
-  PARDEV_RETURN_IF_ERROR(scope.status());
-  ++stream.unpaced_;
-  return Check(cudaEventRecord(event_, stream.get()), "recording a GPU event");
-}
-
-absl::StatusOr<bool> Event::IsDone() const {
-  if (event_ == nullptr) return true;
-  PARDEV_RETURN_IF_ERROR(CheckNotForked());
-  const cudaError_t state = cudaEventQuery(event_);
-  if (state == cudaErrorNotReady) return false;
-  PARDEV_RETURN_IF_ERROR(Check(state, "running work on a GPU"));
-  return true;
+      Check(cudaStreamCreateWithFlags(&handle->stream, cudaStreamNonBlocking),
+            absl::StrCat("creating a stream on gpu:", ordinal)));
+  return handles->emplace_back(std::move(handle)).get();
 }
 
 absl::StatusOr<std::shared_ptr<Stream>> Stream::Create(int ordinal) {
   PARDEV_RETURN_IF_ERROR(CheckDevice(ordinal));
   const DeviceScope scope(ordinal);
   PARDEV_RETURN_IF_ERROR(scope.status());
+  AwaitPeerLaunches();
   PARDEV_RETURN_IF_ERROR(LoadKernels(ordinal));
   std::shared_ptr<Stream> stream(new Stream(ordinal));
-  PARDEV_RETURN_IF_ERROR(
-      Check(cudaStreamCreateWithFlags(&stream->stream_, cudaStreamNonBlocking),
-            absl::StrCat("creating a stream on gpu:", ordinal)));
-  stream->event_pool_ = std::make_shared<EventPool>();
-  PARDEV_ASSIGN_OR_RETURN(stream->fence_, Event::Create(ordinal));
+  PARDEV_ASSIGN_OR_RETURN(stream->handle_, TakeHandle(ordinal));
 
   AllStreams& all = AllStreams::Get();
   const std::lock_guard lock(all.mutex);
@@ -172,46 +158,68 @@ absl::StatusOr<std::shared_ptr<Stream>> Stream::Create(int ordinal) {
 }
 
 Stream::~Stream() {
-  if (stream_ != nullptr && CheckNotForked().ok()) cudaStreamDestroy(stream_);
+  if (handle_ != nullptr) handle_->in_use.store(false);
 }
 
-absl::StatusOr<Mark> Stream::RecordMark() {
-  if (lent_at_ != nullptr) return lent_at_;
-  std::unique_ptr<Event> event = event_pool_->Take();
+absl::StatusOr<Mark> Stream::MarkEnd() {
+  PARDEV_RETURN_IF_ERROR(CheckNotForked());
+  EventPool* const pool = handle_->event_pool.get();
+  std::unique_ptr<Event> event = pool->Take();
   if (event == nullptr) {
     event = std::make_unique<Event>();
     PARDEV_ASSIGN_OR_RETURN(*event, Event::Create(ordinal_));
   }
   PARDEV_RETURN_IF_ERROR(event->Record(*this));
-  return Mark(event.release(), [pool = event_pool_](Event* spare) {
+  return Mark(event.release(), [pool](Event* spare) {
     pool->Put(std::unique_ptr<Event>(spare));
   });
 }
 
-absl::StatusOr<Mark> Stream::MarkEnd() {
-  PARDEV_RETURN_IF_ERROR(CheckNotForked());
-  const std::lock_guard lock(event_mutex_);
-  return RecordMark();
+absl::StatusOr<Signal> Stream::WriteSignal() {
+  const DeviceScope scope(ordinal_);
+  PARDEV_RETURN_IF_ERROR(scope.status());
+  // Counted first, so that later work gets the next fence.
+  const Signal signal = {handle_->counter, ++handle_->signals};
+  const uint64_t entries = ++entries_;
+  const cudaError_t error =
+      driver::WriteValue(get(), signal.counter, signal.number);
+  if (error != cudaSuccess) {
+    --handle_->signals;
+    return ErrorAsStatus(error, "marking work on a GPU");
+  }
+  signalled_at_ = entries;
+  return signal;
 }
 
-absl::StatusOr<Mark> Stream::Lend() {
+absl::StatusOr<Signal> Stream::SignalEnd() {
   PARDEV_RETURN_IF_ERROR(CheckNotForked());
-  const std::lock_guard lock(event_mutex_);
-  PARDEV_ASSIGN_OR_RETURN(lent_at_, RecordMark());
-  ++unpaced_;  // For the library's work.
-  return lent_at_;
+  const std::lock_guard lock(signal_mutex_);
+  return WriteSignal();
 }
 
-void Stream::Reclaim() {
-  const std::lock_guard lock(event_mutex_);
-  lent_at_ = nullptr;
+absl::StatusOr<Signal> Stream::EnsureSignal() {
+  PARDEV_RETURN_IF_ERROR(CheckNotForked());
+  const std::lock_guard lock(signal_mutex_);
+  if (signalled_at_ != entries_.load()) return WriteSignal();
+  return Signal{handle_->counter, handle_->signals.load()};
+}
+
+absl::Status Stream::WaitFor(const Signal& signal) {
+  if (signal.counter == handle_->counter || signal.IsReached()) {
+    return absl::OkStatus();
+  }
+  const DeviceScope scope(ordinal_);
+  PARDEV_RETURN_IF_ERROR(scope.status());
+  CountEntry();
+  return Check(driver::WaitValue(get(), signal.counter, signal.number),
+               "ordering work on a GPU");
 }
 
 absl::Status Stream::WaitFor(const Event& event) {
   const DeviceScope scope(ordinal_);
   PARDEV_RETURN_IF_ERROR(scope.status());
-  ++unpaced_;
-  return Check(cudaStreamWaitEvent(stream_, event.get(), 0),
+  CountEntry();
+  return Check(cudaStreamWaitEvent(get(), event.get(), 0),
                "ordering work on a GPU");
 }
 
@@ -250,7 +258,8 @@ absl::Status Stream::Synchronize(absl::Duration timeout,
     PARDEV_RETURN_IF_ERROR(status());
     return StatusAt(last);
   };
-  const absl::Status waited = Wait(*end, timeout, [&] {
+  const auto is_done = [&] { return end->IsDone(); };
+  const absl::Status waited = Wait(is_done, timeout, [&] {
     PARDEV_RETURN_IF_ERROR(failure());
     return interrupt();
   });
@@ -258,7 +267,7 @@ absl::Status Stream::Synchronize(absl::Duration timeout,
 }
 
 absl::Status Stream::Await(const Event& event, absl::Duration timeout) {
-  return Wait(event, timeout, NoInterrupt);
+  return Wait([&] { return event.IsDone(); }, timeout, NoInterrupt);
 }
 
 absl::Status Stream::Drain(absl::Duration timeout) {
@@ -283,13 +292,21 @@ void Stream::AwaitSettled() const {
   }
 }
 
-absl::Status Stream::Wait(const Event& event, absl::Duration timeout,
+bool Stream::MayYetFail() const {
+  return std::ranges::any_of(Watchers(), [](const Watcher& watcher) {
+    const std::shared_ptr<StreamMonitor> monitor = watcher.monitor.lock();
+    return monitor != nullptr && monitor->HasUnfinishedWork();
+  });
+}
+
+absl::Status Stream::Wait(absl::FunctionRef<absl::StatusOr<bool>()> is_done,
+                          absl::Duration timeout,
                           absl::FunctionRef<absl::Status()> interrupt) {
   PARDEV_RETURN_IF_ERROR(CheckNotForked());
   Poller poller;
   StopGrace grace;
   do {
-    const absl::StatusOr<bool> done = event.IsDone();
+    const absl::StatusOr<bool> done = is_done();
     if (!done.ok()) {
       return WithContext(done.status(), absl::StrCat("gpu:", ordinal_));
     }
@@ -310,13 +327,10 @@ absl::Status Stream::Wait(const Event& event, absl::Duration timeout,
   return error;
 }
 
-bool Stream::IsIdle() const {
-  const std::lock_guard lock(event_mutex_);
-  return QueryIdle();
-}
-
-bool Stream::QueryIdle() const {
-  return lent_at_ == nullptr && cudaStreamQuery(stream_) != cudaErrorNotReady;
+absl::StatusOr<bool> Stream::Query() const {
+  const DeviceScope scope(ordinal_);
+  PARDEV_RETURN_IF_ERROR(scope.status());
+  return CheckDone(cudaStreamQuery(get()));
 }
 
 absl::Status Stream::Enqueue(absl::string_view action,
@@ -324,8 +338,8 @@ absl::Status Stream::Enqueue(absl::string_view action,
   const DeviceScope scope(ordinal_);
   PARDEV_RETURN_IF_ERROR(scope.status());
   PARDEV_RETURN_IF_ERROR(Pace(ThreadTimeout()));
-  ++unpaced_;
   const cudaError_t error = enqueue();
+  CountEntry();
   Advance();
   if (error == cudaSuccess) return absl::OkStatus();
   return ErrorAsStatus(error, absl::StrCat(action, " on gpu:", ordinal_));
@@ -337,33 +351,31 @@ absl::Status Stream::Pace(absl::Duration timeout) {
 
 absl::Status Stream::Pace(absl::Duration timeout,
                           absl::FunctionRef<absl::Status()> interrupt) {
-  if (unpaced_.load() < kPaceInterval) return absl::OkStatus();
+  if (entries_.load() < paced_at_.load() + kPaceInterval) {
+    return absl::OkStatus();
+  }
   PARDEV_RETURN_IF_ERROR(CheckNotForked());
-  std::unique_lock lock(event_mutex_);
-  const Mark previous = pace_;
+  std::unique_lock lock(signal_mutex_);
+  const Signal previous = pace_;
   lock.unlock();
   // A monitor's old error must not stop work that has nothing to wait for.
-  if (previous != nullptr && !previous->IsDone().value_or(false)) {
-    PARDEV_RETURN_IF_ERROR(Wait(*previous, timeout, interrupt));
+  if (!previous.IsReached()) {
+    const auto is_done = [&] { return previous.IsReached() ? true : Query(); };
+    PARDEV_RETURN_IF_ERROR(Wait(is_done, timeout, interrupt));
   }
   lock.lock();
-  PARDEV_ASSIGN_OR_RETURN(pace_, RecordMark());
-  unpaced_.store(0);
+  PARDEV_ASSIGN_OR_RETURN(pace_, WriteSignal());
+  paced_at_.store(entries_.load());
   return absl::OkStatus();
 }
 
 bool Stream::HasPassed(uint64_t fence) {
-  const std::unique_lock lock(event_mutex_, std::try_to_lock);
-  if (!lock.owns_lock()) return false;
-  if (fences_passed_ >= fence) return true;
-  const bool may_be_recorded = fence_.IsDone().value_or(false);
-  if (may_be_recorded) fences_passed_ = fences_recorded_.load();
-  if (fences_passed_ >= fence || QueryIdle()) return true;
-  if (may_be_recorded && lent_at_ == nullptr) {
-    // Counted first, so that later work gets the next fence. If the record
-    // fails, the old one must not pass for it.
-    ++fences_recorded_;
-    if (!fence_.Record(*this).ok()) --fences_recorded_;
+  if (Signal{handle_->counter, fence}.IsReached() || IsIdle()) return true;
+  const std::unique_lock lock(signal_mutex_, std::try_to_lock);
+  // One at a time, or else those who ask could fill the queue.
+  if (lock.owns_lock() &&
+      Signal{handle_->counter, handle_->signals.load()}.IsReached()) {
+    WriteSignal().IgnoreError();
   }
   return false;
 }

@@ -1,4 +1,4 @@
-// Streams and events. The host waits for them only by polling, with a deadline.
+// Streams. The host waits for them only by polling, with a deadline.
 // A thread that is asked to stop gives up with CANCELLED; see waiting.h.
 
 #ifndef PARDEV_GPU_STREAM_H_
@@ -18,33 +18,10 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
+#include "gpu/event.h"
 #include "gpu/waiting.h"
 
 namespace pardev::internal::cuda {
-
-class Stream;
-
-// A point in a stream's work. Move-only. Destroying it never blocks.
-class Event {
- public:
-  static absl::StatusOr<Event> Create(int ordinal);
-
-  Event() = default;
-  Event(Event&& other) noexcept;
-  Event& operator=(Event&& other) noexcept;
-  ~Event();
-
-  // `stream` must be on this event's GPU. Replaces the earlier record.
-  absl::Status Record(Stream& stream);
-
-  // Whether the work before the last record has ended. True if there is none.
-  absl::StatusOr<bool> IsDone() const;
-
-  cudaEvent_t get() const { return event_; }
-
- private:
-  cudaEvent_t event_ = nullptr;
-};
 
 // An event that has been recorded, and will not be again while it is held.
 using Mark = std::shared_ptr<const Event>;
@@ -63,12 +40,16 @@ class StreamMonitor {
   // The wait is about to return `error`, because its deadline has passed.
   virtual void OnTimeout(const absl::Status& error) = 0;
 
+  // Whether it has work that may yet be aborted.
+  virtual bool HasUnfinishedWork() { return false; }
+
   // False while it is failing streams, or has yet to decide whether work that
   // was asked to stop must be aborted.
   virtual bool IsSettled() { return true; }
 };
 
-// A non-blocking stream. Thread-safe. Destroying it never blocks.
+// A non-blocking stream. Thread-safe. Destroying it makes no call to CUDA: its
+// handle serves a later Stream, once the work has ended.
 //
 // Aborted work ends as if it had succeeded, so the stream keeps track of what
 // is garbage. Each piece of work has a position, which only grows, and a Buffer
@@ -85,16 +66,22 @@ class Stream : public std::enable_shared_from_this<Stream> {
   ~Stream();
 
   int ordinal() const { return ordinal_; }
-  cudaStream_t get() const { return stream_; }
+  cudaStream_t get() const { return handle_->stream; }
 
   // The end of the work enqueued so far.
   absl::StatusOr<Mark> MarkEnd();
 
-  // For a library that enqueues work in the background, during which nothing
-  // may touch the stream. The borrower enqueues nothing else until Reclaim, and
-  // other threads take the result for the end of the stream's work.
-  absl::StatusOr<Mark> Lend();
-  void Reclaim();
+  // The same as a signal.
+  absl::StatusOr<Signal> SignalEnd();
+
+  // SignalEnd, or the last signal if nothing has been counted since.
+  absl::StatusOr<Signal> EnsureSignal();
+
+  // To be called for whatever is enqueued on get() other than through Enqueue.
+  void CountEntry() { ++entries_; }
+
+  // Makes later work wait for `signal`, of this GPU. Does not block.
+  absl::Status WaitFor(const Signal& signal);
 
   // Makes later work wait for `event`, of any GPU. Does not block.
   absl::Status WaitFor(const Event& event);
@@ -125,8 +112,15 @@ class Stream : public std::enable_shared_from_this<Stream> {
   // Blocks until its own monitors are settled, or the thread's limits end that.
   void AwaitSettled() const;
 
+  // Whether a monitor, of this stream or of one that it has waited for, has
+  // unfinished work.
+  bool MayYetFail() const;
+
+  // Whether all work has ended, or else CUDA's error.
+  absl::StatusOr<bool> Query() const;
+
   // Whether all work has ended, or has been dropped after a fault.
-  bool IsIdle() const;
+  bool IsIdle() const { return Query().value_or(true); }
 
   // Blocks if the GPU is hundreds of launches and events behind, since CUDA
   // would block with no deadline once its queue is full. Fails as Await does,
@@ -140,7 +134,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
                        absl::FunctionRef<cudaError_t()> enqueue);
 
   // Names the work enqueued so far, for HasPassed. Makes no call to CUDA.
-  uint64_t Fence() const { return fences_recorded_.load() + 1; }
+  uint64_t Fence() const { return handle_->signals.load() + 1; }
   // Whether that work has ended. The answer may lag by a call or two.
   bool HasPassed(uint64_t fence);
 
@@ -170,8 +164,17 @@ class Stream : public std::enable_shared_from_this<Stream> {
   bool ever_failed() const { return ever_failed_.load(); }
 
  private:
-  friend class Event;
   class EventPool;
+
+  // What CUDA has given to a stream. It is never given back.
+  struct Handle {
+    int ordinal;
+    cudaStream_t stream = nullptr;
+    std::atomic<uint64_t>* counter = nullptr;  // Pinned.
+    std::atomic<uint64_t> signals = 0;         // Enqueued so far.
+    std::unique_ptr<EventPool> event_pool;
+    std::atomic<bool> in_use = true;
+  };
 
   struct Failure {
     Position begin;
@@ -193,31 +196,29 @@ class Stream : public std::enable_shared_from_this<Stream> {
 
   explicit Stream(int ordinal) : ordinal_(ordinal) {}
 
+  static absl::StatusOr<Handle*> TakeHandle(int ordinal);
+
   void Spoil(const absl::Status& error, Position since, bool lasting);
   void AddDependent(Dependent dependent);
   void AddWatcher(Watcher watcher);
   std::vector<Watcher> Watchers() const;
   absl::Status PollMonitors() const;
-  // These two need `event_mutex_`.
-  absl::StatusOr<Mark> RecordMark();
-  bool QueryIdle() const;
-  absl::Status Wait(const Event& event, absl::Duration timeout,
+  absl::StatusOr<Signal> WriteSignal();  // Needs `signal_mutex_`.
+  absl::Status Wait(absl::FunctionRef<absl::StatusOr<bool>()> is_done,
+                    absl::Duration timeout,
                     absl::FunctionRef<absl::Status()> interrupt);
 
   const int ordinal_;
-  cudaStream_t stream_ = nullptr;
+  Handle* handle_ = nullptr;
   std::atomic<Position> position_ = 1;
   std::atomic<bool> ever_failed_ = false;
-  std::atomic<uint64_t> unpaced_ = 0;  // Entries in the queue since `pace_`.
-  std::atomic<uint64_t> fences_recorded_ = 0;
+  std::atomic<uint64_t> entries_ = 0;   // Ever put in CUDA's queue.
+  std::atomic<uint64_t> paced_at_ = 0;  // Of those, the ones before `pace_`.
 
-  // Held while an event below is recorded, and taken before `mutex_`.
-  mutable std::mutex event_mutex_;
-  std::shared_ptr<EventPool> event_pool_;
-  Mark lent_at_;
-  Event fence_;
-  uint64_t fences_passed_ = 0;
-  Mark pace_;
+  // Held while a signal is enqueued. Guards the next two.
+  std::mutex signal_mutex_;
+  uint64_t signalled_at_ = 0;  // The entries up to the last signal.
+  Signal pace_;
 
   // Never held during a call to CUDA.
   mutable std::mutex mutex_;

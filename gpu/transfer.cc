@@ -15,6 +15,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "gpu/buffer.h"
+#include "gpu/pinned.h"
 #include "gpu/runtime.h"
 #include "gpu/stream.h"
 #include "pardev/device_thread/status_macros.h"
@@ -28,8 +29,7 @@ constexpr size_t kAlignment = 256;
 
 std::mutex spare_mutex;
 
-// A ring of pinned memory that serves one stream at a time. It is never freed,
-// because cudaFreeHost waits for every GPU.
+// A ring of pinned memory that serves one stream at a time. It is never freed.
 class Staging {
  public:
   struct Return {
@@ -49,10 +49,8 @@ class Staging {
       for (Event& event : made->segment_ends_) {
         PARDEV_ASSIGN_OR_RETURN(event, Event::Create(stream.ordinal()));
       }
-      PARDEV_RETURN_IF_ERROR(
-          Check(cudaHostAlloc(&made->memory_, kSegments * kSegmentSize,
-                              cudaHostAllocPortable),
-                "allocating pinned host memory"));
+      PARDEV_ASSIGN_OR_RETURN(made->memory_,
+                              AllocatePinned(kSegments * kSegmentSize));
       staging = made.release();
     }
     staging->stream_ = stream.shared_from_this();

@@ -5,6 +5,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
+#include "gpu/buffer.h"
 #include "gpu/runtime.h"
 #include "pardev/device_thread/status_macros.h"
 
@@ -13,7 +14,10 @@ namespace {
 
 absl::Status CheckIsOnGpu(absl::string_view role, const void* pointer,
                           int gpu) {
-  if (pointer == nullptr) return absl::OkStatus();
+  if (pointer == nullptr || IsPooled(gpu, pointer)) return absl::OkStatus();
+  // Or else the check would start a context on GPU 0.
+  const DeviceScope scope(gpu);
+  PARDEV_RETURN_IF_ERROR(scope.status());
   cudaPointerAttributes memory = {};
   PARDEV_RETURN_IF_ERROR(Check(cudaPointerGetAttributes(&memory, pointer),
                                "cudaPointerGetAttributes"));
@@ -28,9 +32,6 @@ absl::Status CheckIsOnGpu(absl::string_view role, const void* pointer,
 }  // namespace
 
 absl::Status CheckPointers(const void* input, const void* output, int gpu) {
-  // Or else the checks would start a context on GPU 0.
-  const DeviceScope scope(gpu);
-  PARDEV_RETURN_IF_ERROR(scope.status());
   PARDEV_RETURN_IF_ERROR(CheckIsOnGpu("input", input, gpu));
   return CheckIsOnGpu("output", output, gpu);
 }

@@ -11,7 +11,7 @@
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "collectives/call.h"
-#include "collectives/nccl/comm_thread.h"
+#include "collectives/nccl/connection.h"
 #include "collectives/nccl/deadline.h"
 #include "collectives/nccl/message.h"
 #include "collectives/nccl/operation.h"
@@ -23,21 +23,21 @@
 
 namespace pardev::internal::nccl {
 
-Channel::Channel(const CommThread::Config& config)
+Channel::Channel(const Connection::Config& config)
     : tracker_(config.tracker),
       inbox_(config.size),
       exchanges_with_(config.size) {}
 
 absl::StatusOr<std::unique_ptr<Channel>> Channel::Create(
-    const CommThread::Config& config) {
+    const Connection::Config& config) {
   std::unique_ptr<Channel> channel(new Channel(config));
   PARDEV_ASSIGN_OR_RETURN(channel->stream_, cuda::Stream::Create(config.gpu));
   PARDEV_ASSIGN_OR_RETURN(
       channel->slots_,
       cuda::Buffer::Allocate(*channel->stream_,
                              (config.size + 4) * sizeof(Message)));
-  PARDEV_ASSIGN_OR_RETURN(channel->comm_thread_, CommThread::Create(config));
-  PARDEV_RETURN_IF_ERROR(channel->comm_thread_->AwaitConnection(
+  PARDEV_ASSIGN_OR_RETURN(channel->connection_, Connection::Create(config));
+  PARDEV_RETURN_IF_ERROR(channel->connection_->AwaitConnection(
       Deadline::ForPeers(nullptr, config.timeout, "connecting")));
   return channel;
 }
@@ -64,7 +64,7 @@ absl::Status Channel::Run(const void* input, const void* output,
   if (status.ok()) return status;
   status = tracker_->Fail(status);
   // The buffers are the caller's again only after this.
-  comm_thread_->AwaitAbort(*stream_);
+  connection_->AwaitAbort(*stream_);
   return status;
 }
 
@@ -105,7 +105,7 @@ absl::Status Channel::Exchange(absl::Span<const Operation> operations,
     PARDEV_RETURN_IF_ERROR(cuda::Upload(*stream_, Slot(0), outgoing.data(),
                                         outgoing.size() * sizeof(Message)));
     PARDEV_RETURN_IF_ERROR(Run(nullptr, nullptr, deadline, [&] {
-      return comm_thread_->Enqueue(operations, *stream_, deadline);
+      return connection_->Enqueue(operations, *stream_, deadline);
     }));
     return cuda::Download(*stream_, incoming.data(), Slot(outgoing.size()),
                           incoming.size() * sizeof(Message));

@@ -10,7 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "collectives/nccl/comm_thread.h"
+#include "collectives/nccl/connection.h"
 #include "collectives/nccl/deadline.h"
 #include "collectives/nccl/message.h"
 #include "collectives/nccl/operation.h"
@@ -20,18 +20,18 @@
 
 namespace pardev::internal::nccl {
 
-// The comm thread of a rank that is alone in its process, with a stream of its
+// The connection of a rank that is alone in its process, with a stream of its
 // own. Every call blocks until its work has ended, and any error fails the
 // tracker. One thread at a time.
 class Channel {
  public:
   // Blocks until all ranks have connected.
   static absl::StatusOr<std::unique_ptr<Channel>> Create(
-      const CommThread::Config& config);
+      const Connection::Config& config);
 
   cuda::Stream& stream() const { return *stream_; }
   WorkTracker& tracker() const { return *tracker_; }
-  CommThread& comm_thread() const { return *comm_thread_; }
+  Connection& connection() const { return *connection_; }
 
   // Runs what `enqueue` puts on the stream, which reads `input` and writes
   // `output`. Either may be null.
@@ -49,7 +49,7 @@ class Channel {
                             const Deadline& deadline);
 
  private:
-  explicit Channel(const CommThread::Config& config);
+  explicit Channel(const Connection::Config& config);
 
   // Sends `outgoing` from the first slots, and reads `incoming` from after
   // them.
@@ -66,7 +66,7 @@ class Channel {
   uint64_t exchanges_with_all_ = 0;
   std::vector<uint64_t> exchanges_with_;
   // Last, so that it ends before its memory.
-  std::unique_ptr<CommThread> comm_thread_;
+  std::unique_ptr<Connection> connection_;
 };
 
 }  // namespace pardev::internal::nccl

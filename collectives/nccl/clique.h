@@ -1,7 +1,9 @@
 #ifndef PARDEV_COLLECTIVES_NCCL_CLIQUE_H_
 #define PARDEV_COLLECTIVES_NCCL_CLIQUE_H_
 
+#include <array>
 #include <atomic>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -13,7 +15,7 @@
 #include "absl/time/time.h"
 #include "collectives/call.h"
 #include "collectives/cuda/stream_use.h"
-#include "collectives/nccl/comm_thread.h"
+#include "collectives/nccl/connection.h"
 #include "collectives/nccl/deadline.h"
 #include "collectives/nccl/launch_order.h"
 #include "collectives/nccl/work_tracker.h"
@@ -38,20 +40,26 @@ class Clique {
         placement_(placement),
         tracker_(std::make_shared<WorkTracker>(std::move(labels))),
         launch_order_(std::make_shared<LaunchOrder>(gpus_, tracker_)),
-        comm_threads_(gpus_.size()),
+        connections_(gpus_.size()),
         uses_(gpus_.size()) {}
 
   ~Clique() {
-    for (const std::unique_ptr<CommThread>& comm_thread : comm_threads_) {
-      if (comm_thread != nullptr) comm_thread->ShutDown();
+    for (const std::unique_ptr<Connection>& connection : connections_) {
+      if (connection != nullptr) connection->ShutDown();
     }
   }
 
   int gpu(int rank) const { return gpus_[rank]; }
   WorkTracker& tracker() const { return *tracker_; }
-  CommThread& comm_thread(int rank) const { return *comm_threads_[rank]; }
+  Connection& connection(int rank) const { return *connections_[rank]; }
   LaunchOrder& launch_order() const { return *launch_order_; }
-  StreamUse& use(int rank) { return uses_[rank]; }
+
+  // A rank may prepare its next call while a peer still reads its last, so
+  // collectives alternate between two of these.
+  StreamUse& collective_use(int rank, uint64_t call) {
+    return uses_[rank][call % 2];
+  }
+  StreamUse& transfer_use(int rank) { return uses_[rank][2]; }
 
   const std::optional<Placement>& placement() const { return placement_; }
 
@@ -62,10 +70,11 @@ class Clique {
   absl::Status Start(absl::Duration timeout);
 
   // A rank's work is enqueued between these two, under one ticket.
-  absl::Status Open(int rank, const LaunchOrder::Ticket& ticket,
-                    const Deadline& deadline, WorkTracker::Kind kind);
-
-  absl::Status Close(int rank, const LaunchOrder::Ticket& ticket);
+  absl::Status Open(int rank, const StreamUse& use,
+                    const LaunchOrder::Ticket& ticket, const Deadline& deadline,
+                    WorkTracker::Kind kind);
+  absl::Status Close(int rank, const StreamUse& use,
+                     const LaunchOrder::Ticket& ticket);
 
   // Enqueues both ends of a matched transfer. The lock gives the transfers one
   // order on all streams; otherwise a ring of them would deadlock on the GPUs.
@@ -73,14 +82,14 @@ class Clique {
                         const Deadline& deadline);
 
  private:
-  absl::Status CreateCommThreads(absl::Duration timeout);
+  absl::Status Connect(absl::Duration timeout);
 
   const std::vector<int> gpus_;
   const std::optional<Placement> placement_;
   const std::shared_ptr<WorkTracker> tracker_;
   const std::shared_ptr<LaunchOrder> launch_order_;
-  std::vector<std::unique_ptr<CommThread>> comm_threads_;
-  std::vector<StreamUse> uses_;
+  std::vector<std::unique_ptr<Connection>> connections_;
+  std::vector<std::array<StreamUse, 3>> uses_;
   std::atomic<bool> started_ = false;
   std::atomic<bool> out_of_step_ = false;
   std::mutex mutex_;

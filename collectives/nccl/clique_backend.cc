@@ -1,18 +1,20 @@
 #include "collectives/nccl/clique_backend.h"
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
-#include <optional>
 #include <utility>
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
+#include "absl/types/span.h"
 #include "collectives/distributed/coordinator.h"
 #include "collectives/nccl/op_builder.h"
 #include "collectives/nccl/operation.h"
 #include "collectives/pending_transfer.h"
 #include "device_thread/errors.h"
 #include "gpu/buffer.h"
+#include "gpu/launch_counts.h"
 #include "gpu/transfer.h"
 #include "pardev/collectives/backend_kind.h"
 #include "pardev/device_thread/status_macros.h"
@@ -43,32 +45,35 @@ class CliqueBackend final : public Backend, public LocalTransfers {
     set_algorithm("none");
     if (!MovesData(call)) return absl::OkStatus();
     return CatchExceptions([&] {
-      PARDEV_RETURN_IF_ERROR(GetReady(call.input, WrittenBy(call)));
-      return op_builder_.Prepare(call, use().stream());
+      StreamUse& use = clique_->collective_use(rank_, ++calls_);
+      PARDEV_RETURN_IF_ERROR(GetReady(use, call.input, WrittenBy(call)));
+      return op_builder_.Prepare(call, use.stream());
     });
   }
 
   absl::Status Move(const Call& call, CallContext& context) override {
     if (!MovesData(call)) return absl::OkStatus();
     set_algorithm(op_builder_.algorithm());
-    // Held until every rank has launched.
-    std::optional<LaunchOrder::Ticket> ticket;
-    Commit([&] {
+    // The ranks do not meet again. If a peer's launch fails after this returns,
+    // the tracker fails this rank's stream.
+    return Commit([&] {
+      const StreamUse& use = clique_->collective_use(rank_, calls_);
       const Deadline deadline = Deadline::ForWork(group_, timeout(), call);
-      PARDEV_RETURN_IF_ERROR(
-          clique_->Open(rank_, ticket.emplace(clique_->launch_order()),
-                        deadline, WorkTracker::Kind::kCollective));
-      use().DependOn(clique_->use((rank_ + 1) % context.size()));
-      cuda::CommitUse(use().stream(), WrittenBy(call), use().position());
+      const LaunchOrder::Ticket ticket(clique_->launch_order(), context.size());
+      PARDEV_RETURN_IF_ERROR(clique_->Open(rank_, use, ticket, deadline,
+                                           WorkTracker::Kind::kCollective));
+      use.DependOn(
+          clique_->collective_use((rank_ + 1) % context.size(), calls_));
+      cuda::CommitUse(use.stream(), WrittenBy(call), use.position());
       PARDEV_RETURN_IF_ERROR(op_builder_.Move(
-          call, context, clique_->comm_thread(rank_), deadline));
-      return clique_->Close(rank_, *ticket);
-    }).IgnoreError();
-    // A CUDA call that waited for this rank's kernel, cudaMalloc say, could
-    // hold a lock that a peer needs to launch its own. So none goes on until
-    // all have.
-    context.Barrier();
-    return tracker().status();
+          call, context, [&](absl::Span<const Operation> operations) {
+            PARDEV_RETURN_IF_ERROR(clique_->connection(rank_).Enqueue(
+                operations, use.stream(), deadline));
+            tracker().launch_counts().Add(rank_);
+            return absl::OkStatus();
+          }));
+      return clique_->Close(rank_, use, ticket);
+    });
   }
 
   LocalTransfers* local_transfers() override {
@@ -81,7 +86,7 @@ class CliqueBackend final : public Backend, public LocalTransfers {
     const std::byte* output = receive != nullptr ? receive->output : nullptr;
     return CatchExceptions([&] {
       if (input != nullptr || output != nullptr) {
-        PARDEV_RETURN_IF_ERROR(GetReady(input, output));
+        PARDEV_RETURN_IF_ERROR(GetReady(transfer_use(), input, output));
       }
       return coordinator_ != nullptr ? TransferBetweenProcesses(send, receive)
                                      : absl::OkStatus();
@@ -95,8 +100,9 @@ class CliqueBackend final : public Backend, public LocalTransfers {
         return clique_->Transfer(send, receive,
                                  Deadline::ForWork(group_, timeout(), receive));
       }
-      cuda::CommitUse(use().stream(), receive.output, use().position());
-      return cuda::Copy(use().stream(), receive.output, send.input,
+      const StreamUse& use = transfer_use();
+      cuda::CommitUse(use.stream(), receive.output, use.position());
+      return cuda::Copy(use.stream(), receive.output, send.input,
                         receive.bytes);
     });
   }
@@ -107,14 +113,14 @@ class CliqueBackend final : public Backend, public LocalTransfers {
 
  private:
   WorkTracker& tracker() const { return clique_->tracker(); }
-  StreamUse& use() const { return clique_->use(rank_); }
+  StreamUse& transfer_use() const { return clique_->transfer_use(rank_); }
 
-  absl::Status GetReady(const void* input, const void* output) {
+  absl::Status GetReady(StreamUse& use, const void* input, const void* output) {
     PARDEV_RETURN_IF_ERROR(
-        use().Prepare(clique_->gpu(rank_), input, output, *group_, timeout()));
+        use.Prepare(clique_->gpu(rank_), input, output, *group_, timeout()));
     if (connected_) return absl::OkStatus();
     PARDEV_RETURN_IF_ERROR(clique_->Start(timeout()));
-    PARDEV_RETURN_IF_ERROR(clique_->comm_thread(rank_).AwaitConnection(
+    PARDEV_RETURN_IF_ERROR(clique_->connection(rank_).AwaitConnection(
         Deadline::ForPeers(group_, timeout(), "connecting")));
     connected_ = true;
     return absl::OkStatus();
@@ -141,13 +147,14 @@ class CliqueBackend final : public Backend, public LocalTransfers {
       if (operations.empty()) return absl::OkStatus();
       const Deadline deadline = Deadline::ForWork(
           group_, timeout(), receive != nullptr ? *receive : *send);
+      const StreamUse& use = transfer_use();
       const LaunchOrder::Ticket ticket(clique_->launch_order());
-      PARDEV_RETURN_IF_ERROR(
-          clique_->Open(rank_, ticket, deadline, WorkTracker::Kind::kTransfer));
-      cuda::CommitUse(use().stream(), output, use().position());
-      PARDEV_RETURN_IF_ERROR(clique_->comm_thread(rank_).Enqueue(
-          operations, use().stream(), deadline));
-      return clique_->Close(rank_, ticket);
+      PARDEV_RETURN_IF_ERROR(clique_->Open(rank_, use, ticket, deadline,
+                                           WorkTracker::Kind::kTransfer));
+      cuda::CommitUse(use.stream(), output, use.position());
+      PARDEV_RETURN_IF_ERROR(clique_->connection(rank_).Enqueue(
+          operations, use.stream(), deadline));
+      return clique_->Close(rank_, use, ticket);
     });
   }
 
@@ -164,6 +171,7 @@ class CliqueBackend final : public Backend, public LocalTransfers {
       coordinator_;  // Or null. The group keeps it alive.
   const int rank_;
   OpBuilder op_builder_;
+  uint64_t calls_ = 0;  // The collectives so far that move data.
   bool connected_ = false;
 };
 

@@ -28,7 +28,13 @@ Deadline Deadline::ForWork(std::shared_ptr<LocalGroup> group,
 bool Deadline::IsAskedToStop() const {
   if (group_ == nullptr || !group_->aborted()) return false;
   const absl::Status cause = group_->status();
-  return absl::IsCancelled(cause) || absl::IsDeadlineExceeded(cause);
+  // Another process has died, or its NCCL or GPU has failed. NCCL notices that
+  // only over a network.
+  const bool peer_is_lost =
+      group_->others() != nullptr &&
+      (absl::IsUnavailable(cause) || absl::IsInternal(cause));
+  return peer_is_lost || absl::IsCancelled(cause) ||
+         absl::IsDeadlineExceeded(cause);
 }
 
 void Deadline::NoteProgress(uint64_t signs_of_life) {

@@ -26,8 +26,8 @@ class Deadline {
   }
 
   // For a call that the ranks have agreed on. Stopping it costs its results and
-  // the communicator, so it outlives an abort of `group`. A cancellation or a
-  // timeout there leaves it a grace, which is longer for a larger call.
+  // the communicator, so it outlives an abort of `group`. A cancellation, a
+  // timeout or a lost process leaves it a grace, longer for a larger call.
   static Deadline ForWork(std::shared_ptr<LocalGroup> group,
                           absl::Duration timeout, const Call& call);
 

@@ -3,22 +3,16 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
-#include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "device_thread/poller.h"
+#include "gpu/event.h"
 #include "gpu/stream.h"
 
 namespace pardev::internal::nccl {
 namespace {
-
-struct LastWork {
-  // Only compared. A stream is kept until its work has ended or been aborted.
-  const cuda::Stream* stream = nullptr;
-  cuda::Mark end;
-};
 
 struct LaunchQueue {
   static LaunchQueue& Get() {
@@ -28,7 +22,7 @@ struct LaunchQueue {
 
   std::mutex mutex;
   std::vector<const LaunchOrder*> waiting;  // Those with tickets, oldest first.
-  std::map<int, LastWork> last_work;        // By GPU.
+  std::map<int, cuda::Signal> last_end;     // By GPU.
 };
 
 }  // namespace
@@ -44,12 +38,25 @@ bool LaunchOrder::IsFirst() const {
       });
 }
 
-LaunchOrder::Ticket::Ticket(LaunchOrder& launch_order)
+// After a failure, a rank may never have come for its ticket.
+LaunchOrder::~LaunchOrder() {
+  if (tickets_ == 0) return;
+  LaunchQueue& queue = LaunchQueue::Get();
+  const std::scoped_lock lock(queue.mutex);
+  std::erase(queue.waiting, this);
+}
+
+LaunchOrder::Ticket::Ticket(LaunchOrder& launch_order, int ranks)
     : launch_order_(launch_order) {
   LaunchQueue& queue = LaunchQueue::Get();
   const std::scoped_lock lock(queue.mutex);
   if (launch_order_.tickets_ == 0) queue.waiting.push_back(&launch_order_);
-  ++launch_order_.tickets_;
+  if (ranks > 1 && launch_order_.untaken_ > 0) {
+    --launch_order_.untaken_;
+    return;
+  }
+  launch_order_.tickets_ += ranks;
+  launch_order_.untaken_ += ranks - 1;
 }
 
 LaunchOrder::Ticket::~Ticket() {
@@ -75,19 +82,16 @@ absl::Status LaunchOrder::Ticket::Await(
 absl::Status LaunchOrder::Ticket::Follow(cuda::Stream& stream) const {
   LaunchQueue& queue = LaunchQueue::Get();
   std::unique_lock lock(queue.mutex);
-  const LastWork& last = queue.last_work[stream.ordinal()];
-  if (last.stream == &stream || last.end == nullptr) return absl::OkStatus();
-  const cuda::Mark end = last.end;
+  const cuda::Signal end = queue.last_end[stream.ordinal()];
   lock.unlock();
-  return stream.WaitFor(*end);
+  return stream.WaitFor(end);
 }
 
 void LaunchOrder::Ticket::Lead(const cuda::Stream& stream,
-                               cuda::Mark end) const {
-  LastWork work = {&stream, std::move(end)};
+                               cuda::Signal end) const {
   LaunchQueue& queue = LaunchQueue::Get();
   const std::scoped_lock lock(queue.mutex);
-  std::swap(queue.last_work[stream.ordinal()], work);
+  queue.last_end[stream.ordinal()] = end;
 }
 
 }  // namespace pardev::internal::nccl

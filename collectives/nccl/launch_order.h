@@ -8,6 +8,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "collectives/nccl/work_tracker.h"
+#include "gpu/event.h"
 #include "gpu/stream.h"
 
 namespace pardev::internal::nccl {
@@ -19,10 +20,11 @@ namespace pardev::internal::nccl {
 class LaunchOrder {
  public:
   // The communicator keeps its place in the queue while any rank has a ticket.
-  // So all ranks of a call must have taken theirs before one is dropped.
   class Ticket {
    public:
-    explicit Ticket(LaunchOrder& launch_order);
+    // One for each of the `ranks` of a call. The place is kept until all of
+    // those have been taken and dropped.
+    explicit Ticket(LaunchOrder& launch_order, int ranks = 1);
     Ticket(const Ticket&) = delete;
     Ticket& operator=(const Ticket&) = delete;
     ~Ticket();
@@ -34,7 +36,7 @@ class LaunchOrder {
     // After that, around the work on each stream: makes it wait for the last
     // NCCL work on its GPU, and makes the next wait for `end`.
     absl::Status Follow(cuda::Stream& stream) const;
-    void Lead(const cuda::Stream& stream, cuda::Mark end) const;
+    void Lead(const cuda::Stream& stream, cuda::Signal end) const;
 
    private:
     LaunchOrder& launch_order_;
@@ -43,13 +45,18 @@ class LaunchOrder {
   // Once `tracker` has failed, nobody waits for this communicator any more.
   LaunchOrder(std::vector<int> gpus, std::shared_ptr<const WorkTracker> tracker)
       : gpus_(std::move(gpus)), tracker_(std::move(tracker)) {}
+  LaunchOrder(const LaunchOrder&) = delete;
+  LaunchOrder& operator=(const LaunchOrder&) = delete;
+  ~LaunchOrder();
 
  private:
   bool IsFirst() const;
 
   const std::vector<int> gpus_;
   const std::shared_ptr<const WorkTracker> tracker_;
-  int tickets_ = 0;  // Guarded by the queue's mutex.
+  // Guarded by the queue's mutex.
+  int tickets_ = 0;
+  int untaken_ = 0;  // Of those, the ones whose ranks have yet to come.
 };
 
 }  // namespace pardev::internal::nccl

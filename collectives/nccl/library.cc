@@ -40,8 +40,11 @@ absl::Status Library::Check(ncclResult_t result,
   } else if (result == ncclInvalidUsage) {
     code = absl::StatusCode::kFailedPrecondition;
   }
+  // It is the process's, so another communicator may have left it.
+  const absl::string_view last = get_last_error(nullptr);
   return {code, absl::StrCat("NCCL failed while ", doing, ": ",
-                             get_error_string(result))};
+                             get_error_string(result),
+                             last.empty() ? "" : "; its last warning: ", last)};
 }
 
 absl::StatusOr<Library> OpenLibrary() {
@@ -52,8 +55,10 @@ absl::StatusOr<Library> OpenLibrary() {
   Library library = {};
   absl::Status status;
   status.Update(file.Find("ncclGetErrorString", library.get_error_string));
+  status.Update(file.Find("ncclGetLastError", library.get_last_error));
   status.Update(file.Find("ncclGetUniqueId", library.get_unique_id));
   status.Update(file.Find("ncclCommInitRankConfig", library.init_rank));
+  status.Update(file.Find("ncclCommSplit", library.split));
   status.Update(file.Find("ncclCommGetAsyncError", library.get_async_error));
   status.Update(file.Find("ncclCommFinalize", library.finalize));
   status.Update(file.Find("ncclCommDestroy", library.destroy));

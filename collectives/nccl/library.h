@@ -16,8 +16,10 @@ struct Library {
   absl::Status Check(ncclResult_t result, absl::string_view doing) const;
 
   decltype(&ncclGetErrorString) get_error_string;
+  decltype(&ncclGetLastError) get_last_error;
   decltype(&ncclGetUniqueId) get_unique_id;
   decltype(&ncclCommInitRankConfig) init_rank;
+  decltype(&ncclCommSplit) split;
   decltype(&ncclCommGetAsyncError) get_async_error;
   decltype(&ncclCommFinalize) finalize;
   decltype(&ncclCommDestroy) destroy;

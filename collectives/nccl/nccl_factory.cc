@@ -9,9 +9,12 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -74,12 +77,16 @@ class Factory final : public NcclFactory {
   }
 
   absl::StatusOr<std::vector<std::string>> BusIds() const override {
+    const char* const host = std::getenv("NCCL_HOSTID");
+    // A hash, since the ids have little room.
+    const size_t host_hash =
+        std::hash<std::string_view>()(host == nullptr ? "" : host);
     std::vector<std::string> ids;
     for (const int gpu : gpus_) {
       char id[32] = {};
       PARDEV_RETURN_IF_ERROR(cuda::Check(
           cudaDeviceGetPCIBusId(id, sizeof(id) - 1, gpu), "identifying a GPU"));
-      ids.emplace_back(id);
+      ids.push_back(absl::StrCat(id, "@", absl::Hex(host_hash)));
     }
     return ids;
   }

@@ -34,11 +34,10 @@ absl::Status CheckNcclLoads();
 // Makes one communicator set after another for the same GPUs. One thread at a
 // time.
 //
-// It asks nothing of the replicas' threads: each NCCL communicator has a thread
-// of its own, which connects it at the first call that moves data, watches its
-// work, aborts it and destroys it. A call enqueues on the calling thread's
-// stream. If that work fails later, the stream gets a sticky error and the
-// communicator set's group is aborted.
+// NCCL connects at the first call that moves data. A call enqueues on the
+// calling thread's stream, and other threads watch that work; see Connection.
+// If it fails later, the stream gets a sticky error and the communicator set's
+// group is aborted.
 //
 // Any thread may destroy the factory and its sets, in any order. The last to go
 // blocks until enqueued work has ended and NCCL has shut down, under deadlines.
@@ -59,7 +58,8 @@ class NcclFactory {
       const std::shared_ptr<distributed::Coordinator>& coordinator,
       absl::Duration timeout) = 0;
 
-  // What tells each GPU from the others on its host.
+  // What tells each GPU from the others on its host, as NCCL sees it: processes
+  // with different values of NCCL_HOSTID share no GPU.
   virtual absl::StatusOr<std::vector<std::string>> BusIds() const = 0;
 
   // Once a round has begun: blocks until NCCL can be used in all processes, if

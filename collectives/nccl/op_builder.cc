@@ -1,6 +1,7 @@
 #include "collectives/nccl/op_builder.h"
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 
 #include "absl/status/status.h"
@@ -8,8 +9,6 @@
 #include "collectives/byte_range.h"
 #include "collectives/call.h"
 #include "collectives/cuda/reduce.h"
-#include "collectives/nccl/comm_thread.h"
-#include "collectives/nccl/deadline.h"
 #include "collectives/nccl/divide.h"
 #include "collectives/nccl/nccl_factory.h"
 #include "collectives/nccl/operation.h"
@@ -26,9 +25,6 @@ namespace {
 
 // Shares and slots start on multiples of this, to keep their alignment.
 constexpr size_t kLineBytes = 256;
-
-// A larger reduction goes through the scratch in pieces.
-constexpr size_t kMaxScratchBytes = 32 << 20;
 
 constexpr size_t Lines(size_t bytes) {
   return (bytes + kLineBytes - 1) / kLineBytes;
@@ -54,6 +50,20 @@ ByteRange OpBuilder::ShareOf(const Call& call, int rank) const {
   return SplitOnLines(call.bytes, kLineBytes, rank, size_);
 }
 
+ByteRange OpBuilder::PieceOf(const Call& call, int rank, size_t piece) const {
+  const ByteRange share = ShareOf(call, rank);
+  const size_t skipped = std::min(piece * slot_bytes_, share.size);
+  return {share.begin + skipped, std::min(slot_bytes_, share.size - skipped)};
+}
+
+std::byte* OpBuilder::ResultOf(const Call& call, size_t piece) const {
+  const ByteRange mine = PieceOf(call, rank_, piece);
+  if (call.output == nullptr || mine.size == 0) return Slot(rank_, piece);
+  return call.output + (call.kind == CallKind::kReduceScatter
+                            ? piece * slot_bytes_
+                            : mine.begin);
+}
+
 absl::Status OpBuilder::Prepare(const Call& call, cuda::Stream& stream) {
   stream_ = &stream;
   size_t scratch_bytes = 0;
@@ -63,9 +73,15 @@ absl::Status OpBuilder::Prepare(const Call& call, cuda::Stream& stream) {
         FindNativeReduction(call.dtype, call.reduction, arithmetic_, size_);
     if (!native_) {
       algorithm_ = "nccl_rank_order";
-      slot_bytes_ = kLineBytes * std::min(Lines(ShareOf(call, 0).size),
-                                          Lines(kMaxScratchBytes / size_));
-      scratch_bytes = slot_bytes_ * size_;
+      const size_t longest = ShareOf(call, 0).size;
+      slot_bytes_ = kLineBytes *
+                    std::min(Lines(longest), Lines(piece_bytes.load() / size_));
+      pieces_ = (longest + slot_bytes_ - 1) / slot_bytes_;
+      scratch_bytes = slot_bytes_ * size_ * std::min<size_t>(pieces_, 2);
+      if (pieces_ > 1 && side_stream_ == nullptr) {
+        PARDEV_ASSIGN_OR_RETURN(side_stream_,
+                                cuda::Stream::Create(stream.ordinal()));
+      }
     }
   } else if (call.kind == CallKind::kAllToAll && call.input == call.output) {
     scratch_bytes = call.bytes;  // NCCL cannot exchange in place.
@@ -78,10 +94,8 @@ absl::Status OpBuilder::Prepare(const Call& call, cuda::Stream& stream) {
 }
 
 absl::Status OpBuilder::Move(const Call& call, const CallContext& context,
-                             CommThread& comm_thread,
-                             const Deadline& deadline) {
-  comm_thread_ = &comm_thread;
-  deadline_ = &deadline;
+                             Launch launch) {
+  launch_ = &launch;
   absl::Status status = Dispatch(call, context);
   scratch_ = {};
   return status;
@@ -89,12 +103,7 @@ absl::Status OpBuilder::Move(const Call& call, const CallContext& context,
 
 absl::Status OpBuilder::Dispatch(const Call& call, const CallContext& context) {
   if (Reduces(call.kind)) {
-    if (native_) return ReduceNatively(call, *native_);
-    const size_t longest = ShareOf(call, 0).size;
-    for (size_t offset = 0; offset < longest; offset += slot_bytes_) {
-      PARDEV_RETURN_IF_ERROR(ReducePiece(call, offset));
-    }
-    return absl::OkStatus();
+    return native_ ? ReduceNatively(call, *native_) : ReduceInPieces(call);
   }
   if (call.kind == CallKind::kAllToAll) return AllToAll(call);
   if (call.kind == CallKind::kBroadcast) {
@@ -106,7 +115,8 @@ absl::Status OpBuilder::Dispatch(const Call& call, const CallContext& context) {
     const Shard rows = context.RowsOf(rank);
     ranges_[rank] = {rows.begin * call.row_bytes, rows.size * call.row_bytes};
   }
-  return Gather(call.input, call.output);
+  PARDEV_RETURN_IF_ERROR(Gather(call.input, call.output));
+  return Flush();
 }
 
 absl::Status OpBuilder::ReduceNatively(const Call& call,
@@ -132,48 +142,81 @@ absl::Status OpBuilder::ReduceNatively(const Call& call,
 }
 
 // Each rank collects everyone's values for a piece of its share, reduces them,
-// and hands the result on. No byte of an input is overwritten before it is
-// read.
-absl::Status OpBuilder::ReducePiece(const Call& call, size_t offset) {
-  for (int rank = 0; rank < size_; ++rank) {
-    const ByteRange share = ShareOf(call, rank);
-    const size_t skipped = std::min(offset, share.size);
-    ranges_[rank] = {share.begin + skipped,
-                     std::min(slot_bytes_, share.size - skipped)};
+// and hands the result on. While the side stream reduces one piece, a group of
+// NCCL's hands on the one before and collects the one after. No byte of an
+// input is overwritten before it is read.
+absl::Status OpBuilder::ReduceInPieces(const Call& call) {
+  if (pieces_ == 1) {
+    Collect(call, 0);
+    PARDEV_RETURN_IF_ERROR(Flush());
+    PARDEV_RETURN_IF_ERROR(Reduce(call, 0, *stream_));
+    PARDEV_RETURN_IF_ERROR(Distribute(call, 0));
+    return Flush();
   }
-  const ByteRange mine = ranges_[rank_];
-  for (int peer = 0; peer < size_; ++peer) {
-    inputs_[peer] = peer == rank_ ? call.input + mine.begin : Slot(peer);
-    if (peer == rank_) continue;
-    Add(Send(call.input + ranges_[peer].begin, ranges_[peer].size, peer));
-    Add(Receive(Slot(peer), mine.size, peer));
-  }
-  PARDEV_RETURN_IF_ERROR(Flush());
-
-  std::byte* result = Slot(rank_);
-  if (mine.size != 0) {
-    if (call.output != nullptr) {
-      result = call.output +
-               (call.kind == CallKind::kReduceScatter ? offset : mine.begin);
+  std::array<cuda::Mark, 2> reduced;
+  const auto take_step = [&](size_t step) -> absl::Status {
+    if (step >= 2) {
+      PARDEV_RETURN_IF_ERROR(stream_->WaitFor(*reduced[step % 2]));
+      PARDEV_RETURN_IF_ERROR(Distribute(call, step - 2));
     }
-    PARDEV_RETURN_IF_ERROR(
-        cuda::EnqueueReduce(*stream_, {call.dtype,
-                                       call.reduction,
-                                       inputs_,
-                                       {&result, 1},
-                                       mine.size / ElementSize(call.dtype)}));
+    if (step < pieces_) Collect(call, step);
+    PARDEV_RETURN_IF_ERROR(Flush());
+    if (step >= pieces_) return absl::OkStatus();
+    PARDEV_ASSIGN_OR_RETURN(const cuda::Mark collected, stream_->MarkEnd());
+    PARDEV_RETURN_IF_ERROR(side_stream_->WaitFor(*collected));
+    PARDEV_RETURN_IF_ERROR(Reduce(call, step, *side_stream_));
+    PARDEV_ASSIGN_OR_RETURN(reduced[step % 2], side_stream_->MarkEnd());
+    return absl::OkStatus();
+  };
+  absl::Status status;
+  for (size_t step = 0; status.ok() && step < pieces_ + 2; ++step) {
+    status = take_step(step);
   }
+  // The buffers are reused in the order of the caller's stream alone.
+  if (!status.ok()) stream_->WaitFor(*side_stream_, /*needed=*/0).IgnoreError();
+  return status;
+}
 
+void OpBuilder::Collect(const Call& call, size_t piece) {
+  const size_t bytes = PieceOf(call, rank_, piece).size;
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer == rank_) continue;
+    const ByteRange theirs = PieceOf(call, peer, piece);
+    Add(Send(call.input + theirs.begin, theirs.size, peer));
+    Add(Receive(Slot(peer, piece), bytes, peer));
+  }
+}
+
+absl::Status OpBuilder::Reduce(const Call& call, size_t piece,
+                               cuda::Stream& stream) {
+  const ByteRange mine = PieceOf(call, rank_, piece);
+  if (mine.size == 0) return absl::OkStatus();
+  for (int peer = 0; peer < size_; ++peer) {
+    inputs_[peer] = peer == rank_ ? call.input + mine.begin : Slot(peer, piece);
+  }
+  std::byte* result = ResultOf(call, piece);
+  return cuda::EnqueueReduce(stream, {call.dtype,
+                                      call.reduction,
+                                      inputs_,
+                                      {&result, 1},
+                                      mine.size / ElementSize(call.dtype)});
+}
+
+absl::Status OpBuilder::Distribute(const Call& call, size_t piece) {
+  for (int rank = 0; rank < size_; ++rank) {
+    ranges_[rank] = PieceOf(call, rank, piece);
+  }
+  const std::byte* const result = ResultOf(call, piece);
   if (call.kind == CallKind::kAllReduce) return Gather(result, call.output);
   if (call.kind == CallKind::kReduce && rank_ != call.peer) {
-    Add(Send(result, mine.size, call.peer));
+    Add(Send(result, ranges_[rank_].size, call.peer));
   } else if (call.kind == CallKind::kReduce) {
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
       Add(Receive(call.output + ranges_[peer].begin, ranges_[peer].size, peer));
     }
   }
-  return Flush();
+  return absl::OkStatus();
 }
 
 absl::Status OpBuilder::AllToAll(const Call& call) {
@@ -204,7 +247,7 @@ absl::Status OpBuilder::Gather(const std::byte* part, std::byte* output) {
   }
   if (regular) {
     Add({CallKind::kAllGather, part, output + first.begin, first.size});
-    return Flush();
+    return absl::OkStatus();
   }
   const ByteRange mine = ranges_[rank_];
   if (mine.size != 0 && part != output + mine.begin) {
@@ -216,11 +259,12 @@ absl::Status OpBuilder::Gather(const std::byte* part, std::byte* output) {
     Add(Send(part, mine.size, peer));
     Add(Receive(output + ranges_[peer].begin, ranges_[peer].size, peer));
   }
-  return Flush();
+  return absl::OkStatus();
 }
 
-std::byte* OpBuilder::Slot(int rank) const {
-  return static_cast<std::byte*>(scratch_.get()) + (rank * slot_bytes_);
+std::byte* OpBuilder::Slot(int rank, size_t piece) const {
+  return static_cast<std::byte*>(scratch_.get()) +
+         (((piece % 2 * size_) + rank) * slot_bytes_);
 }
 
 // Both ends of an empty operation leave it out.
@@ -229,8 +273,7 @@ void OpBuilder::Add(const Operation& operation) {
 }
 
 absl::Status OpBuilder::Flush() {
-  absl::Status status =
-      comm_thread_->Enqueue(operations_, *stream_, *deadline_);
+  absl::Status status = (*launch_)(operations_);
   operations_.clear();
   return status;
 }

@@ -2,6 +2,8 @@
 
 #include <nccl.h>
 
+#include <bit>
+#include <cstdint>
 #include <optional>
 
 #include "absl/types/span.h"
@@ -69,6 +71,15 @@ std::optional<ncclDataType_t> NativeType(DType dtype) {
 }
 
 }  // namespace
+
+uint64_t RouteOf(const Operation& operation) {
+  const bool is_transfer =
+      operation.kind == CallKind::kSend || operation.kind == CallKind::kReceive;
+  const uint64_t detail =
+      is_transfer ? operation.peer : std::bit_width(operation.count);
+  return detail << 24 | static_cast<uint64_t>(operation.kind) << 16 |
+         static_cast<uint64_t>(operation.type) << 8 | operation.reduction;
+}
 
 ncclResult_t Issue(const Library& library,
                    absl::Span<const Operation> operations,

@@ -6,6 +6,7 @@
 #include <nccl.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 
 #include "absl/container/inlined_vector.h"
@@ -49,6 +50,10 @@ inline absl::InlinedVector<Operation, 2> TransferOperations(
   }
   return operations;
 }
+
+// What NCCL may have to connect for an operation: a pair of ranks, or an
+// algorithm, which it picks by the kind, the arithmetic and the rough size.
+uint64_t RouteOf(const Operation& operation);
 
 // Issues the operations as one group. The result may be ncclInProgress.
 ncclResult_t Issue(const Library& library,

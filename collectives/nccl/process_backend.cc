@@ -130,8 +130,11 @@ class ProcessBackend final : public Backend {
         PARDEV_RETURN_IF_ERROR(
             channel_->Run(call.input, WrittenBy(call), deadline, [&] {
               PARDEV_RETURN_IF_ERROR(FollowCaller());
-              return op_builder_.Move(call, context, channel_->comm_thread(),
-                                      deadline);
+              return op_builder_.Move(
+                  call, context, [&](absl::Span<const Operation> operations) {
+                    return channel_->connection().Enqueue(
+                        operations, channel_->stream(), deadline);
+                  });
             }));
         PARDEV_RETURN_IF_ERROR(
             channel_->ExchangeWithAll({}, deadline).status());
@@ -222,8 +225,8 @@ class ProcessBackend final : public Backend {
     const void* const input = send != nullptr ? send->input : nullptr;
     PARDEV_RETURN_IF_ERROR(channel_->Run(input, output, deadline, [&] {
       PARDEV_RETURN_IF_ERROR(FollowCaller());
-      return channel_->comm_thread().Enqueue(operations, channel_->stream(),
-                                             deadline);
+      return channel_->connection().Enqueue(operations, channel_->stream(),
+                                            deadline);
     }));
     absl::InlinedVector<Message, 2> confirmations(peers.size());
     return channel_->ExchangeWith(peers, absl::MakeSpan(confirmations),

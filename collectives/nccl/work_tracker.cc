@@ -13,6 +13,8 @@
 #include "collectives/local_group.h"
 #include "collectives/nccl/deadline.h"
 #include "device_thread/errors.h"
+#include "gpu/event.h"
+#include "gpu/launch_counts.h"
 #include "gpu/stream.h"
 #include "pardev/device_thread/status_macros.h"
 
@@ -25,7 +27,9 @@ constexpr size_t kMaxUnconfirmed = 2048;
 }  // namespace
 
 WorkTracker::WorkTracker(std::vector<std::string> labels)
-    : labels_(std::move(labels)), ranks_(labels_.size()) {}
+    : labels_(std::move(labels)),
+      ranks_(labels_.size()),
+      launch_counts_(std::make_shared<cuda::LaunchCounts>(ranks_.size())) {}
 
 bool WorkTracker::Bind(std::shared_ptr<LocalGroup> group) {
   const std::scoped_lock lock(mutex_);
@@ -37,6 +41,7 @@ bool WorkTracker::Bind(std::shared_ptr<LocalGroup> group) {
 absl::Status WorkTracker::Open(int local_rank, cuda::Stream& stream,
                                cuda::Stream::Position position,
                                const Deadline& deadline, Kind kind) {
+  PARDEV_ASSIGN_OR_RETURN(const cuda::Signal start, stream.EnsureSignal());
   RankState& mine = ranks_[local_rank];
   std::unique_lock lock(mine.mutex);
   if (cause_.failed()) {
@@ -49,46 +54,44 @@ absl::Status WorkTracker::Open(int local_rank, cuda::Stream& stream,
     mine.monitored = shared;
   }
   mine.step = (mine.step | 1) + (kind == Kind::kCollective ? 1 : 0);
-  mine.work.push_back({std::move(shared), position, mine.step, deadline});
+  mine.work.push_back(
+      {std::move(shared), position, mine.step, deadline, start});
   mine.busy.store(true);
   mine.Remember(mine.work.back());
   return absl::OkStatus();
 }
 
-// Here and in Close, Fail may have cleared the work.
-void WorkTracker::RecordStart(int local_rank, cuda::Mark start) {
-  RankState& mine = ranks_[local_rank];
-  const std::scoped_lock lock(mine.mutex);
-  if (mine.work.empty() || mine.work.back().start != nullptr) return;
-  mine.work.back().start = std::move(start);
-}
-
-absl::StatusOr<cuda::Mark> WorkTracker::Close(int local_rank,
-                                              cuda::Stream& stream) {
-  absl::StatusOr<cuda::Mark> end = stream.MarkEnd();
+absl::StatusOr<cuda::Signal> WorkTracker::Close(int local_rank,
+                                                cuda::Stream& stream) {
+  absl::StatusOr<cuda::Signal> end = stream.SignalEnd();
   if (!end.ok()) return Fail(end.status());
   {
     RankState& mine = ranks_[local_rank];
     const std::scoped_lock lock(mine.mutex);
-    if (!mine.work.empty()) {
-      mine.work.back().end = *end;
-      // The rank's thread has not heard of work that needed no NCCL.
-      if (mine.work.back().start == nullptr) mine.notifier.NotifyAll();
-    }
+    // Fail may have cleared the work.
+    if (!mine.work.empty()) mine.work.back().end = *end;
   }
   PARDEV_RETURN_IF_ERROR(status());
   return end;
 }
 
-absl::Status WorkTracker::RankState::DropEnded() {
-  while (!work.empty() && work.front().end) {
-    PARDEV_ASSIGN_OR_RETURN(const bool done, work.front().end->IsDone());
-    if (!done) break;
+absl::Status WorkTracker::CheckGpu(int local_rank) {
+  RankState& mine = ranks_[local_rank];
+  std::unique_lock lock(mine.mutex);
+  mine.DropEnded();
+  if (mine.work.empty()) return absl::OkStatus();
+  const std::shared_ptr<cuda::Stream> stream = mine.work.front().stream;
+  lock.unlock();
+  const absl::Status status = stream->Query().status();
+  return status.ok() ? status : WithContext(status, labels_[local_rank]);
+}
+
+void WorkTracker::RankState::DropEnded() {
+  while (!work.empty() && work.front().end && work.front().end->IsReached()) {
     ++ended;
     work.pop_front();
   }
   busy.store(!work.empty());
-  return absl::OkStatus();
 }
 
 void WorkTracker::RankState::Remember(const Work& newest) {
@@ -103,18 +106,13 @@ void WorkTracker::RankState::Remember(const Work& newest) {
 void WorkTracker::Review(int local_rank) {
   RankState& mine = ranks_[local_rank];
   std::unique_lock lock(mine.mutex);
-  absl::Status status = mine.DropEnded();
+  mine.DropEnded();
   if (std::exchange(mine.ended, 0) > 0) ++signs_of_life_;
-  if (!status.ok()) {
-    status = WithContext(status, labels_[local_rank]);
-  } else if (!mine.work.empty()) {
-    Work& oldest = mine.work.front();
-    if (oldest.start != nullptr && !oldest.start->IsDone().value_or(true)) {
-      ++signs_of_life_;
-    }
-    oldest.deadline.NoteProgress(signs_of_life_.load());
-    status = oldest.deadline.Check(labels_[local_rank]);
-  }
+  if (mine.work.empty()) return;
+  Work& oldest = mine.work.front();
+  if (!oldest.start.IsReached()) ++signs_of_life_;
+  oldest.deadline.NoteProgress(signs_of_life_.load());
+  const absl::Status status = oldest.deadline.Check(labels_[local_rank]);
   lock.unlock();
   if (!status.ok()) Fail(status).IgnoreError();
 }
@@ -128,13 +126,14 @@ absl::Status WorkTracker::Fail(const absl::Status& error) {
   if (group_ != nullptr) group_->Abort(error).IgnoreError();
   for (RankState& state : ranks_) {
     const std::scoped_lock rank_lock(state.mutex);
-    state.DropEnded().IgnoreError();  // What has ended by now is good.
+    state.DropEnded();  // What has ended by now is good.
     for (const Work& work : state.work) work.stream->Fail(error, work.since);
     if (!state.work.empty()) state.aborted_from = state.work.front().step;
     state.work.clear();
     state.busy.store(false);
   }
   failed_.store(true);
+  launch_counts_->Abandon();
   for (RankState& state : ranks_) state.notifier.NotifyAll();
   return error;
 }
@@ -149,7 +148,7 @@ WorkTracker::Step WorkTracker::FirstUnfinished() {
   Step first = kNoStep;
   for (RankState& state : ranks_) {
     const std::scoped_lock lock(state.mutex);
-    state.DropEnded().IgnoreError();
+    state.DropEnded();
     first = std::min(first, state.work.empty() ? state.aborted_from
                                                : state.work.front().step);
   }
@@ -183,6 +182,7 @@ bool WorkTracker::IsSettled() {
   for (RankState& state : ranks_) {
     if (!state.busy.load()) continue;
     const std::scoped_lock lock(state.mutex);
+    state.DropEnded();
     // The work of a communicator set that was asked to stop is the oldest or
     // the newest.
     if (!state.work.empty() && (state.work.front().deadline.IsAskedToStop() ||
@@ -194,14 +194,7 @@ bool WorkTracker::IsSettled() {
 }
 
 void WorkTracker::OnTimeout(const absl::Status& error) {
-  for (RankState& state : ranks_) {
-    std::unique_lock lock(state.mutex);
-    state.DropEnded().IgnoreError();
-    if (state.work.empty()) continue;
-    lock.unlock();
-    Fail(error).IgnoreError();
-    return;
-  }
+  if (HasUnfinishedWork()) Fail(error).IgnoreError();
 }
 
 }  // namespace pardev::internal::nccl

@@ -6,6 +6,7 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,12 +16,15 @@
 #include "collectives/nccl/deadline.h"
 #include "device_thread/first_error.h"
 #include "device_thread/notifier.h"
+#include "gpu/event.h"
+#include "gpu/launch_counts.h"
 #include "gpu/stream.h"
 
 namespace pardev::internal::nccl {
 
 // The unfinished work of those ranks of one NCCL communicator that are in this
-// process, and whether it has failed. Thread-safe; never calls NCCL.
+// process, and whether it has failed. Thread-safe; never calls NCCL. Only
+// Open, Close and CheckGpu call CUDA, and they hold no lock of this class then.
 //
 // An aborted NCCL kernel ends as if it had succeeded, and may feed garbage to
 // its peers. So every stream with unfinished work is told before failed()
@@ -41,8 +45,11 @@ class WorkTracker final : public cuda::StreamMonitor,
 
   const std::string& label(int local_rank) const { return labels_[local_rank]; }
 
-  // Where a rank's thread sleeps. Fail notifies it.
+  // Where a rank's watcher sleeps. Fail notifies it.
   Notifier& notifier(int local_rank) { return ranks_[local_rank].notifier; }
+
+  // Fail abandons them.
+  cuda::LaunchCounts& launch_counts() const { return *launch_counts_; }
 
   // Makes `group` the one that Fail aborts. False if it is too late.
   bool Bind(std::shared_ptr<LocalGroup> group);
@@ -53,10 +60,11 @@ class WorkTracker final : public cuda::StreamMonitor,
   absl::Status Open(int local_rank, cuda::Stream& stream,
                     cuda::Stream::Position position, const Deadline& deadline,
                     Kind kind = Kind::kCollective);
-  absl::StatusOr<cuda::Mark> Close(int local_rank, cuda::Stream& stream);
+  absl::StatusOr<cuda::Signal> Close(int local_rank, cuda::Stream& stream);
 
-  // Says where the open work starts, unless an earlier call has.
-  void RecordStart(int local_rank, cuda::Mark start);
+  // After a fault of the GPU, work never ends. This asks CUDA for one if the
+  // rank has unfinished work.
+  absl::Status CheckGpu(int local_rank);
 
   // Forgets the work that has ended, and fails if the oldest left is overdue.
   // Work that is asked to stop spends its grace only while no rank is getting
@@ -84,6 +92,9 @@ class WorkTracker final : public cuda::StreamMonitor,
   // The ranks' threads watch the work, whether or not anyone waits for it.
   absl::Status Poll() override { return absl::OkStatus(); }
   void OnTimeout(const absl::Status& error) override;
+  bool HasUnfinishedWork() override {
+    return FirstUnfinished() != kNoStep && !failed();
+  }
   bool IsSettled() override;
 
  private:
@@ -92,8 +103,8 @@ class WorkTracker final : public cuda::StreamMonitor,
     cuda::Stream::Position since;
     Step step;
     Deadline deadline;
-    cuda::Mark start = nullptr;
-    cuda::Mark end = nullptr;  // Null until Close.
+    cuda::Signal start;
+    std::optional<cuda::Signal> end;  // Unset until Close.
   };
 
   // Where a step begins on a stream.
@@ -105,7 +116,7 @@ class WorkTracker final : public cuda::StreamMonitor,
 
   struct alignas(kCacheAlignment) RankState {
     // These need the mutex.
-    absl::Status DropEnded();
+    void DropEnded();
     void Remember(const Work& newest);
 
     // Fail needs it, so it is never held during a call that could block.
@@ -122,6 +133,7 @@ class WorkTracker final : public cuda::StreamMonitor,
 
   const std::vector<std::string> labels_;
   std::vector<RankState> ranks_;
+  const std::shared_ptr<cuda::LaunchCounts> launch_counts_;
   FirstError cause_;  // Once it has one, no more work is accepted.
   std::atomic<bool> failed_ = false;
   std::atomic<uint64_t> signs_of_life_ = 0;

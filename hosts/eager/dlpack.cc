@@ -13,6 +13,7 @@
 #include "hosts/eager/dense_tensor.h"
 #include "hosts/eager/dlpack/abi.h"
 #include "hosts/eager/dlpack/foreign_array.h"
+#include "hosts/eager/dlpack/gpu_access.h"
 #include "hosts/eager/eager_device.h"
 #include "parallel_device/host_bytes.h"
 #include "pardev/collectives/dtype.h"
@@ -32,10 +33,11 @@ namespace dlpack = internal::dlpack;
 template <typename Managed>
 absl::StatusOr<Tensor> Import(Managed* source, Device& device, void* stream) {
   return internal::CatchExceptions([&]() -> absl::StatusOr<Tensor> {
+    const std::shared_ptr<void> owned_by_caller;
     std::shared_ptr<Managed> owned(source, dlpack::Release<Managed>);
-    PARDEV_ASSIGN_OR_RETURN(
-        const dlpack::ForeignArray array,
-        dlpack::ForeignArray::Adopt(std::move(owned), stream));
+    PARDEV_ASSIGN_OR_RETURN(const dlpack::ForeignArray array,
+                            dlpack::ForeignArray::Adopt(
+                                std::move(owned), {owned_by_caller, stream}));
     return array.ToTensor(device);
   });
 }
@@ -48,10 +50,14 @@ class Export {
   Export& operator=(const Export&) = delete;
 
   // The consumer's stream may still have work on the memory, which is reused
-  // only after the work of the streams that have asked for its data().
+  // only after the work of the streams that have asked for its data(). That
+  // stream may have been destroyed, unless it is the default one.
   ~Export() {
     if (!stream_) return;
-    OrderDeviceAfterStream(*tensor_->device(), *stream_).IgnoreError();
+    (*stream_ == nullptr
+         ? OrderDeviceAfterStream(*tensor_->device(), nullptr)
+         : dlpack::OrderAfterAllStreams(array_.location.ordinal))
+        .IgnoreError();
     tensor_->data();
   }
 
@@ -76,6 +82,8 @@ class Export {
     Describe(held.dense_spec(), held.memory().data);
     if (const std::optional<int> gpu = held.device()->traits().cuda_device) {
       array_.location = {dlpack::Memory::kCuda, *gpu};
+      PARDEV_RETURN_IF_ERROR(dlpack::AwaitAbortableWork(*gpu));
+      PARDEV_RETURN_IF_ERROR(held.OrderRead());  // Fails if it was aborted.
       PARDEV_RETURN_IF_ERROR(
           OrderStreamAfterDevice(options.stream, *held.device()));
       stream_ = options.stream;

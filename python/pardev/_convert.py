@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
@@ -13,6 +13,7 @@ from pardev import _torch
 from pardev._errors import invalid, reraise_interruption
 
 _Array = npt.NDArray[Any]
+_DLPACK_CUDA = 2
 
 _NUMPY_DTYPES = {"bool", "float16", "float32", "float64", "complex64", "complex128"} | {
     f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
@@ -92,12 +93,31 @@ def _refuse_masks(value: Any, depth: int = 0) -> None:
                 _refuse_masks(item, depth - 1)
 
 
-def resolve(value: object, as_destination: bool) -> tuple[object, bool]:
-    """Returns a value whose meaning is all in its memory, and if it is PyTorch's."""
+def _gpu_of(value: Any) -> int | None:
+    if not hasattr(type(value), "__dlpack_device__"):
+        return None
+    try:
+        memory, ordinal = value.__dlpack_device__()
+    except Exception as error:  # __dlpack__ will say why, if it cannot export.
+        reraise_interruption(error)
+        return None
+    return int(ordinal) if memory == _DLPACK_CUDA else None
+
+
+def resolve(value: Any, as_destination: bool) -> tuple[object, bool, int | None]:
+    """Returns a value whose meaning is all in its memory.
+
+    With it come whether it is PyTorch's, and the GPU that holds it, if one does.
+    """
     if _torch.is_tensor(value):
-        return _torch.resolve(value, as_destination), True
+        gpu = _gpu_of(value) if value.is_cuda else None
+        return _torch.resolve(value, as_destination), True, gpu
     _refuse_masks(value)
-    return value, False
+    return value, False, _gpu_of(value)
+
+
+def refuse(value: object, cause: Exception) -> NoReturn:
+    raise invalid(f"cannot read a {type(value).__name__} as an array: {cause}") from cause
 
 
 def _cause(value: object, refusal: Exception | None) -> Exception | None:
@@ -118,9 +138,7 @@ def _as_array(value: Any, cause: Exception | None = None) -> _Array:
         if name in _NUMPY_DTYPES or name in _ML_DTYPES:
             return array
     if cause is not None:
-        raise invalid(
-            f"cannot read a {type(value).__name__} as an array: {cause}"
-        ) from cause
+        refuse(value, cause)
     raise invalid(
         f"the dtype {array.dtype} (of a {type(value).__name__}) is not supported; "
         "convert it to bool, an integer or a float of 8 to 64 bits, complex64 or "

@@ -73,6 +73,17 @@ TEST_F(DLPackGpuTest, BothDirectionsAreOrderedWithTheOtherStream) {
   EXPECT_EQ(producer.deletions, 1);
 }
 
+TEST_F(DLPackGpuTest, AConsumerMayDestroyItsStreamFirst) {
+  cudaStream_t brief = nullptr;
+  ASSERT_EQ(cudaStreamCreateWithFlags(&brief, cudaStreamNonBlocking),
+            cudaSuccess);
+  auto exported =
+      Consume(ToDLPack(Must(MakeTensor<float>(*gpu_, {1})), {.stream = brief}));
+  ASSERT_EQ(cudaStreamDestroy(brief), cudaSuccess);
+  exported = nullptr;
+  EXPECT_OK(gpu_->Synchronize());
+}
+
 TEST_F(DLPackGpuTest, ReadsStridedMemory) {
   FillSlowly();
   Producer producer(static_cast<float*>(memory_) + 3, {3, 2}, {1, -3});
@@ -83,8 +94,8 @@ TEST_F(DLPackGpuTest, WritesAfterTheOtherStream) {
   FillSlowly();
   Producer producer(memory_, {2});
   producer.managed.array.location.memory = dlpack::Memory::kCuda;
-  const auto array =
-      Must(dlpack::ForeignArray::Adopt(Consume(producer.versioned()), stream_));
+  const auto array = Must(dlpack::ForeignArray::Adopt(
+      Consume(producer.versioned()), {std::shared_ptr<void>(), stream_}));
   EXPECT_ERROR(array.CheckAssignableFrom(*cpu0_), kInvalidArgument, "GPU 0");
   ASSERT_OK(array.Assign(Must(MakeTensor<float>(*gpu_, {7, 8}))));
   Producer whole(memory_, {6});

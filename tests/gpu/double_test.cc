@@ -69,7 +69,9 @@ TEST_F(Double, RefusesAnEventOfAnotherGpu) {
 TEST_F(Double, RefusesDefaultAndDestroyedStreams) {
   EXPECT_NE(cudaMemsetAsync(buffer_.get(), 0, 4, nullptr), cudaSuccess);
   ExpectViolation("default stream");
-  cudaStream_t destroyed = NewStream()->get();
+  cudaStream_t destroyed = nullptr;
+  cudaStreamCreateWithFlags(&destroyed, cudaStreamNonBlocking);
+  cudaStreamDestroy(destroyed);
   EXPECT_NE(cudaStreamQuery(destroyed), cudaSuccess);
   ExpectViolation("does not exist");
 }
@@ -139,14 +141,6 @@ TEST_F(Double, RefusesPageableMemoryOverrunsAndOverlaps) {
 TEST_F(Double, RefusesAPeersMemoryWithoutAccess) {
   EXPECT_FALSE(AddIndex(*NewStream(3), Data(buffer_), 1).ok());
   ExpectViolation("without peer access");
-}
-
-TEST_F(Double, RefusesAForbiddenStream) {
-  gpu_double::ForbidStream(stream_->get(), "a launch is in progress");
-  Fill(*stream_, buffer_.get(), 0, 4).IgnoreError();
-  ExpectViolation("in progress");
-  gpu_double::ForbidStream(stream_->get(), "");
-  EXPECT_OK(Fill(*stream_, buffer_.get(), 0, 4));
 }
 
 TEST_F(Double, DropsWorkAfterAStickyError) {

@@ -63,6 +63,7 @@ TEST(CudaDevice, SaysThatThereIsNoDriver) {
 
 TEST(CudaDevice, LeavesTheCallersGpuCurrent) {
   PARDEV_REQUIRE_GPUS(2);
+  ASSERT_EQ(cudaSetDevice(0), cudaSuccess);
   const auto stream = NewStream(1);
   ASSERT_OK_AND_ASSIGN(const Buffer buffer, ToGpu(*stream, Ints{5, 5}));
   ASSERT_OK(AddIndex(*stream, Data(buffer), 2));
@@ -70,6 +71,14 @@ TEST(CudaDevice, LeavesTheCallersGpuCurrent) {
   int current = -1;
   ASSERT_EQ(cudaGetDevice(&current), cudaSuccess);
   EXPECT_EQ(current, 0);
+}
+
+TEST(CudaDevice, MakesNoContextOnAnUnusedGpu) {
+  PARDEV_REQUIRE_DOUBLE();
+  const auto stream = NewStream(1);
+  ASSERT_OK_AND_ASSIGN(const Buffer buffer, ToGpu(*stream, Ints{5}));
+  EXPECT_THAT(ToHost(*stream, buffer).value(), ElementsAre(5));
+  EXPECT_FALSE(gpu_double::HasContext(0));
 }
 
 TEST(CudaDevice, KernelsReachAPeer) {

@@ -1,8 +1,7 @@
 # The doubles of the CUDA runtime, cuBLAS and NCCL. Linked ahead of pardev's
 # libraries, it supplies every CUDA function, so the real runtime stays out.
 add_library(pardev_gpu_double SHARED
-  cublas.cc
-  machine.cc memory.cc streams.cc
+  cublas.cc driver.cc machine.cc memory.cc streams.cc
 )
 pardev_set_options(pardev_gpu_double)
 target_include_directories(pardev_gpu_double PUBLIC

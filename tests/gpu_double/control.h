@@ -40,16 +40,28 @@ void Delay(int gpu, std::chrono::microseconds delay);
 void Hang(int gpu);
 void Resume(int gpu);
 
+// The same for the kernels of all GPUs, but not those of cuBLAS or NCCL.
+void HangKernels(bool hang);
+
+// Every call that needs CUDA's lock blocks until the work enqueued so far has
+// ended, as when another thread is in cudaFree.
+void HoldCudaLock();
+
 // After `skip` more calls of `function`, such as "cudaMalloc", one call returns
 // the cudaError_t `error`.
 void FailCall(const std::string& function, int error, int skip = 0);
 
-// Runs `action` once, on the thread that next calls this function of the
-// runtime, before the call has any effect. It may block.
+// Runs `action` once, on the thread that next calls this function, before the
+// call has any effect. It may block.
 void BeforeCall(const std::string& function, std::function<void()> action);
 
-// Whether a thread has made this GPU its current one in this test.
-bool WasSelected(int gpu);
+// Whether a call has made a context on this GPU in this test. Nearly any does,
+// on the thread's current one.
+bool HasContext(int gpu);
+
+// NCCL's ranks are threads of this test that stand for processes, so they share
+// no lock of CUDA's.
+void TreatRanksAsProcesses();
 
 // The next kernel on a GPU hits an illegal address. Work there is then dropped,
 // and calls return that error, until the test ends.

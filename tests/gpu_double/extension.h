@@ -16,8 +16,12 @@ namespace pardev::gpu_double {
 // Fails the running test.
 void ReportViolation(const std::string& message);
 
-// Counts a call, and returns what FailCall has planned for it, or 0.
+// Counts a call, and returns what FailCall has planned for it, or 0. First runs
+// what BeforeCall has, so the caller must hold no lock.
 int BeginCall(const std::string& function);
+
+// Blocks during HoldCudaLock.
+void AwaitCudaLock();
 
 // The calling thread's current GPU.
 int CurrentGpu();
@@ -47,9 +51,8 @@ void LoadModule(const void* module, const std::string& user);
 // A violation if a collective is pending: for calls such as cublasDestroy.
 void CheckMaySynchronize(const std::string& function);
 
-// While `reason` is not empty, it is a violation for any thread to enqueue work
-// on `stream` or to query it, other than through Enqueue.
-void ForbidStream(cudaStream_t stream, const std::string& reason);
+// Has each cudaMalloc and cudaHostAlloc call `check` first, with its name.
+void OnAllocation(void (*check)(const std::string& function));
 
 // Whether touching device memory outside a stream's work is a crash here. That
 // takes a processor with protection keys.

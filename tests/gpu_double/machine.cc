@@ -26,6 +26,7 @@ namespace {
 thread_local int current_gpu = 0;
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local bool is_stream_thread = false;
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
 // Makes pardev load this library as cuBLAS and as NCCL.
 [[gnu::constructor]] void StandInForLibraries() {
@@ -55,8 +56,18 @@ int CountCall(Machine& machine, const std::string& function) {
   return settings.planned_errors.extract(planned).mapped().error;
 }
 
-bool AllReached(const std::vector<Point>& points) {
-  return std::ranges::all_of(points, &Point::reached);
+void RunHook(std::unique_lock<std::mutex>& lock, const std::string& function) {
+  if (const auto hook = Machine::Get().settings.before_call.extract(function)) {
+    lock.unlock();
+    hook.mapped()();
+    lock.lock();
+  }
+}
+
+void AwaitLock(std::unique_lock<std::mutex>& lock) {
+  Machine& machine = Machine::Get();
+  machine.progress.wait(
+      lock, [&] { return AllReached(machine.settings.locked_until); });
 }
 
 bool Exists(const Call& call, int gpu) {
@@ -110,11 +121,22 @@ Call::Call(const char* function)
     : machine(Machine::Get()), function(function), lock_(machine.mutex) {}
 
 cudaError_t Call::Run(const std::function<cudaError_t(Call&)>& body) {
-  if (const auto hook = machine.settings.before_call.extract(function)) {
-    lock_.unlock();
-    hook.mapped()();
-    lock_.lock();
-  }
+  AwaitLock(lock_);
+  machine.settings.gpus[current_gpu].has_context = true;
+  return RunWithoutContext(body);
+}
+
+cudaError_t Call::CheckCapture() {
+  Settings& settings = machine.settings;
+  if (!settings.capturing || capture_mode == cudaStreamCaptureModeRelaxed)
+    return cudaSuccess;
+  settings.capture_invalidated = true;
+  return cudaErrorStreamCaptureUnsupported;
+}
+
+cudaError_t Call::RunWithoutContext(
+    const std::function<cudaError_t(Call&)>& body) {
+  RunHook(lock_, function);
   auto error = static_cast<cudaError_t>(CountCall(machine, function));
   if (machine.settings.gpu_count == 0) error = cudaErrorInsufficientDriver;
   if (error == cudaSuccess) error = body(*this);
@@ -125,12 +147,6 @@ cudaError_t Call::Run(const std::function<cudaError_t(Call&)>& body) {
 cudaError_t Call::Refuse(const std::string& reason, cudaError_t error) {
   machine.Violation(function + ": " + reason);
   return error;
-}
-
-std::shared_ptr<Queue> Call::Use(cudaStream_t stream) {
-  std::shared_ptr<Queue> queue = machine.FindQueue(stream, function);
-  if (queue != nullptr && !queue->forbidden.empty()) Refuse(queue->forbidden);
-  return queue;
 }
 
 cudaError_t Call::Add(Queue& queue, Item item) {
@@ -184,6 +200,15 @@ void Resume(int gpu) {
   Machine::Get().progress.notify_all();
 }
 
+void HangKernels(bool hang) {
+  Locked([&](Machine& m) { m.settings.kernels_hung = hang; });
+  Machine::Get().progress.notify_all();
+}
+
+void HoldCudaLock() {
+  Locked([](Machine& m) { m.settings.locked_until = m.Ends(-1); });
+}
+
 void FailCall(const std::string& function, int error, int skip) {
   Locked(
       [&](Machine& m) { m.settings.planned_errors[function] = {error, skip}; });
@@ -195,8 +220,9 @@ void BeforeCall(const std::string& function, std::function<void()> action) {
   });
 }
 
-bool WasSelected(int gpu) {
-  return Locked([&](Machine& m) { return m.settings.gpus.at(gpu).selected; });
+bool HasContext(int gpu) {
+  return Locked(
+      [&](Machine& m) { return m.settings.gpus.at(gpu).has_context; });
 }
 
 void FailNextKernel(int gpu) {
@@ -212,6 +238,8 @@ std::vector<std::string> TakeViolations() {
 }
 
 void Reset() {
+  HangKernels(false);
+  current_gpu = 0;
   for (int gpu = 0; gpu < kMaxGpus; ++gpu) {
     Delay(gpu, {});
     Resume(gpu);
@@ -224,8 +252,8 @@ void Reset() {
                                  [&] { return AllReached(ends); })) {
     machine.Violation("a stream's work never ended");
   }
-  for (const Point& end : ends) end.queue->forbidden.clear();
   machine.settings = {};
+  machine.progress.notify_all();
 }
 
 void ReportViolation(const std::string& message) {
@@ -233,7 +261,18 @@ void ReportViolation(const std::string& message) {
 }
 
 int BeginCall(const std::string& function) {
-  return Locked([&](Machine& m) { return CountCall(m, function); });
+  std::unique_lock lock(Machine::Get().mutex);
+  RunHook(lock, function);
+  return CountCall(Machine::Get(), function);
+}
+
+void AwaitCudaLock() {
+  std::unique_lock lock(Machine::Get().mutex);
+  AwaitLock(lock);
+}
+
+void OnAllocation(void (*check)(const std::string& function)) {
+  Locked([&](Machine& m) { m.allocation_check = check; });
 }
 
 int CurrentGpu() { return current_gpu; }
@@ -289,30 +328,30 @@ cudaError_t cudaDriverGetVersion(int* version) {
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  return Call(__func__).Run([&](Call& call) {
+  return Call(__func__).RunWithoutContext([&](Call& call) {
     *count = call.machine.settings.gpu_count;
     return cudaSuccess;
   });
 }
 
 cudaError_t cudaGetDevice(int* gpu) {
-  return Call(__func__).Run([&](Call& /*call*/) {
+  return Call(__func__).RunWithoutContext([&](Call& /*call*/) {
     *gpu = current_gpu;
     return cudaSuccess;
   });
 }
 
 cudaError_t cudaSetDevice(int gpu) {
-  return Call(__func__).Run([&](Call& call) {
+  return Call(__func__).RunWithoutContext([&](Call& call) {
     if (!Exists(call, gpu)) return cudaErrorInvalidDevice;
     current_gpu = gpu;
-    call.machine.settings.gpus[gpu].selected = true;
+    call.machine.settings.gpus[gpu].has_context = true;
     return cudaSuccess;
   });
 }
 
 cudaError_t cudaDeviceGetPCIBusId(char* id, int size, int gpu) {
-  return Call(__func__).Run([&](Call& call) {
+  return Call(__func__).RunWithoutContext([&](Call& call) {
     if (!Exists(call, gpu)) return cudaErrorInvalidDevice;
     std::snprintf(id, size, "0000:%02x:00.0", gpu + 1);
     return cudaSuccess;
@@ -320,7 +359,7 @@ cudaError_t cudaDeviceGetPCIBusId(char* id, int size, int gpu) {
 }
 
 cudaError_t cudaDeviceCanAccessPeer(int* possible, int gpu, int peer) {
-  return Call(__func__).Run([&](Call& call) {
+  return Call(__func__).RunWithoutContext([&](Call& call) {
     if (!Exists(call, gpu) || !Exists(call, peer)) {
       return cudaErrorInvalidDevice;
     }
@@ -337,6 +376,30 @@ cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned /*flags*/) {
     }
     return std::exchange(call.machine.peer_enabled[current_gpu][peer], true)
                ? cudaErrorPeerAccessAlreadyEnabled
+               : cudaSuccess;
+  });
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return cudaSuccess;
+}
+
+// Nothing is captured. These two only show whether a capture would be whole.
+cudaError_t cudaStreamBeginCapture(cudaStream_t /*stream*/,
+                                   cudaStreamCaptureMode /*mode*/) {
+  return Call(__func__).Run([](Call& call) {
+    call.machine.settings.capturing = true;
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t /*stream*/, cudaGraph_t* graph) {
+  return Call(__func__).Run([&](Call& call) {
+    *graph = nullptr;
+    call.machine.settings.capturing = false;
+    return std::exchange(call.machine.settings.capture_invalidated, false)
+               ? cudaErrorStreamCaptureInvalidated
                : cudaSuccess;
   });
 }

@@ -6,6 +6,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <condition_variable>
@@ -37,11 +38,17 @@ struct Point {
   uint64_t ticket = 0;
 };
 
+inline bool AllReached(const std::vector<Point>& points) {
+  return std::ranges::all_of(points, &Point::reached);
+}
+
 // What a stream does next: wait for `after`, then run `work`, if any.
 struct Item {
   std::function<void()> work;
-  Point after;
+  std::vector<Point> after;
   bool is_kernel = false;
+  bool is_librarys = false;
+  std::function<bool()> is_ready;  // If set, it waits for this too.
 };
 
 // A stream. Its thread outlives the handle until the items are done.
@@ -51,7 +58,6 @@ struct Queue {
   uint64_t enqueued = 0;
   uint64_t completed = 0;
   bool destroyed = false;
-  std::string forbidden;  // The reason, if it is.
   std::condition_variable wake;
 };
 
@@ -65,7 +71,7 @@ struct Settings {
     std::chrono::microseconds delay{0};
     bool hung = false;
     bool fail_next_kernel = false;
-    bool selected = false;
+    bool has_context = false;
     cudaError_t sticky_error = cudaSuccess;
   };
   struct PlannedError {
@@ -76,6 +82,10 @@ struct Settings {
   int gpu_count = 4;
   size_t memory_size = size_t{16} << 30;
   bool peer_access_possible = true;
+  bool kernels_hung = false;
+  std::vector<Point> locked_until;
+  bool capturing = false;
+  bool capture_invalidated = false;
   std::array<Gpu, kMaxGpus> gpus;
   std::map<std::string, PlannedError> planned_errors;
   std::map<std::string, int> call_counts;
@@ -103,6 +113,7 @@ struct Machine {
   Settings settings;
   std::vector<std::string> violations;
   std::vector<std::function<void()>> resets;
+  void (*allocation_check)(const std::string&) = nullptr;
   int pending_collectives = 0;
   std::array<int, kMaxGpus> pending_collectives_on{};
   std::array<std::set<const void*>, kMaxGpus> modules;
@@ -117,14 +128,20 @@ class Call {
   explicit Call(const char* function);
 
   // Runs `body`, which gives the call's result, unless the call fails early.
+  // First takes CUDA's lock, and makes a context on the current GPU.
   cudaError_t Run(const std::function<cudaError_t(Call&)>& body);
+  cudaError_t RunWithoutContext(const std::function<cudaError_t(Call&)>& body);
+
+  // For a call that CUDA forbids while a thread captures a graph.
+  cudaError_t CheckCapture();
 
   // Reports a violation, and returns `error`.
   cudaError_t Refuse(const std::string& reason,
                      cudaError_t error = cudaErrorInvalidValue);
 
-  // FindQueue, and a violation if ForbidStream applies.
-  std::shared_ptr<Queue> Use(cudaStream_t stream);
+  std::shared_ptr<Queue> Use(cudaStream_t stream) {
+    return machine.FindQueue(stream, function);
+  }
 
   // Adds `item`, unless the GPU has a sticky error, which is returned.
   cudaError_t Add(Queue& queue, Item item);
@@ -142,6 +159,13 @@ class Call {
  private:
   std::unique_lock<std::mutex> lock_;
 };
+
+// Makes `event` stand for all of `points`.
+cudaError_t RecordPoints(Call& call, cudaEvent_t event,
+                         std::vector<Point> points);
+
+// Whether the range is pinned memory.
+bool IsPinned(const void* address, size_t bytes);
 
 // Marks the calling thread as a stream's: it may not call CUDA.
 void BecomeStreamThread();

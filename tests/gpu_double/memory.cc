@@ -72,6 +72,7 @@ const char* Obstacle(const Machine& machine, const Allocation* allocation,
 
 cudaError_t Allocate(Call& call, void** result, size_t size, int gpu) {
   if (const cudaError_t error = call.StickyError(CurrentGpu())) return error;
+  if (const cudaError_t error = call.CheckCapture()) return error;
   *result = nullptr;
   if (size == 0) return cudaSuccess;
   size_t used = 0;
@@ -120,7 +121,18 @@ cudaError_t Free(Call& call, void* address, bool pinned) {
   return call.StickyError(CurrentGpu());
 }
 
+void CheckMayAllocate(const char* function) {
+  auto* const check = Call(function).machine.allocation_check;
+  if (check != nullptr) check(function);
+}
+
 }  // namespace
+
+bool IsPinned(const void* address, size_t bytes) {
+  const Allocation* const allocation = Find(address, bytes);
+  return allocation != nullptr && !allocation->freed &&
+         allocation->gpu == kPinnedHost;
+}
 
 void AllowDeviceMemory() {
   if (DeviceKey() >= 0) pkey_set(DeviceKey(), 0);
@@ -154,11 +166,13 @@ bool CheckDeviceMemory(const void* address, size_t bytes, int gpu,
 extern "C" {
 
 cudaError_t cudaMalloc(void** result, size_t size) {
+  CheckMayAllocate(__func__);
   return Call(__func__).Run(
       [&](Call& call) { return Allocate(call, result, size, CurrentGpu()); });
 }
 
 cudaError_t cudaHostAlloc(void** result, size_t size, unsigned /*flags*/) {
+  CheckMayAllocate(__func__);
   return Call(__func__).Run(
       [&](Call& call) { return Allocate(call, result, size, kPinnedHost); });
 }

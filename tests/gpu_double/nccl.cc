@@ -1,7 +1,8 @@
 // The host side of the double of NCCL: its functions, and the rules for calling
-// them. Ranks that are threads of the test stand for processes too.
+// them.
 
 #include <nccl.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <chrono>
@@ -13,12 +14,15 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <numeric>
+#include <optional>
 #include <set>
 #include <string>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "tests/gpu_double/control.h"
 #include "tests/gpu_double/extension.h"
 #include "tests/gpu_double/nccl_control.h"
 #include "tests/gpu_double/nccl_fabric.h"
@@ -26,29 +30,44 @@
 namespace pardev::gpu_double {
 namespace {
 
-// The ranks that came with one id.
+// The ranks that came with one id, or from one split.
 struct World {
   std::shared_ptr<NcclFabric> fabric;
   size_t size = 0;
   bool aborted = false;
   std::map<int, int> gpu_of_rank;  // Of this process.
   std::string folder;              // If other processes share it.
+  World* child = nullptr;
+  // By rank and peer: the launches of the one that need one of the other's.
+  std::map<std::pair<int, int>, int> launches;
 };
 
-enum class Stage { kConnecting, kReady, kLaunching, kFinalizing, kFinalized };
+enum class Stage {
+  kConnecting,
+  kReady,
+  kSplitting,
+  kLaunching,
+  kFinalizing,
+  kFinalized
+};
 
 struct Rank {
   World* world;
   int rank;
   int gpu;
   bool blocking;
-  std::thread::id thread = std::this_thread::get_id();
+  bool shares = false;       // With the child of a split.
+  Rank* relative = nullptr;  // Its parent or child, if they share.
   Stage stage = Stage::kConnecting;
-  bool has_launched = false;
+  bool entered = false;  // A thread is inside a call on it.
+  bool aborted = false;
   bool gone = false;
   ncclResult_t error = ncclSuccess;
-  std::vector<NcclCall> calls;  // Not enqueued yet.
+  std::set<std::string> routes;  // Connected so far.
+  std::vector<NcclCall> calls;   // Not enqueued yet.
   cudaStream_t stream = nullptr;
+  Rank* child = nullptr;
+  ncclComm_t* child_handle = nullptr;
 };
 
 // Lives from a kernel's launch to its end.
@@ -63,25 +82,33 @@ struct State {
   std::deque<Rank> ranks;
   std::vector<std::weak_ptr<Kernel>> kernels;
   std::set<NcclStep> hung;
-  bool force_blocking = false;
+  std::optional<bool> force_blocking;
+  bool ranks_are_processes = false;
+  int ended_kernels = 0;
+  const char* last_error = "";
   std::string shared_folder;
   int version = NCCL_VERSION_CODE;
 };
 
 State& Global();
+void CheckAllocation(const std::string& function);
 
 void Reset() {
   ResumeNccl(NcclStep::kAllReduce);
   State& state = Global();
   const std::scoped_lock lock(state.mutex);
   state.hung.clear();
-  state.force_blocking = false;
+  state.force_blocking.reset();
+  state.ranks_are_processes = false;
+  state.ended_kernels = 0;
+  state.last_error = "";
   state.version = NCCL_VERSION_CODE;
 }
 
 State& Global() {
   static State* const state = [] {
     OnReset(Reset);
+    OnAllocation(CheckAllocation);
     return new State;
   }();
   return *state;
@@ -93,6 +120,7 @@ struct Group {
   ncclResult_t error = ncclSuccess;
 };
 thread_local Group group;
+thread_local const Rank* last_launched = nullptr;
 
 ncclResult_t Violation(const std::string& function, const std::string& what) {
   ReportViolation(function + " " + what);
@@ -107,8 +135,8 @@ ncclResult_t CheckHandle(const std::string& function, ncclComm_t comm) {
   if (RankOf(comm).gone) {
     return Violation(function, "came after ncclCommAbort or ncclCommDestroy");
   }
-  if (RankOf(comm).thread != std::this_thread::get_id()) {
-    return Violation(function, "came from a thread that does not own it");
+  if (RankOf(comm).entered) {
+    return Violation(function, "came while another thread was inside a call");
   }
   return ncclSuccess;
 }
@@ -161,9 +189,78 @@ void CheckOrder(const std::vector<std::weak_ptr<Kernel>>& earlier) {
   }
 }
 
+bool IsTransfer(const NcclCall& call) { return call.kind >= NcclKind::kSend; }
+
+std::vector<int> PeersOf(const Rank& me, const NcclCall& call) {
+  if (IsTransfer(call)) return {call.peer};
+  std::vector<int> all(me.world->size);
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
+// An allocation or a free may wait for a kernel, under a lock of the process.
+// That never ends if the kernel waits for a launch that needs the lock.
+void CheckIsNotAhead(const Rank& me, const std::string& function) {
+  World& world = *me.world;
+  if (world.aborted || Global().ranks_are_processes) return;
+  for (const auto& [peer, gpu] : world.gpu_of_rank) {
+    if (world.launches[{me.rank, peer}] > world.launches[{peer, me.rank}]) {
+      Violation(function,
+                "may deadlock behind a kernel that a peer of this "
+                "process has yet to launch");
+      return;
+    }
+  }
+}
+
+void CheckAllocation(const std::string& function) {
+  const std::scoped_lock lock(Global().mutex);
+  if (last_launched != nullptr) CheckIsNotAhead(*last_launched, function);
+}
+
+bool AllHaveAnnounced(const Rank& me, const std::vector<int>& peers,
+                      const std::string& step) {
+  return std::ranges::all_of(peers, [&](int peer) {
+    return me.world->fabric->HasAnnounced(peer, step);
+  });
+}
+
+bool Meet(const Rank& me, const std::string& step) {
+  me.world->fabric->Announce(me.rank, step);
+  return AllHaveAnnounced(me, PeersOf(me, {NcclKind::kAllReduce}), step);
+}
+
+// The first call of a kind, or between two ranks, allocates and needs its
+// peers.
+bool ConnectRoutes(Rank& me) {
+  bool connected = true;
+  for (const NcclCall& call : me.calls) {
+    const bool sends = call.kind == NcclKind::kSend;
+    const std::string route =
+        IsTransfer(call) ? std::to_string(sends ? me.rank : call.peer) + "to" +
+                               std::to_string(sends ? call.peer : me.rank)
+                         : "kind" + std::to_string(static_cast<int>(call.kind));
+    if (me.routes.contains(route) || me.world->size == 1) continue;
+    if (!me.world->fabric->HasAnnounced(me.rank, route)) {
+      CheckIsNotAhead(me, "connecting");
+      me.world->fabric->Announce(me.rank, route);
+    }
+    if (Global().hung.contains(NcclStep::kTransport) ||
+        !AllHaveAnnounced(me, PeersOf(me, call), route)) {
+      connected = false;
+    } else {
+      me.routes.insert(route);
+    }
+  }
+  return connected;
+}
+
 void EnqueueKernel(Rank& me) {
-  ForbidStream(me.stream, "");
-  me.has_launched = true;
+  last_launched = &me;
+  for (const NcclCall& call : me.calls) {
+    for (const int peer : PeersOf(me, call))
+      ++me.world->launches[{me.rank, peer}];
+  }
   std::vector<std::weak_ptr<Kernel>>& kernels = Global().kernels;
   std::erase_if(kernels, [](const auto& old) { return old.expired(); });
   std::vector<std::weak_ptr<Kernel>> earlier;
@@ -183,8 +280,10 @@ void EnqueueKernel(Rank& me) {
                           pending = MarkCollectivePending(me.gpu)]() mutable {
         if (!earlier.empty()) CheckOrder(earlier);
         fabric->RunKernel(rank, calls);
-        kernel.reset();
         pending.reset();
+        const std::scoped_lock lock(Global().mutex);
+        kernel.reset();
+        ++Global().ended_kernels;
       });
   if (error != cudaSuccess) me.error = ncclUnhandledCudaError;
 }
@@ -194,17 +293,29 @@ void EnqueueKernel(Rank& me) {
 ncclResult_t Progress(Rank& me) {
   const std::set<NcclStep>& hung = Global().hung;
   if (me.error != ncclSuccess) return me.error;
+  if (me.aborted) {
+    // A launch in progress may get through at the last moment.
+    if (me.stage == Stage::kLaunching) EnqueueKernel(me);
+    return me.error = ncclInternalError;
+  }
   if (me.stage == Stage::kConnecting) {
-    std::set<int> gpus;
-    for (const auto& [rank, gpu] : me.world->gpu_of_rank) gpus.insert(gpu);
-    if (hung.contains(NcclStep::kConnect) || !me.world->fabric->IsComplete()) {
+    if (!Meet(me, "init") || hung.contains(NcclStep::kConnect)) {
       return ncclInProgress;
     }
-    if (gpus.size() < me.world->gpu_of_rank.size()) me.error = ncclInvalidUsage;
+    std::set<int> gpus;
+    for (const auto& [rank, gpu] : me.world->gpu_of_rank) gpus.insert(gpu);
+    if (gpus.size() < me.world->gpu_of_rank.size()) {
+      me.error = ncclInvalidUsage;
+      Global().last_error = "Duplicate GPU detected";
+    }
+    me.stage = Stage::kReady;
+  } else if (me.stage == Stage::kSplitting) {
+    if (!Meet(me, "split")) return ncclInProgress;
+    me.child->gone = false;
+    *me.child_handle = reinterpret_cast<ncclComm_t>(me.child);
     me.stage = Stage::kReady;
   } else if (me.stage == Stage::kLaunching) {
-    if (hung.contains(NcclStep::kLaunch) ||
-        (hung.contains(NcclStep::kTransport) && !me.has_launched)) {
+    if (!ConnectRoutes(me) || hung.contains(NcclStep::kLaunch)) {
       return ncclInProgress;
     }
     EnqueueKernel(me);
@@ -225,20 +336,53 @@ void Nap(std::unique_lock<std::mutex>& lock) {
 // Ends a call that has work left to do.
 ncclResult_t Finish(Rank& me, Stage stage, std::unique_lock<std::mutex>& lock) {
   me.stage = stage;
-  if (stage == Stage::kLaunching) {
-    ForbidStream(me.stream, "an NCCL call on it is in progress");
-  }
   if (!me.blocking) return ncclInProgress;
+  me.entered = true;
+  if (stage == Stage::kLaunching) {
+    lock.unlock();
+    AwaitCudaLock();
+    lock.lock();
+  }
   while (Progress(me) == ncclInProgress) Nap(lock);
+  me.entered = false;
   return me.error;
 }
 
+Rank& Join(World& world, int size, int rank, int gpu,
+           const ncclConfig_t& config) {
+  State& state = Global();
+  if (world.fabric == nullptr) {
+    world.size = size;
+    world.fabric = std::make_shared<NcclFabric>(size, world.folder);
+    world.fabric->HoldAllReduces(state.hung.contains(NcclStep::kAllReduce));
+  }
+  world.gpu_of_rank.emplace(rank, gpu);
+  world.fabric->Announce(rank, "init");
+  state.ranks.push_back({&world, rank, gpu,
+                         state.force_blocking.value_or(config.blocking != 0),
+                         config.splitShare == 1});
+  return state.ranks.back();
+}
+
+// What ends both an abort and a destruction.
+void Free(Rank& me, std::unique_lock<std::mutex>& lock) {
+  const auto is_mine = [&](const std::weak_ptr<Kernel>& weak) {
+    const std::shared_ptr<Kernel> kernel = weak.lock();
+    return kernel != nullptr && kernel->rank == &me;
+  };
+  while (std::ranges::any_of(Global().kernels, is_mine)) Nap(lock);
+  lock.unlock();
+  AwaitCudaLock();
+  lock.lock();
+  me.gone = true;
+}
+
 ncclResult_t Add(const std::string& function, const NcclCall& call,
-                 ncclComm_t comm, cudaStream_t stream) {
+                 ncclComm_t comm, cudaStream_t stream, int planned_error) {
   if (const ncclResult_t error = CheckReady(function, comm)) return error;
   Rank& me = RankOf(comm);
-  if (const int error = BeginCall(function)) {
-    return me.error = static_cast<ncclResult_t>(error);
+  if (planned_error != 0) {
+    return me.error = static_cast<ncclResult_t>(planned_error);
   }
   if (GpuOf(stream) != me.gpu) {
     return Violation(function, "got a stream of another GPU");
@@ -249,14 +393,15 @@ ncclResult_t Add(const std::string& function, const NcclCall& call,
   if (const ncclResult_t error = CheckBuffers(function, me, call)) return error;
   me.stream = stream;
   // An empty collective is dropped, and so strands peers that have data.
-  if (call.count != 0 || call.kind >= NcclKind::kSend) me.calls.push_back(call);
+  if (call.count != 0 || IsTransfer(call)) me.calls.push_back(call);
   return ncclSuccess;
 }
 
 ncclResult_t Submit(const std::string& function, const NcclCall& call,
                     ncclComm_t comm, cudaStream_t stream) {
+  const int planned_error = BeginCall(function);
   std::unique_lock lock(Global().mutex);
-  const ncclResult_t error = Add(function, call, comm, stream);
+  const ncclResult_t error = Add(function, call, comm, stream, planned_error);
   if (group.depth > 0) {
     if (error != ncclSuccess) return group.error = error;
     if (group.rank != nullptr && group.rank != &RankOf(comm)) {
@@ -289,11 +434,22 @@ void RaiseNcclError(int gpu) {
   for (Rank& rank : Global().ranks) {
     if (rank.gpu == gpu) rank.error = ncclRemoteError;
   }
+  Global().last_error = "Connection closed by remote peer";
 }
 
-void ForceBlockingNccl() {
+void ForceBlockingNccl(bool blocking) {
   const std::scoped_lock lock(Global().mutex);
-  Global().force_blocking = true;
+  Global().force_blocking = blocking;
+}
+
+void TreatRanksAsProcesses() {
+  const std::scoped_lock lock(Global().mutex);
+  Global().ranks_are_processes = true;
+}
+
+int EndedNcclKernels() {
+  const std::scoped_lock lock(Global().mutex);
+  return Global().ended_kernels;
 }
 
 void ShareNcclThrough(const std::string& folder) {
@@ -324,6 +480,11 @@ ncclResult_t ncclGetVersion(int* version) {
 const char* ncclGetErrorString(ncclResult_t result) {
   if (result == ncclRemoteError) return "a remote process has gone";
   return result == ncclInvalidUsage ? "invalid usage" : "some error";
+}
+
+const char* ncclGetLastError(ncclComm_t /*comm*/) {
+  const std::scoped_lock lock(Global().mutex);
+  return Global().last_error;
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
@@ -365,21 +526,42 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
     return Violation(function, "got a bad id, rank or configuration");
   }
   World& world = state.worlds[number - 1];
-  if (world.fabric == nullptr) {
-    world.size = size;
-    world.fabric = std::make_shared<NcclFabric>(size, world.folder);
-    world.fabric->HoldAllReduces(state.hung.contains(NcclStep::kAllReduce));
-  }
-  if (std::cmp_not_equal(world.size, size) ||
-      !world.gpu_of_rank.emplace(rank, CurrentGpu()).second) {
+  if ((world.size != 0 && std::cmp_not_equal(world.size, size)) ||
+      world.gpu_of_rank.contains(rank)) {
     return Violation(function, "got an id that has been used");
   }
-  world.fabric->Join(rank);
-  state.ranks.push_back({&world, rank, CurrentGpu(),
-                         config->blocking != 0 || state.force_blocking});
-  Rank& me = state.ranks.back();
+  Rank& me = Join(world, size, rank, CurrentGpu(), *config);
   *comm = reinterpret_cast<ncclComm_t>(&me);
   return Finish(me, Stage::kConnecting, lock);
+}
+
+// Only into one group with the same ranks.
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key,
+                           ncclComm_t* child, ncclConfig_t* config) {
+  const std::string function = "ncclCommSplit";
+  BeginCall(function);
+  std::unique_lock lock(Global().mutex);
+  if (const ncclResult_t error = CheckReady(function, comm)) return error;
+  Rank& me = RankOf(comm);
+  if (color != 0 || key != me.rank) return ncclInvalidArgument;
+  World& world = *me.world;
+  if (world.child == nullptr) {
+    world.child = &Global().worlds.emplace_back();
+    if (!world.folder.empty()) {
+      world.child->folder = world.folder + "/child";
+      mkdir(world.child->folder.c_str(), S_IRWXU);
+    }
+  }
+  me.child = &Join(*world.child, static_cast<int>(world.size), me.rank, me.gpu,
+                   *config);
+  me.child->stage = Stage::kReady;
+  me.child->gone = true;  // Until the split ends.
+  me.child_handle = child;
+  if (me.shares) {
+    me.relative = me.child;
+    me.child->relative = &me;
+  }
+  return Finish(me, Stage::kSplitting, lock);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* result) {
@@ -399,26 +581,39 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   BeginCall("ncclCommDestroy");
-  const std::scoped_lock lock(Global().mutex);
+  std::unique_lock lock(Global().mutex);
   const ncclResult_t error = CheckHandle("ncclCommDestroy", comm);
   if (error != ncclSuccess) return error;
-  RankOf(comm).gone = true;
-  if (RankOf(comm).stage == Stage::kFinalized) return ncclSuccess;
-  return Violation("ncclCommDestroy", "can block without ncclCommFinalize");
+  Rank& me = RankOf(comm);
+  if (me.stage != Stage::kFinalized) {
+    me.gone = true;
+    return Violation("ncclCommDestroy", "can block without ncclCommFinalize");
+  }
+  for (const Rank& other : Global().ranks) {
+    if (!other.gone && other.gpu == me.gpu) {
+      CheckIsNotAhead(other, "ncclCommDestroy");
+    }
+  }
+  Free(me, lock);
+  return ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  BeginCall("ncclCommAbort");
   std::unique_lock lock(Global().mutex);
   const ncclResult_t error = CheckHandle("ncclCommAbort", comm);
   if (error != ncclSuccess) return error;
   Rank& me = RankOf(comm);
-  me.world->aborted = true;
-  me.world->fabric->Abort(me.rank);
-  // A launch in progress may get through at the last moment.
-  if (me.stage == Stage::kLaunching) EnqueueKernel(me);
+  for (Rank* const rank : {&me, me.relative}) {
+    if (rank == nullptr) continue;
+    rank->aborted = rank->world->aborted = true;
+    rank->world->fabric->Abort(rank->rank);
+  }
+  Progress(me);
+  lock.unlock();
+  BeginCall("ncclCommAbort");
+  lock.lock();
   while (Global().hung.contains(NcclStep::kAbort)) Nap(lock);
-  me.gone = true;
+  Free(me, lock);
   return ncclSuccess;
 }
 

@@ -10,8 +10,8 @@ namespace pardev::gpu_double {
 
 enum class NcclStep {
   kConnect,    // A new communicator stays in progress.
-  kTransport,  // A communicator's first call stays in progress.
-  kLaunch,     // Any call stays in progress.
+  kTransport,  // A call that has something to connect blocks.
+  kLaunch,     // Any call blocks.
   kAllReduce,  // An all-reduce holds its stream, unless it is of bytes.
   kFinalize,   // ncclCommFinalize stays in progress.
   kAbort,      // ncclCommAbort blocks.
@@ -24,8 +24,8 @@ void ResumeNccl(NcclStep step);
 // The communicators on `gpu` report that a peer has gone.
 void RaiseNcclError(int gpu);
 
-// As NCCL_COMM_BLOCKING=1 does, makes new communicators block in every call.
-void ForceBlockingNccl();
+// As NCCL_COMM_BLOCKING does, decides whether new communicators block.
+void ForceBlockingNccl(bool blocking);
 
 // From now on an id names a new folder within `folder`, through whose files
 // ranks in other processes of this machine can take part.
@@ -33,6 +33,9 @@ void ShareNcclThrough(const std::string& folder);
 
 // What ncclGetVersion says.
 void SetNcclVersion(int code);
+
+// How many of NCCL's kernels have ended in this test.
+int EndedNcclKernels();
 
 // Those that have been neither destroyed nor aborted.
 int LiveNcclCommunicators();

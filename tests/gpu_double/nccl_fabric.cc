@@ -152,29 +152,27 @@ void NcclFabric::Post(const std::shared_ptr<Posting>& posting) {
   if (call.kind == NcclKind::kReceive) MatchTransfer(call.peer, posting->rank);
 }
 
-// Number 0 is empty, and says that the rank has joined.
-std::string NcclFabric::FileOf(int rank, int number) const {
-  return folder_ + "/" + std::to_string(rank) + "." + std::to_string(number);
+std::string NcclFabric::FileOf(int rank, const std::string& name) const {
+  return folder_ + "/" + std::to_string(rank) + "." + name;
 }
 
-void NcclFabric::Join(int rank) {
+void NcclFabric::Announce(int rank, const std::string& step) {
   const std::scoped_lock lock(mutex_);
   is_local_[rank] = true;
-  if (!folder_.empty()) std::ofstream(FileOf(rank, 0)).flush();
+  if (announced_.emplace(rank, step).second && !folder_.empty()) {
+    std::ofstream(FileOf(rank, step)).flush();
+  }
 }
 
-bool NcclFabric::IsComplete() {
+bool NcclFabric::HasAnnounced(int rank, const std::string& step) {
   const std::scoped_lock lock(mutex_);
-  for (int rank = 0; rank < size(); ++rank) {
-    if (is_local_[rank]) continue;
-    if (folder_.empty() || !std::filesystem::exists(FileOf(rank, 0)))
-      return false;
-  }
-  return true;
+  return announced_.contains({rank, step}) ||
+         (!folder_.empty() && std::filesystem::exists(FileOf(rank, step)));
 }
 
 void NcclFabric::Export(const Posting& posting) {
-  const std::string file = FileOf(posting.rank, ++files_[posting.rank]);
+  const std::string file =
+      FileOf(posting.rank, std::to_string(++files_[posting.rank]));
   const size_t bytes =
       posting.abandoned ? 0 : posting.call.InputBytes(posting.rank, size());
   std::ofstream(file + ".part")
@@ -187,7 +185,7 @@ void NcclFabric::Export(const Posting& posting) {
 void NcclFabric::Import() {
   for (int rank = 0; rank < size(); ++rank) {
     while (!is_local_[rank]) {
-      std::ifstream file(FileOf(rank, files_[rank] + 1));
+      std::ifstream file(FileOf(rank, std::to_string(files_[rank] + 1)));
       if (!file) break;
       ++files_[rank];
       const auto posting = std::make_shared<Posting>(

@@ -11,6 +11,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -53,9 +54,10 @@ class NcclFabric {
         is_local_(size),
         files_(size) {}
 
-  // A rank of this process joins; and whether those of all have.
-  void Join(int rank);
-  bool IsComplete();
+  // A rank of this process begins a step that its peers must take too; and
+  // whether a rank of any process has.
+  void Announce(int rank, const std::string& step);
+  bool HasAnnounced(int rank, const std::string& step);
 
   // Blocks until all the calls have met their peers'. If the rank is aborted
   // first, its outputs get garbage, and so do those of the peers, now or later.
@@ -77,7 +79,7 @@ class NcclFabric {
   int size() const { return static_cast<int>(aborted_.size()); }
   Queue& QueueOf(NcclKind kind, int rank, int peer);
   void Post(const std::shared_ptr<Posting>& posting);
-  std::string FileOf(int rank, int number) const;
+  std::string FileOf(int rank, const std::string& name) const;
   void Export(const Posting& posting);
   void Import();
   void MatchCollectives();
@@ -91,6 +93,7 @@ class NcclFabric {
   std::vector<bool> aborted_;
   std::vector<bool> is_local_;
   std::vector<int> files_;  // Written or read so far, for each rank.
+  std::set<std::pair<int, std::string>> announced_;
   bool hold_all_reduces_ = false;
   std::map<std::tuple<NcclKind, int, int>, Queue> queues_;
 };

@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <array>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -12,6 +13,7 @@
 #include <string>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "tests/gpu_double/extension.h"
 #include "tests/gpu_double/machine.h"
@@ -23,7 +25,7 @@ constexpr cudaError_t kBadHandle = cudaErrorInvalidResourceHandle;
 
 struct EventState {
   int gpu;
-  Point point;
+  std::vector<Point> points;
 };
 
 std::map<cudaEvent_t, EventState>& Events() {
@@ -56,7 +58,11 @@ void Serve(cudaStream_t handle, const std::shared_ptr<Queue>& queue) {
                      [&] { return !queue->items.empty() || queue->destroyed; });
     if (queue->items.empty()) break;
     machine.progress.wait(lock, [&] {
-      return !gpu.hung && queue->items.front().after.reached();
+      const Item& next = queue->items.front();
+      return !gpu.hung && AllReached(next.after) &&
+             (!next.is_ready || next.is_ready()) &&
+             !(machine.settings.kernels_hung && next.is_kernel &&
+               !next.is_librarys);
     });
     Item item = std::move(queue->items.front());
     queue->items.pop_front();
@@ -80,12 +86,43 @@ void Serve(cudaStream_t handle, const std::shared_ptr<Queue>& queue) {
   machine.queues.erase(handle);
 }
 
-cudaError_t Query(const Call& call, int gpu, const Point& point) {
+cudaError_t Query(Call& call, int gpu, const std::vector<Point>& points) {
   if (call.StickyError(gpu) != cudaSuccess) return call.StickyError(gpu);
-  return point.reached() ? cudaSuccess : cudaErrorNotReady;
+  if (const cudaError_t error = call.CheckCapture()) return error;
+  return AllReached(points) ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaStream_t NewStream(Machine& machine) {
+  auto* const stream = NewHandle<cudaStream_t>();
+  const auto queue = std::make_shared<Queue>();
+  queue->gpu = CurrentGpu();
+  machine.queues[stream] = queue;
+  std::thread(Serve, stream, queue).detach();
+  return stream;
+}
+
+// Other libraries use the default stream, so events may be recorded and awaited
+// there. Work may not.
+std::shared_ptr<Queue> UseForEvent(Call& call, cudaStream_t stream) {
+  static std::array<cudaStream_t, kMaxGpus> defaults;
+  if (stream != nullptr) return call.Use(stream);
+  cudaStream_t& own = defaults[CurrentGpu()];
+  if (own == nullptr) own = NewStream(call.machine);
+  return call.Use(own);
 }
 
 }  // namespace
+
+cudaError_t RecordPoints(Call& call, cudaEvent_t event,
+                         std::vector<Point> points) {
+  EventState* const state = FindEvent(call, event);
+  if (state == nullptr) return kBadHandle;
+  if (state->gpu != points.front().queue->gpu) {
+    return call.Refuse("the event belongs to another GPU", kBadHandle);
+  }
+  state->points = std::move(points);
+  return cudaSuccess;
+}
 
 int GpuOf(cudaStream_t stream) {
   const Call call("a library call");
@@ -100,13 +137,9 @@ cudaError_t Enqueue(cudaStream_t stream, std::function<void()> work) {
   // Refused work must be destroyed after the lock is released.
   const cudaError_t error = call.StickyError(queue->gpu);
   if (error != cudaSuccess) return error;
-  return call.Add(*queue, {.work = std::move(work), .is_kernel = true});
-}
-
-void ForbidStream(cudaStream_t stream, const std::string& reason) {
-  const Call call("a library call");
-  const auto found = call.machine.queues.find(stream);
-  if (found != call.machine.queues.end()) found->second->forbidden = reason;
+  return call.Add(
+      *queue,
+      {.work = std::move(work), .is_kernel = true, .is_librarys = true});
 }
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
@@ -118,11 +151,7 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
       return call.Refuse("the stream would wait for the default stream");
     }
     if (const cudaError_t error = call.StickyError(CurrentGpu())) return error;
-    *stream = NewHandle<cudaStream_t>();
-    const auto queue = std::make_shared<Queue>();
-    queue->gpu = CurrentGpu();
-    call.machine.queues[*stream] = queue;
-    std::thread(Serve, *stream, queue).detach();
+    *stream = NewStream(call.machine);
     return cudaSuccess;
   });
 }
@@ -141,7 +170,7 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
   return Call(__func__).Run([&](Call& call) {
     const auto queue = call.Use(stream);
     if (queue == nullptr) return kBadHandle;
-    return Query(call, queue->gpu, {queue, queue->enqueued});
+    return Query(call, queue->gpu, {{queue, queue->enqueued}});
   });
 }
 
@@ -157,10 +186,10 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event,
                                 unsigned /*flags*/) {
   return Call(__func__).Run([&](Call& call) {
-    const auto queue = call.Use(stream);
+    const auto queue = UseForEvent(call, stream);
     const EventState* state = FindEvent(call, event);
     if (queue == nullptr || state == nullptr) return kBadHandle;
-    return call.Add(*queue, {.after = state->point});
+    return call.Add(*queue, {.after = state->points});
   });
 }
 
@@ -183,15 +212,10 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return Call(__func__).Run([&](Call& call) {
-    const auto queue = call.Use(stream);
-    EventState* state = FindEvent(call, event);
-    if (queue == nullptr || state == nullptr) return kBadHandle;
-    if (state->gpu != queue->gpu) {
-      return call.Refuse("the event belongs to another GPU", kBadHandle);
-    }
+    const auto queue = UseForEvent(call, stream);
+    if (queue == nullptr) return kBadHandle;
     if (const cudaError_t error = call.Add(*queue, {})) return error;
-    state->point = {queue, queue->enqueued};
-    return cudaSuccess;
+    return RecordPoints(call, event, {{queue, queue->enqueued}});
   });
 }
 
@@ -199,7 +223,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
   return Call(__func__).Run([&](Call& call) {
     const EventState* state = FindEvent(call, event);
     if (state == nullptr) return kBadHandle;
-    return Query(call, state->gpu, state->point);
+    return Query(call, state->gpu, state->points);
   });
 }
 

@@ -42,6 +42,9 @@ constexpr absl::Duration kShort = absl::Milliseconds(500);
 // The all-reduces of two ranks that connect.
 constexpr int kTrials = 2;
 
+// Each rank has a parent and a child.
+constexpr int kCommunicatorsPerRank = 2;
+
 class NcclTest : public ::testing::Test {
   void TearDown() override {
     EXPECT_EQ(gpu_double::LiveNcclCommunicators(), 0);
@@ -148,7 +151,8 @@ TEST_P(FailureTest, AnErrorOnOneRankSpoilsThePeersResult) {
     const absl::StatusOr<Floats> sum = AllReduce(me, {1});
     EXPECT_FALSE(sum.ok());
     if (me.rank() == 1 || GetParam() == Way::kFactory) {
-      EXPECT_ERROR(sum, kUnavailable, "rank 1", "remote process");
+      EXPECT_ERROR(sum, kUnavailable, "rank 1", "remote process",
+                   "Connection closed");
     }
   });
 }
@@ -180,21 +184,46 @@ TEST_P(FailureTest, ACallThatNcclRefusesFailsEveryRank) {
   });
 }
 
-TEST_P(FailureTest, BlockingCommunicatorsWork) {
-  gpu_double::ForceBlockingNccl();
-  OnRanks(kLong, ExpectSumWorks);
+TEST_P(FailureTest, AUserMayDecideWhetherCommunicatorsBlock) {
+  for (const bool blocking : {true, false}) {
+    gpu_double::ForceBlockingNccl(blocking);
+    OnRanks(kLong, ExpectSumWorks);
+  }
+}
+
+// As when another thread is in cudaFree, which waits for the hung kernel.
+TEST_P(FailureTest, AnAbortNeedsNoLockOfCudas) {
+  HangNccl(NcclStep::kAllReduce);
+  const std::jthread locker([] {
+    WaitUntil([] { return CallCount("ncclAllReduce") == kTrials + 2; });
+    absl::SleepFor(kShort / 5);
+    gpu_double::HoldCudaLock();
+  });
+  OnRanks(kShort,
+          [](Communicator& me) { EXPECT_FALSE(AllReduce(me, {1}).ok()); });
+}
+
+TEST_P(FailureTest, AConnectionOnFirstUseKeepsTheDeadline) {
+  std::barrier ready(2, []() noexcept { HangNccl(NcclStep::kTransport); });
+  OnRanks(kShort, [&](Communicator& me) {
+    ExpectSumWorks(me);
+    const GpuFloats x({1});
+    ready.arrive_and_wait();
+    EXPECT_FALSE(me.Broadcast(x.data(), x.data(), x.spec, 0).ok());
+    EXPECT_FALSE(me.status().ok());
+  });
 }
 
 TEST_P(FailureTest, AHungFinalizeEndsInAnAbort) {
   HangNccl(NcclStep::kFinalize);
   OnNcclRanks(GetParam(), 2, ExpectSumWorks, 4 * kShort);
-  EXPECT_EQ(CallCount("ncclCommAbort"), 2);
+  EXPECT_EQ(CallCount("ncclCommAbort"), 2 * kCommunicatorsPerRank);
 }
 
 TEST_P(FailureTest, ACleanEndAbortsNothing) {
   OnNcclRanks(GetParam(), 2, ExpectSumWorks);
   EXPECT_EQ(CallCount("ncclCommAbort"), 0);
-  EXPECT_EQ(CallCount("ncclCommDestroy"), 2);
+  EXPECT_EQ(CallCount("ncclCommDestroy"), 2 * kCommunicatorsPerRank);
 }
 
 INSTANTIATE_TEST_SUITE_P(Nccl, FailureTest,
@@ -299,9 +328,45 @@ TEST_F(NcclTest, TeardownOutlastsHungWorkAndAHungAbort) {
         EXPECT_OK(me.AllReduce(x.data(), x.data(), x.spec));
       },
       kShort);
-  EXPECT_EQ(gpu_double::LiveNcclCommunicators(), 1);
+  EXPECT_EQ(gpu_double::LiveNcclCommunicators(), kCommunicatorsPerRank);
   ResumeNccl(NcclStep::kAbort);
   WaitUntil([] { return gpu_double::LiveNcclCommunicators() == 0; });
+}
+
+// An abort frees memory, which would wait for the new communicator's kernels.
+TEST_F(NcclTest, NoCommunicatorConnectsDuringAnAbort) {
+  const auto factory = MakerFor(2);
+  HangNccl(NcclStep::kAllReduce);
+  HangNccl(NcclStep::kAbort);
+  OnCommunicatorSet(*factory, 2, kShort, [](Communicator& me) {
+    EXPECT_ERROR(AllReduce(me, {1}), kDeadlineExceeded);
+  });
+  ResumeNccl(NcclStep::kAllReduce);
+  const std::jthread next(
+      [] { OnNcclRanks(Way::kFactory, 2, ExpectSumWorks); });
+  WaitUntil([] { return CallCount("ncclGetUniqueId") == 2; });
+  absl::SleepFor(kShort / 2);
+  EXPECT_EQ(CallCount("ncclCommInitRankConfig"), 2);
+  ResumeNccl(NcclStep::kAbort);
+}
+
+// No signal comes after a fault, and nobody here waits for the stream.
+TEST_F(NcclTest, AFaultOfTheGpuFailsTheGroup) {
+  OnNcclRanks(
+      Way::kFactory, 2,
+      [](Communicator& me) {
+        const GpuFloats x({1});
+        ExpectSumWorks(me);
+        if (me.rank() == 1) {
+          gpu_double::Hang(1);
+          gpu_double::FailNextKernel(1);
+        }
+        EXPECT_OK(me.AllReduce(x.data(), x.data(), x.spec, Reduction::kMean));
+        gpu_double::Resume(me.rank());
+        WaitUntil([&] { return !me.status().ok(); });
+        EXPECT_ERROR(me.status(), kInternal, "rank 1", "illegal memory access");
+      },
+      absl::InfiniteDuration());
 }
 
 TEST_F(NcclTest, ARankThatIsDestroyedFailsItsPeer) {
@@ -320,17 +385,16 @@ TEST_F(NcclTest, TheGravestLeaveMessageIsReported) {
   });
 }
 
-TEST_F(NcclTest, ARankThatLeavesStaysOffOtherGpus) {
+TEST_F(NcclTest, RanksMakeNoContextOnOtherGpus) {
   const NcclId id = CreateNcclId().value();
   std::barrier done(2);  // So that no destructor sends the leave message.
   OnGpus(2, [&](int rank) {
-    ASSERT_OK(internal::cuda::MakeCurrent(rank + 1));
     const auto me = CreateNcclCommunicator(id, rank, 2, rank + 1).value();
     if (rank == 0) me->Abort();
     EXPECT_ERROR(me->Barrier(), kCancelled);
     done.arrive_and_wait();
   });
-  EXPECT_FALSE(gpu_double::WasSelected(0));
+  EXPECT_FALSE(gpu_double::HasContext(0));
 }
 
 TEST_F(NcclTest, RanksMustAgreeOnTheArithmetic) {
@@ -365,7 +429,7 @@ TEST_F(NcclTest, ARepeatedGpuIsRefused) {
   const NcclId id = CreateNcclId().value();
   OnGpus(2, [&](int rank) {
     EXPECT_ERROR(CreateNcclCommunicator(id, rank, 2, 0), kFailedPrecondition,
-                 "connecting", "invalid usage");
+                 "connecting", "invalid usage", "Duplicate GPU");
   });
 }
 
@@ -399,8 +463,6 @@ TEST_F(NcclTest, TheDoubleIsStrict) {
   };
   const GpuFloats x({1});
   ASSERT_OK(internal::cuda::MakeCurrent(0));
-  void* memory = nullptr;
-  ASSERT_EQ(cudaMalloc(&memory, 4), cudaSuccess);
   ncclUniqueId id;
   ncclGetUniqueId(&id);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
@@ -413,13 +475,9 @@ TEST_F(NcclTest, TheDoubleIsStrict) {
   };
   all_reduce();
   expect_violation("in progress");
-  std::jthread([&] { ncclCommGetAsyncError(comm, &state); }).join();
-  expect_violation("does not own");
 
   ncclCommGetAsyncError(comm, &state);
   EXPECT_EQ(all_reduce(), ncclInProgress);
-  cudaMemsetAsync(memory, 0, 4, MyStream().get());
-  expect_violation("in progress");
   HangNccl(NcclStep::kAllReduce);
   ncclCommGetAsyncError(comm, &state);
   gpu_double::CheckMaySynchronize("cudaFree");
@@ -429,7 +487,20 @@ TEST_F(NcclTest, TheDoubleIsStrict) {
   EXPECT_NE(x.Read().value(), Floats{1});
   all_reduce();
   expect_violation("after ncclCommAbort");
-  cudaFree(memory);
+
+  ncclGetUniqueId(&id);
+  config.blocking = 1;
+  ncclCommInitRankConfig(&comm, 1, id, 0, &config);
+  HangNccl(NcclStep::kLaunch);
+  const int before = CallCount("ncclAllReduce");
+  std::jthread inside(all_reduce);
+  WaitUntil([&] { return CallCount("ncclAllReduce") > before; });
+  absl::SleepFor(kShort / 2);
+  ncclCommAbort(comm);
+  expect_violation("another thread was inside");
+  ResumeNccl(NcclStep::kLaunch);
+  inside.join();
+  ncclCommAbort(comm);
 }
 
 }  // namespace

@@ -27,6 +27,7 @@
 #include "pardev/collectives/nccl_communicator.h"
 #include "pardev/device_thread/status_macros.h"
 #include "tests/collectives/gpu_buffer.h"
+#include "tests/gpu_double/control.h"
 #include "tests/support/status_matchers.h"
 
 namespace pardev::test {
@@ -91,6 +92,7 @@ inline void OnNcclRanks(
     OnCommunicatorSet(*MakerFor(ranks, arithmetic), ranks, timeout, body);
     return;
   }
+  gpu_double::TreatRanksAsProcesses();
   const NcclId id = CreateNcclId().value();
   const NcclOptions options = {
       .communicator = {.timeout = timeout},

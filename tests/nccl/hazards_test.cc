@@ -1,6 +1,8 @@
 // What would hang real GPUs, or pass garbage off as a result, when NCCL's work
 // meets other threads, streams and communicators.
 
+#include <cuda_runtime_api.h>
+
 #include <atomic>
 #include <barrier>
 #include <chrono>
@@ -23,6 +25,7 @@
 #include "collectives/local_group.h"
 #include "collectives/nccl/deadline.h"
 #include "collectives/nccl/work_tracker.h"
+#include "collectives/remote_peers.h"
 #include "gpu/buffer.h"
 #include "gpu/device.h"
 #include "gpu/stream.h"
@@ -33,6 +36,7 @@
 #include "pardev/collectives/communicator.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/hosts/eager/context.h"
+#include "pardev/hosts/eager/dlpack.h"
 #include "pardev/hosts/eager/ops.h"
 #include "pardev/parallel_device/host_values.h"
 #include "pardev/parallel_device/parallel_device.h"
@@ -64,6 +68,7 @@ class Stall {
   explicit Stall(cuda::Stream& stream) {
     gpu_double::Enqueue(stream.get(),
                         [end = end_.get_future().share()] { end.wait(); });
+    stream.CountEntry();
   }
 
  private:
@@ -103,15 +108,15 @@ TEST(NcclHazardTest, CallsBehindAHungOneDoNotFillTheQueue) {
   }
 }
 
-TEST(NcclHazardTest, AnEventThatBlocksDoesNotBlockTheAbort) {
+TEST(NcclHazardTest, ASignalThatBlocksDoesNotBlockTheAbort) {
   OnNcclRanks(Way::kFactory, 1, [](Communicator& me) {
     const GpuFloats x({1});
     HangNccl(NcclStep::kLaunch);
     const std::jthread saboteur([] {
       WaitUntil([] { return CallCount("ncclAllReduce") == 1; });
-      BeforeCall("cudaEventRecord", [] {
+      BeforeCall("cuStreamWriteValue64", [] {
         gpu_double::RaiseNcclError(0);
-        WaitUntil([] { return CallCount("ncclCommAbort") == 1; });
+        WaitUntil([] { return CallCount("ncclCommAbort") > 0; });
       });
       ResumeNccl(NcclStep::kLaunch);
     });
@@ -173,7 +178,7 @@ TEST(NcclHazardTest, ACancellationSparesWorkBehindALongKernel) {
   EXPECT_EQ(CallCount("ncclCommAbort"), 0);
 }
 
-TEST(NcclHazardTest, OtherThreadsLeaveAStreamAloneDuringALaunch) {
+TEST(NcclHazardTest, OtherThreadsMayUseAStreamDuringALaunch) {
   OnNcclRanks(Way::kFactory, 1, [](Communicator& me) {
     const GpuFloats x({1});
     const GpuFloats earlier({5});
@@ -182,15 +187,53 @@ TEST(NcclHazardTest, OtherThreadsLeaveAStreamAloneDuringALaunch) {
     HangNccl(NcclStep::kLaunch);
     const std::jthread other([&] {
       WaitUntil([] { return CallCount("ncclAllReduce") == 1; });
-      Linger();
       EXPECT_EQ(earlier.Read().value(), Floats{5});
       EXPECT_OK(busy.Synchronize());
-      EXPECT_FALSE(busy.IsIdle());
       freed.reset();
       EXPECT_OK(cuda::Buffer::Allocate(MyStream(), 4));
       ResumeNccl(NcclStep::kLaunch);
     });
     EXPECT_OK(Sum(me, x));
+  });
+}
+
+// In these two, one rank is late to launch, and the double objects if the other
+// allocates meanwhile.
+TEST(NcclHazardTest, AnAllocationWaitsForThePeersLaunches) {
+  std::barrier ready(2, []() noexcept { BeforeCall("ncclAllReduce", Linger); });
+  OnNcclRanks(Way::kFactory, 2, [&](Communicator& me) {
+    ExpectSumWorks(me);
+    const GpuFloats x({1});
+    ready.arrive_and_wait();
+    EXPECT_OK(Sum(me, x));
+    EXPECT_OK(cuda::Buffer::Allocate(MyStream(), 37 << 20));
+  });
+}
+
+TEST(NcclHazardTest, AConnectionOnFirstUseWaitsForThePeersLaunches) {
+  std::barrier ready(2, []() noexcept { BeforeCall("ncclSend", Linger); });
+  OnNcclRanks(Way::kFactory, 2, [&](Communicator& me) {
+    const GpuFloats x(Floats(128, 1));
+    const GpuFloats part(Floats(64));
+    // The same sends, without the all-gather.
+    EXPECT_OK(me.ReduceScatter(x.data(), part.data(), x.spec, Reduction::kMax));
+    ready.arrive_and_wait();
+    EXPECT_OK(me.AllReduce(x.data(), x.data(), x.spec, Reduction::kMax));
+  });
+}
+
+TEST(NcclHazardTest, OurThreadsDoNotSpoilAUsersGraphCapture) {
+  OnNcclRanks(Way::kFactory, 1, [](Communicator& me) {
+    const GpuFloats x({1});
+    HangNccl(NcclStep::kAllReduce);
+    ASSERT_OK(Sum(me, x));
+    const int queries = CallCount("cudaStreamQuery");
+    ASSERT_EQ(cudaStreamBeginCapture(nullptr, cudaStreamCaptureModeGlobal),
+              cudaSuccess);
+    WaitUntil([&] { return CallCount("cudaStreamQuery") > queries + 1; });
+    cudaGraph_t graph = nullptr;
+    EXPECT_EQ(cudaStreamEndCapture(nullptr, &graph), cudaSuccess);
+    ResumeNccl(NcclStep::kAllReduce);
   });
 }
 
@@ -213,11 +256,39 @@ TEST(NcclHazardTest, NoCollectiveStartsWhileTheCacheIsFreed) {
   });
 }
 
+// Makes an abort of a group slow.
+class SlowPeers final : public internal::RemotePeers {
+  using Transfers = internal::Transfers;
+
+  void OnAbort(const internal::LocalGroup&, const absl::Status&) override {
+    Linger();
+  }
+  absl::Status Agree(internal::LocalGroup&, const internal::Call&,
+                     const internal::CallContext&,
+                     internal::Backend&) override {
+    return {};
+  }
+  absl::StatusOr<std::vector<internal::CommunicatorSet>> Split(
+      absl::Span<const std::vector<int>>, absl::Duration) override {
+    return absl::UnimplementedError("");
+  }
+  absl::Status Post(Transfers) override { return {}; }
+  bool WaitFor(const internal::PendingTransfer&, absl::Duration) override {
+    return true;
+  }
+  absl::Status Finish(Transfers) override { return {}; }
+  void DriveTransfers(const std::stop_token&) override {}
+  bool is_waiting() const override { return false; }
+  void Poll() override {}
+  void set_timeout(absl::Duration) override {}
+};
+
 TEST(NcclHazardTest, AnExecutionWaitsForAFailureThatIsUnderWay) {
   std::jthread([] {
     using internal::nccl::Deadline;
-    const auto group =
-        std::make_shared<internal::LocalGroup>(std::vector<std::string>(1));
+    const auto group = std::make_shared<internal::LocalGroup>(
+        std::vector<std::string>(1), internal::LocalGroup::Place{0, 2, false},
+        std::make_unique<SlowPeers>());
     const auto tracker = std::make_shared<internal::nccl::WorkTracker>(
         std::vector<std::string>(1));
     tracker->Bind(group);
@@ -226,8 +297,7 @@ TEST(NcclHazardTest, AnExecutionWaitsForAFailureThatIsUnderWay) {
     ASSERT_OK(tracker->Open(0, stream, stream.Advance(),
                             Deadline::ForPeers(nullptr, kLong, "testing")));
     ASSERT_OK(tracker->Close(0, stream));
-    // Fail queries the work between aborting the group and failing the stream.
-    BeforeCall("cudaEventQuery", Linger);
+    // Fail aborts the group, and only then fails the stream.
     std::jthread failer(
         [&] { tracker->Fail(absl::UnavailableError("gone")).IgnoreError(); });
     WaitUntil([&] { return group->aborted(); });
@@ -252,7 +322,7 @@ TEST(NcclHazardTest, WorkThatNeedsNoNcclDoesNotHoldUpTheNextExecution) {
 }
 
 // A peer may launch its first kernel as soon as NCCL has connected.
-TEST(NcclHazardTest, ACommThreadMakesWhatItNeedsBeforeItConnects) {
+TEST(NcclHazardTest, AConnectionMakesWhatItNeedsBeforeItConnects) {
   HangNccl(NcclStep::kConnect);
   std::jthread ranks(
       [] { OnNcclRanks(Way::kFromId, 2, [](Communicator&) {}); });
@@ -277,12 +347,12 @@ TEST(NcclHazardTest, NoSetIsDestroyedWhileAnotherLaunches) {
       [&] { OnCommunicatorSet(*staying, 2, kLong, ExpectSumWorks); });
   WaitUntil([&] { return CallCount("ncclAllReduce") == sums + 2; });
   std::jthread destroyer([&] { leaving.reset(); });
-  WaitUntil([] { return CallCount("ncclCommFinalize") == 2; });
+  WaitUntil([] { return CallCount("ncclCommFinalize") == 4; });
   Linger();
   EXPECT_EQ(CallCount("ncclCommDestroy"), 0);
   ResumeNccl(NcclStep::kLaunch);
   destroyer.join();
-  EXPECT_EQ(CallCount("ncclCommDestroy"), 2);
+  EXPECT_EQ(CallCount("ncclCommDestroy"), 4);
 }
 
 TEST(NcclHazardTest, EndedWorkFailsFromTheStepThatAnotherProcessAborted) {
@@ -445,6 +515,20 @@ TEST_F(NcclDeviceHazardTest, NoOpLoadsCodeDuringACollective) {
   EXPECT_OK(device_->Synchronize());
 }
 
+// Nothing could tell the consumer later.
+TEST_F(NcclDeviceHazardTest, TheResultOfAHungCallIsNotExported) {
+  HangNccl(NcclStep::kAllReduce);
+  ASSERT_OK_AND_ASSIGN(const Tensor sum, device_->AllReduce(x_));
+  const std::jthread failer([] {
+    Linger();
+    gpu_double::RaiseNcclError(1);
+  });
+  const auto consumer = cuda::Stream::Create(0).value();
+  EXPECT_ERROR(
+      ToDLPack(device_->Unpack(sum).value()[0], {.stream = consumer->get()}),
+      kUnavailable);
+}
+
 TEST_F(NcclDeviceHazardTest, TheExecutionAfterACancelledHangWorks) {
   HangNccl(NcclStep::kAllReduce);
   std::stop_source stop;
@@ -459,7 +543,7 @@ TEST_F(NcclDeviceHazardTest, TheExecutionAfterACancelledHangWorks) {
       {.stop_token = stop.get_token()});
   EXPECT_ERROR(cancelled, kCancelled);
   const std::jthread healer([] {
-    WaitUntil([] { return CallCount("ncclCommAbort") == 2; });
+    WaitUntil([] { return CallCount("ncclCommAbort") == 4; });
     ResumeNccl(NcclStep::kAllReduce);
   });
   ASSERT_OK_AND_ASSIGN(const Tensor sum, device_->AllReduce(x_));

@@ -183,6 +183,7 @@ TEST(NcclProcessesTest, RanksFailAndRecover) {
     ASSERT_OK_AND_ASSIGN(id, CreateNcclId());
   }
   if (gpu_double::IsActive()) {
+    gpu_double::TreatRanksAsProcesses();
     OnGpus(Ranks(), [&](int rank) { RunRank(ids, rank); });
     return;
   }

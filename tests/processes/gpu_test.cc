@@ -188,6 +188,7 @@ TEST_F(SpanningGpusTest, GarbageFromAnAbortInAnotherProcessIsNoticed) {
   const auto device = ThreeGpus();
   const Tensor x = PackValues(*device, {{1}, {2}, {3}});
   ExpectWorks(*device);
+  const int aborts = gpu_double::CallCount("ncclCommAbort");
   Tensor earlier;
   Tensor garbage;
   const absl::Status status = device->Run([&](Replica& replica) {
@@ -207,7 +208,7 @@ TEST_F(SpanningGpusTest, GarbageFromAnAbortInAnotherProcessIsNoticed) {
   if (IsFirst()) {
     for (const auto& gpu : device->components()) EXPECT_OK(gpu->Synchronize());
   } else {
-    WaitUntil([] { return gpu_double::LiveNcclCommunicators() == 0; });
+    WaitUntil([&] { return gpu_double::CallCount("ncclCommAbort") > aborts; });
     gpu_double::Resume(2);
   }
   EXPECT_OK(device->Barrier());

@@ -20,6 +20,7 @@
 #include "device_thread/errors.h"
 #include "device_thread/first_error.h"
 #include "gpu/buffer.h"
+#include "gpu/launch_counts.h"
 #include "gpu/per_thread.h"
 #include "gpu/stream.h"
 #include "gpu/transfer.h"
@@ -172,6 +173,7 @@ absl::Status GpuDevice::Enqueue(const Kernel& kernel, KernelCall call) {
     PARDEV_RETURN_IF_ERROR(cuda::RecheckInput(*stream, input.data()));
   }
   call.stream = stream->get();
+  cuda::AwaitPeerLaunches();  // cuBLAS, or a user's kernel, may load code.
   absl::Status status;
   const absl::Status launched = stream->Enqueue("launching a kernel", [&] {
     // A launch with <<<>>> reports only here. An older error is the caller's.

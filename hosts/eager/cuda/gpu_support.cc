@@ -10,7 +10,9 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "gpu/device.h"
+#include "gpu/event.h"
 #include "gpu/kernel_list.h"
+#include "gpu/launch_counts.h"
 #include "gpu/runtime.h"
 #include "gpu/stream.h"
 #include "hosts/eager/builtin_kernels.h"
@@ -54,11 +56,13 @@ int GpuCount() { return cuda::DeviceCount(); }
 
 absl::Status OrderStreamAfterDevice(void* stream, Device& gpu) {
   PARDEV_ASSIGN_OR_RETURN(const cuda::Stream* own, ThreadStream(gpu));
+  cuda::AwaitPeerLaunches();  // The caller is about to use CUDA itself.
   return Order(own->ordinal(), own->get(), stream);
 }
 
 absl::Status OrderDeviceAfterStream(Device& gpu, void* stream) {
-  PARDEV_ASSIGN_OR_RETURN(const cuda::Stream* own, ThreadStream(gpu));
+  PARDEV_ASSIGN_OR_RETURN(cuda::Stream* const own, ThreadStream(gpu));
+  own->CountEntry();
   return Order(own->ordinal(), stream, own->get());
 }
 

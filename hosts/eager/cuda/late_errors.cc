@@ -1,13 +1,9 @@
 #include "hosts/eager/cuda/late_errors.h"
 
-#include <cuda_runtime_api.h>
-
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <iterator>
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "absl/status/status.h"
@@ -16,35 +12,13 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "gpu/device.h"
+#include "gpu/pinned.h"
 #include "gpu/runtime.h"
 #include "hosts/eager/cuda/fault_record.h"
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal::gpu {
 namespace {
-
-// Records are never freed or reused: a kernel may outlive its context, and
-// freeing pinned memory waits for every GPU.
-absl::StatusOr<absl::Span<FaultRecord>> NewRecords(size_t count) {
-  constexpr size_t kRecordsPerSlab = 2048;
-  static std::mutex mutex;
-  static absl::Span<FaultRecord> unused;
-  const std::scoped_lock lock(mutex);
-  if (unused.size() < count) {
-    const size_t size = std::max(count, kRecordsPerSlab);
-    void* slab = nullptr;
-    // With unified addressing, every GPU reaches it at this same address.
-    PARDEV_RETURN_IF_ERROR(
-        cuda::Check(cudaHostAlloc(&slab, size * sizeof(FaultRecord),
-                                  cudaHostAllocPortable | cudaHostAllocMapped),
-                    "allocating pinned memory"));
-    unused = {static_cast<FaultRecord*>(slab), size};
-    std::uninitialized_fill(unused.begin(), unused.end(), FaultRecord());
-  }
-  const absl::Span<FaultRecord> records = unused.first(count);
-  unused.remove_prefix(count);
-  return records;
-}
 
 std::string OutOfRange(absl::string_view what, const FaultDetails& details) {
   return absl::StrCat("the ", what, " ",
@@ -59,8 +33,13 @@ std::string OutOfRange(absl::string_view what, const FaultDetails& details) {
 absl::StatusOr<std::shared_ptr<LateErrors>> LateErrors::Create(int ordinal) {
   const cuda::DeviceScope scope(ordinal);
   PARDEV_RETURN_IF_ERROR(scope.status());
-  PARDEV_ASSIGN_OR_RETURN(const absl::Span<FaultRecord> records,
-                          NewRecords(cuda::DeviceCount()));
+  // Never reused, since a kernel may outlive its context.
+  const size_t count = cuda::DeviceCount();
+  PARDEV_ASSIGN_OR_RETURN(void* const memory,
+                          cuda::AllocatePinned(count * sizeof(FaultRecord)));
+  const absl::Span<FaultRecord> records(static_cast<FaultRecord*>(memory),
+                                        count);
+  std::uninitialized_fill(records.begin(), records.end(), FaultRecord());
   return std::make_shared<LateErrors>(records);
 }
 

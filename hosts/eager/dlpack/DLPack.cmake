@@ -1,6 +1,6 @@
 target_sources(pardev_eager PRIVATE dlpack.cc dlpack/foreign_array.cc)
 if(PARDEV_HAS_CUDA)
-  target_sources(pardev_eager PRIVATE dlpack/gpu_copy.cc)
+  target_sources(pardev_eager PRIVATE dlpack/gpu_access.cc)
 else()
-  target_sources(pardev_eager PRIVATE dlpack/no_gpu_copy.cc)
+  target_sources(pardev_eager PRIVATE dlpack/no_gpu_access.cc)
 endif()

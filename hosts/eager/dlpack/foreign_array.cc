@@ -14,7 +14,7 @@
 #include "absl/types/span.h"
 #include "hosts/eager/dense_tensor.h"
 #include "hosts/eager/dlpack/abi.h"
-#include "hosts/eager/dlpack/gpu_copy.h"
+#include "hosts/eager/dlpack/gpu_access.h"
 #include "hosts/eager/eager_device.h"
 #include "parallel_device/host_bytes.h"
 #include "pardev/collectives/dtype.h"
@@ -74,7 +74,7 @@ void CopyBlocks(std::byte* to, int64_t to_step, const std::byte* from,
 }  // namespace
 
 absl::StatusOr<ForeignArray> ForeignArray::Adopt(
-    std::shared_ptr<Versioned> source, void* stream) {
+    std::shared_ptr<Versioned> source, std::shared_ptr<void> stream) {
   if (source == nullptr) return NullError();
   if (source->major != kMajorVersion) {
     return absl::UnimplementedError(
@@ -85,17 +85,17 @@ absl::StatusOr<ForeignArray> ForeignArray::Adopt(
   PARDEV_RETURN_IF_ERROR(result.Describe(source->array));
   result.read_only_ = (source->flags & kReadOnlyFlag) != 0;
   result.owner_ = std::move(source);
-  result.stream_ = stream;
+  result.stream_ = std::move(stream);
   return result;
 }
 
 absl::StatusOr<ForeignArray> ForeignArray::Adopt(std::shared_ptr<Legacy> source,
-                                                 void* stream) {
+                                                 std::shared_ptr<void> stream) {
   if (source == nullptr) return NullError();
   ForeignArray result;
   PARDEV_RETURN_IF_ERROR(result.Describe(source->array));
   result.owner_ = std::move(source);
-  result.stream_ = stream;
+  result.stream_ = std::move(stream);
   return result;
 }
 
@@ -226,7 +226,7 @@ absl::StatusOr<Tensor> ForeignArray::CopyFromGpu(Device& gpu) const {
   PARDEV_ASSIGN_OR_RETURN(
       Allocation copy,
       gpu.Allocate(ready ? spec_ : TensorSpec{DType::kUint8, {span}}));
-  PARDEV_RETURN_IF_ERROR(OrderDeviceAfterStream(gpu, stream_));
+  PARDEV_RETURN_IF_ERROR(OrderDeviceAfterStream(gpu, stream_.get()));
   PARDEV_RETURN_IF_ERROR(CopyOnGpu(*gpu_, copy.data, extent.data(), span));
   if (ready) return std::move(copy.tensor);
   PARDEV_ASSIGN_OR_RETURN(const HostBytes host,
@@ -259,7 +259,7 @@ absl::Status ForeignArray::Assign(const Tensor& value) const {
     const void* const from = value->data();
     // The work that wrote it has failed, and a read says how.
     if (from == nullptr) return HostBytes::CopyOf(*value).status();
-    PARDEV_RETURN_IF_ERROR(OrderDeviceAfterStream(device, stream_));
+    PARDEV_RETURN_IF_ERROR(OrderDeviceAfterStream(device, stream_.get()));
     return CopyOnGpu(*gpu_, data_, from, byte_size_);
   }
   if (strides_.empty()) return value->CopyToHost({data_, byte_size_});

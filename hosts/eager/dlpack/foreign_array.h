@@ -21,9 +21,9 @@ class ForeignArray {
  public:
   // `stream` is the cudaStream_t that orders the producer's work on GPU memory.
   static absl::StatusOr<ForeignArray> Adopt(std::shared_ptr<Versioned> source,
-                                            void* stream);
+                                            std::shared_ptr<void> stream);
   static absl::StatusOr<ForeignArray> Adopt(std::shared_ptr<Legacy> source,
-                                            void* stream);
+                                            std::shared_ptr<void> stream);
 
   const TensorSpec& spec() const { return spec_; }
   size_t byte_size() const { return byte_size_; }
@@ -79,7 +79,7 @@ class ForeignArray {
   std::byte* data_ = nullptr;
   Shape strides_;
   std::optional<int> gpu_;
-  void* stream_ = nullptr;
+  std::shared_ptr<void> stream_;
   bool read_only_ = false;
 };
 

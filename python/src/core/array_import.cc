@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
@@ -14,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "hosts/eager/dlpack/abi.h"
 #include "hosts/eager/dlpack/foreign_array.h"
+#include "hosts/eager/dlpack/gpu_access.h"
 #include "pardev/collectives/dtype.h"
 #include "python/src/core/capsule.h"
 #include "python/src/core/errors.h"
@@ -57,7 +59,8 @@ class TrackedTensor {
 
 // Returns what __dlpack__ does, or else nothing, and sets `refusal` to what it
 // raised.
-nb::object AskForCapsule(nb::handle value, nb::object& refusal) {
+nb::object AskForCapsule(nb::handle value, nb::object& refusal,
+                         nb::handle stream = nb::none()) {
   // Never freed, since threads may outlive the interpreter.
   static PyObject* const method = PyUnicode_InternFromString("__dlpack__");
   static PyObject* const keywords =
@@ -65,10 +68,12 @@ nb::object AskForCapsule(nb::handle value, nb::object& refusal) {
                    PyUnicode_InternFromString("max_version"));
   static PyObject* const version =
       Py_BuildValue("(II)", dlpack::kMajorVersion, dlpack::kMinorVersion);
-  // A stream of None makes a GPU's producer order its work before the default.
-  PyObject* const arguments[] = {value.ptr(), Py_None, version};
-  // A producer from before DLPack 1.0 takes no keywords.
-  for (PyObject* const names : {keywords, static_cast<PyObject*>(nullptr)}) {
+  static PyObject* const old_keywords = PyTuple_GetSlice(keywords, 0, 1);
+  PyObject* const arguments[] = {value.ptr(), stream.ptr(), version};
+  // A producer from before DLPack 1.0 knows no version, and one on the host may
+  // know no stream either.
+  for (PyObject* const names :
+       {keywords, stream.is_none() ? nullptr : old_keywords}) {
     PyObject* capsule = nullptr;
     EnterPython([&] {
       capsule = PyObject_VectorcallMethod(method, arguments, 1, names);
@@ -99,8 +104,23 @@ struct Export {
   nb::object producer;
   nb::object capsule;
   bool is_torch = false;
+  std::shared_ptr<void>
+      stream;                  // That the producer has ordered its work before.
   std::optional<DType> dtype;  // Set if the capsule holds its bits as integers.
 };
+
+// PyTorch exports only from the current GPU, and its older releases order
+// nothing unless they are given a stream.
+void AskOnGpu(int gpu, Export& result, nb::object& refusal) {
+  result.stream = ValueOrRaise(dlpack::AskProducerOn(gpu, [&](void* stream) {
+    result.capsule = AskForCapsule(
+        result.producer, refusal, nb::int_(reinterpret_cast<intptr_t>(stream)));
+  }));
+  // NumPy would copy it through the host, or fail for another reason.
+  if (!result.capsule.is_valid()) {
+    CallHelper("refuse", {result.producer.ptr(), refusal.ptr()});
+  }
+}
 
 Export ExportOf(nb::handle value, bool as_destination) {
   Export result = {.producer = nb::borrow(value)};
@@ -113,6 +133,10 @@ Export ExportOf(nb::handle value, bool as_destination) {
           "resolve", {value.ptr(), as_destination ? Py_True : Py_False});
       result.producer = answer[0];
       result.is_torch = nb::cast<bool>(answer[1]);
+      if (!answer[2].is_none()) {
+        AskOnGpu(nb::cast<int>(answer[2]), result, refusal);
+        return result;
+      }
     }
     result.capsule = AskForCapsule(result.producer, refusal);
   }
@@ -135,7 +159,7 @@ ForeignArray Adopt(std::shared_ptr<Managed> managed, const Export& source) {
         MakeSharedUnderGil<TrackedTensor>(source.producer, raw->array, managed),
         raw};
   }
-  return ValueOrRaise(ForeignArray::Adopt(std::move(managed), nullptr));
+  return ValueOrRaise(ForeignArray::Adopt(std::move(managed), source.stream));
 }
 
 }  // namespace

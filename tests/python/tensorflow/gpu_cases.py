@@ -254,7 +254,7 @@ def test_garbage_from_an_abort_in_another_process_reaches_no_variable(spanning):
         variable = tf.Variable(0.0)
     step = tf.function(lambda x: variable.assign(spanning.all_reduce(x)))
     step(x)
-    communicators = double.CountCommunicators()
+    aborts = double.CountCalls(b"ncclCommAbort")
     if not FIRST:
         # Aborts a kernel that has yet to start. When it does, the first
         # process's take its garbage, and end as if all were well.
@@ -262,7 +262,7 @@ def test_garbage_from_an_abort_in_another_process_reaches_no_variable(spanning):
 
         def abort():
             double.BreakNccl(3)
-            wait_until(lambda: double.CountCommunicators() < communicators)
+            wait_until(lambda: double.CountCalls(b"ncclCommAbort") > aborts)
             double.HangGpu(3, False)
 
         after_all_reduces(1, abort)

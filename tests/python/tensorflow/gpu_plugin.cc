@@ -230,8 +230,6 @@ void HangGpu(int gpu, bool hang) { (hang ? Hang : Resume)(gpu); }
 
 void BreakNccl(int gpu) { RaiseNcclError(gpu); }
 
-int CountCommunicators() { return LiveNcclCommunicators(); }
-
 void ShareNccl(const char* folder) { ShareNcclThrough(folder); }
 
 }  // extern "C"

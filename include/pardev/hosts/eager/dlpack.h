@@ -27,7 +27,8 @@ absl::StatusOr<Tensor> FromDLPack(DLManagedTensor* source, Device& device,
 
 struct DLPackOptions {
   // For a tensor on a GPU, the cudaStream_t on which the consumer will use it.
-  // It must exist until the deleter has been called.
+  // Unless it is null, the deleter has its thread's later work on that GPU wait
+  // for all of the GPU's streams, so this one may be destroyed before.
   void* stream = nullptr;
   // Exports a copy, even where the memory could be shared.
   bool copy = false;
@@ -37,9 +38,10 @@ struct DLPackOptions {
 
 // Exports `tensor`. The caller calls the result's deleter once, on any thread.
 //
-// A tensor of a CPU or a GPU shares its memory, without blocking, so a consumer
-// that writes changes the tensor; memory that came in read-only goes out so.
-// Any other tensor is copied as by CopyToHost.
+// A tensor of a CPU or a GPU shares its memory, so a consumer that writes
+// changes the tensor; memory that came in read-only goes out so. That blocks
+// only while NCCL has work under way that the tensor may rely on, and fails if
+// that is aborted. Any other tensor is copied as by CopyToHost.
 absl::StatusOr<DLManagedTensorVersioned*> ToDLPack(
     const Tensor& tensor, const DLPackOptions& options = {});
 

@@ -1,9 +1,11 @@
-#ifndef PARDEV_COLLECTIVES_NCCL_COMM_THREAD_H_
-#define PARDEV_COLLECTIVES_NCCL_COMM_THREAD_H_
+#ifndef PARDEV_COLLECTIVES_NCCL_CONNECTION_H_
+#define PARDEV_COLLECTIVES_NCCL_CONNECTION_H_
 
 #include <nccl.h>
 
+#include <cstdint>
 #include <memory>
+#include <unordered_set>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -21,13 +23,19 @@
 
 namespace pardev::internal::nccl {
 
-// One rank's non-blocking NCCL communicator, and the one thread that creates,
-// uses, aborts and destroys it. That thread also reviews the rank's work in the
-// tracker, and aborts once the tracker has failed. Since no caller is ever
-// inside NCCL, a deadline holds even where NCCL blocks.
+// One rank of an NCCL communicator. The caller launches its operations itself,
+// once NCCL has connected for their like. Two threads do the rest:
+//
+// - The watcher connects, reviews the rank's work in the tracker, and aborts
+//   once that has failed. In between it makes no call to CUDA and takes no lock
+//   that is held across one, since CUDA's lock may be with a thread that waits
+//   for the very kernel to be aborted.
+// - The helper makes the calls that may block: a launch for which NCCL may have
+//   to connect, so that the caller's deadline holds, and the query that finds a
+//   fault of the GPU.
 //
 // One thread at a time may call its methods.
-class CommThread {
+class Connection {
  public:
   struct Config {
     const Library* library;
@@ -45,21 +53,22 @@ class CommThread {
 
   // Starts to connect, which ends with one small all-reduce, since NCCL sets up
   // its transports only then. Does not block.
-  static absl::StatusOr<std::unique_ptr<CommThread>> Create(
+  static absl::StatusOr<std::unique_ptr<Connection>> Create(
       const Config& config);
 
   // Shuts down, and waits for that. A thread stuck in NCCL is left behind.
-  ~CommThread();
+  ~Connection();
 
-  // After an error from `deadline`, the comm thread goes on connecting.
-  absl::Status AwaitConnection(Deadline deadline);
+  // After an error from `deadline`, it goes on connecting.
+  absl::Status AwaitConnection(const Deadline& deadline);
 
   // Has the operations enqueued on `stream` as one group, within an open entry
-  // of the tracker. The stream is lent to NCCL until AwaitEnqueued.
+  // of the tracker. Waits for no peer to connect. The caller enqueues nothing
+  // else there until AwaitEnqueued.
   void Submit(absl::Span<const Operation> operations, cuda::Stream& stream);
 
   // An error has failed the tracker, and NCCL will enqueue nothing more.
-  absl::Status AwaitEnqueued(Deadline deadline);
+  absl::Status AwaitEnqueued(const Deadline& deadline);
 
   // The two together, unless there are no operations.
   absl::Status Enqueue(absl::Span<const Operation> operations,
@@ -78,18 +87,18 @@ class CommThread {
   void ShutDown();
 
  private:
-  class Owner;
+  class Shared;
 
-  CommThread(std::shared_ptr<Owner> owner,
-             std::unique_ptr<DeviceThread> thread);
+  explicit Connection(std::shared_ptr<Shared> shared);
 
   ForkGuard fork_guard_;
-  std::shared_ptr<Owner> owner_;
-  std::unique_ptr<DeviceThread> thread_;
-  cuda::Stream* borrowed_ = nullptr;
+  std::shared_ptr<Shared> shared_;
+  std::unique_ptr<DeviceThread> watcher_;
+  std::unique_ptr<DeviceThread> helper_;
+  std::unordered_set<uint64_t> routes_;  // RouteOf each operation so far.
   Clock::time_point closed_at_;
 };
 
 }  // namespace pardev::internal::nccl
 
-#endif  // PARDEV_COLLECTIVES_NCCL_COMM_THREAD_H_
+#endif  // PARDEV_COLLECTIVES_NCCL_CONNECTION_H_
