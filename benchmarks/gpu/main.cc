@@ -24,6 +24,7 @@
 #include "pardev/collectives/backend_kind.h"
 #include "pardev/collectives/communicator.h"
 #include "pardev/collectives/dtype.h"
+#include "pardev/collectives/process_group.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/hosts/eager/context.h"
 #include "pardev/parallel_device/parallel_device.h"
@@ -34,6 +35,9 @@ namespace {
 
 namespace cuda = internal::cuda;
 using Action = absl::FunctionRef<void()>;
+
+// Where a time ends.
+enum class Until : uint8_t { kEnqueued, kFinished };
 
 // One replica's buffers, and how it times work on them.
 class Rank {
@@ -58,14 +62,14 @@ class Rank {
 
   // Checks `sum`, then reports the median batch of it and of `peer`, in turns.
   void Compare(const char* name, Action sum, const char* peer_name, Action peer,
-               int iterations) {
+               int iterations, Until until) {
     CheckSum(sum);
     Batch(peer, 1);
     std::vector<double> ours;
     std::vector<double> theirs;
     for (int i = 0; i < kBatches; ++i) {
-      ours.push_back(Batch(sum, iterations));
-      theirs.push_back(Batch(peer, iterations));
+      ours.push_back(Batch(sum, iterations, until));
+      theirs.push_back(Batch(peer, iterations, until));
     }
     if (replica_.rank() != 0) return;
     Report(name, input_.size(), Median(ours));
@@ -91,14 +95,15 @@ class Rank {
     return values;
   }
 
-  // Microseconds for each call, until the GPU has finished them all.
-  double Batch(Action call, int iterations) {
+  // Microseconds for each call.
+  double Batch(Action call, int iterations, Until until = Until::kFinished) {
     Check(stream_.Synchronize());
     Check(communicator_.Barrier());
     Check(stream_.Synchronize());
     const Clock::time_point start = Clock::now();
     for (int i = 0; i < iterations; ++i) call();
-    while (!stream_.IsIdle()) {  // Synchronize may sleep, and so end late.
+    // Synchronize may sleep, and so end late.
+    while (until == Until::kFinished && !stream_.IsIdle()) {
     }
     const double micros = Micros(Clock::now() - start);
     Check(stream_.Synchronize());
@@ -113,17 +118,17 @@ class Rank {
   const cuda::Buffer output_;
 };
 
-void RunOn(const std::vector<int>& gpus, BackendKind backend, size_t bytes,
-           absl::FunctionRef<void(Replica&, Rank&)> body) {
+void RunOn(const std::vector<int>& gpus, const ParallelDeviceOptions& options,
+           size_t bytes, absl::FunctionRef<void(Replica&, Rank&)> body) {
   std::vector<std::string> names;
   names.reserve(gpus.size());
   for (const int gpu : gpus) names.push_back(absl::StrCat("gpu:", gpu));
   const std::unique_ptr<Context> context = Check(Context::Create());
-  const std::shared_ptr<ParallelDevice> device = Check(
-      context->CreateParallelDevice("custom:0", names, {.backend = backend}));
+  const std::shared_ptr<ParallelDevice> device =
+      Check(context->CreateParallelDevice("custom:0", names, options));
   Check(device->Run([&](Replica& replica) {
-    Check(cuda::MakeCurrent(gpus[replica.rank()]));
-    Rank rank(replica, gpus[replica.rank()], bytes);
+    Check(cuda::MakeCurrent(gpus[replica.local_rank()]));
+    Rank rank(replica, gpus[replica.local_rank()], bytes);
     body(replica, rank);
     return absl::OkStatus();
   }));
@@ -131,26 +136,33 @@ void RunOn(const std::vector<int>& gpus, BackendKind backend, size_t bytes,
 
 // A sum on two ranks must read two buffers and write two, as two copies do.
 void BenchmarkRepeatedGpu(size_t bytes, int iterations) {
-  RunOn({0, 0}, BackendKind::kCuda, bytes, [&](Replica& replica, Rank& rank) {
-    const auto two_copies = [&] {
-      for (int i = 0; i < 2 && replica.rank() == 0; ++i) {
-        Check(cuda::Copy(rank.stream(), rank.output(), rank.input(), bytes));
-      }
-    };
-    rank.Compare(
-        "pardev_all_reduce", [&] { rank.AllReduce(); }, "two_copies",
-        two_copies, iterations);
-  });
+  RunOn({0, 0}, {.backend = BackendKind::kCuda}, bytes,
+        [&](Replica& replica, Rank& rank) {
+          const auto two_copies = [&] {
+            for (int i = 0; i < 2 && replica.rank() == 0; ++i) {
+              Check(cuda::Copy(rank.stream(), rank.output(), rank.input(),
+                               bytes));
+            }
+          };
+          rank.Compare(
+              "pardev_all_reduce", [&] { rank.AllReduce(); }, "two_copies",
+              two_copies, iterations, Until::kFinished);
+        });
 }
 
-// The peer is a blocking communicator, the fastest way to call NCCL.
+// The host's time for a call, on all GPUs of all the job's processes. The peer
+// is a blocking communicator, the fastest way to call NCCL.
 void BenchmarkNccl(size_t bytes, int iterations) {
   const internal::nccl::Library nccl = Check(internal::nccl::LoadLibrary());
   ncclUniqueId id;
   Check(nccl.Check(nccl.get_unique_id(&id), "making an id"));
+  ParallelDeviceOptions options = {.backend = BackendKind::kNccl};
+  options.processes = Check(ProcessGroup::World());
+  Check(Check(CreateCommunicators(options.processes))[0]->Broadcast(
+      &id, &id, {DType::kUint8, {sizeof(id)}}, 0));
   std::vector<int> gpus(cuda::DeviceCount());
   for (size_t i = 0; i < gpus.size(); ++i) gpus[i] = static_cast<int>(i);
-  RunOn(gpus, BackendKind::kNccl, bytes, [&](Replica& replica, Rank& rank) {
+  RunOn(gpus, options, bytes, [&](Replica& replica, Rank& rank) {
     rank.CheckSum([&] { rank.AllReduce(); });  // Ours connects first, alone.
     Check(replica.Barrier());
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
@@ -167,7 +179,7 @@ void BenchmarkNccl(size_t bytes, int iterations) {
     rank.CheckSum(raw_sum);
     rank.Compare(
         "pardev_all_reduce", [&] { rank.AllReduce(); }, "nccl_all_reduce",
-        raw_sum, iterations);
+        raw_sum, iterations, Until::kEnqueued);
     Check(replica.Barrier());
     Check(rank.stream().Synchronize());
     Check(nccl.Check(nccl.finalize(raw), "flushing"));

@@ -2,6 +2,8 @@
 # What the bundle's `run` does, in the order of run_steps.
 
 two_hosts=(bin/pardev_run -n 2 ./as_host)
+four_hosts=(bin/pardev_run -n 4 ./as_host)
+hosts_test=tests/nccl_hosts_test
 
 # Whether an expression in awk's syntax holds, and its value.
 holds() { awk "BEGIN { exit !($1) }"; }
@@ -67,6 +69,11 @@ check_python() {
   verdict SKIPPED "$(grep -m 1 Error: "$files.log")"
 }
 
+check_killed_peer() {
+  EXPECT_KILL=1 attempt 60 "${two_hosts[@]}" $hosts_test --gtest_filter='*AKilledPeer*' \
+    --gtest_also_run_disabled_tests && verdict PASSED ""
+}
+
 # Usage: sanitize TOOL PROGRAM FILTER [RANKS LAUNCHER...]
 # Tests provoke CUDA errors on purpose, so only faults in kernels count.
 sanitize() {
@@ -108,7 +115,7 @@ measure_training() {
 
 run_steps() {
   local program devices
-  for program in tests/*; do
+  for program in tests/*_on_gpu; do
     start "${program#tests/}" tests 150 '*' 1 "$program"
   done
   for devices in gpu:0 gpu:0,gpu:0 cpu:0,gpu:0; do
@@ -120,14 +127,27 @@ run_steps() {
     start "train all GPUs" check_training "$devices"
     start "perf all GPUs" check_perf "$devices" nccl
   fi
+  start "python arrays" check_python 'import pardev' dlpack_on_gpu.py
   start "python torch.distributed" check_python \
     'import pardev.torch._link; pardev.torch.replace_gloo()' torch_on_gpu.py \
     -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1
   wait
 
+  # Kernels that wait for another process's take whole time slices of the GPU.
+  start "2 hosts: failures" tests 100 'NcclHostsTest.*' 2 "${two_hosts[@]}" $hosts_test
+  start "2 hosts: a killed peer" check_killed_peer
+  start "2 hosts: train" check_training gpu:0 "${two_hosts[@]}"
+  start "2 hosts: perf" check_perf gpu:0 nccl "${two_hosts[@]}"
+  wait
+  start "2 hosts: conformance" tests 120 'NcclHosts/*' 2 "${two_hosts[@]}" $hosts_test
+  wait
+  start "4 hosts: values" tests 40 '*ValueTest*' 4 "${four_hosts[@]}" $hosts_test
+  wait
+
   # Timings have the machine to themselves.
   start "target: 0.8x a copy" measure_repeated_gpu && wait
-  start "target: 5 us over NCCL, 1 process" measure_nccl && wait
+  start "target: 5 us over NCCL, 2 hosts" measure_nccl "${two_hosts[@]}" && wait
+  ((gpus < 2)) || { start "target: 5 us over NCCL, 1 process" measure_nccl && wait; }
   start "target: 2x PyTorch" measure_training && wait
 
   # Tests that fork, take gigabytes or race a deadline are left to the plain runs.
@@ -137,6 +157,8 @@ run_steps() {
     '*KernelsGiveTheResultsOfTheCpus'
   start "memcheck collectives" sanitize memcheck cuda_backend_test_on_gpu \
     'CudaReduceTest.*:*ValueTest.*-*Int32Counts*'
+  start "memcheck 2 hosts" sanitize memcheck nccl_hosts_test '*NcclReduces*:*AMismatch*' 2 \
+    "${two_hosts[@]}"
   start "racecheck layer" sanitize racecheck cuda_layer_test_on_gpu 'CudaKernels.*'
   wait
 }

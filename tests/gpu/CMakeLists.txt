@@ -19,4 +19,10 @@ if(TARGET pardev_gpu_bench_objects)
     set_tests_properties(GpuBench.${benchmark} PROPERTIES
       FAIL_REGULAR_EXPRESSION "violation" TIMEOUT 300)
   endforeach()
+
+  pardev_program_on_double(runner_subject SOURCES runner_subject.cc
+    LIBRARIES pardev_gpu_test_main)
+  pardev_set_test_options(runner_subject)
+  add_test(NAME GpuBundle.Runner COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_runner
+    $<TARGET_FILE:pardev_gpu_bench_on_double> $<TARGET_FILE:runner_subject>)
 endif()

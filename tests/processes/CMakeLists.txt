@@ -13,6 +13,10 @@ if(PARDEV_HAS_CUDA AND PARDEV_NCCL_INCLUDE_DIR)
   target_include_directories(process_gpu_suite_objects SYSTEM PRIVATE
     ${PARDEV_NCCL_INCLUDE_DIR})
   target_link_libraries(process_gpu_suite_objects PRIVATE pardev_gpu_double)
+  pardev_test_suite(process_nccl_suite SOURCES nccl_test.cc
+    LIBRARIES conformance_suite pardev::eager pardev::cuda)
+  target_include_directories(process_nccl_suite_objects SYSTEM PRIVATE
+    ${PARDEV_NCCL_INCLUDE_DIR})
 endif()
 
 # These two call `add(NAME COMMAND...)` for each job of `program`. The remaining
@@ -64,7 +68,16 @@ pardev_program(process_test LIBRARIES process_main process_suite GTest::gmock)
 set_target_properties(process_test PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 if(TARGET process_gpu_suite)
-  pardev_program_on_double(process_gpu_test LIBRARIES process_main process_gpu_suite GTest::gmock)
+  pardev_program_on_double(process_gpu_test
+    LIBRARIES process_main process_gpu_suite process_nccl_suite GTest::gmock)
+endif()
+if(TARGET process_gpu_suite AND PARDEV_CUDA_DEVICE_CODE)
+  # The bundle starts it under a launcher.
+  pardev_program(nccl_hosts_test
+    LIBRARIES process_main process_nccl_suite pardev_gpu_test_hardware)
+  set_target_properties(nccl_hosts_test PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/on_gpu)
+  add_dependencies(pardev_gpu_tests nccl_hosts_test)
 endif()
 
 if(NOT TARGET pardev_run)
@@ -82,6 +95,11 @@ set(launch $<TARGET_FILE:pardev_run> -n)
 pardev_process_suites(pardev_process_test process_test ${launch})
 if(TARGET process_gpu_suite)
   pardev_process_gpu_suite(pardev_process_test process_gpu_test ${launch})
+  set(hosts ${launch} 2 ${PROJECT_SOURCE_DIR}/scripts/bundle/as_host
+    $<TARGET_FILE:process_gpu_test>)
+  pardev_process_test(NcclHosts/2 ${hosts} --gtest_filter=NcclHostsTest*:*ValueTest*)
+  pardev_process_test(NcclHostKilled/2 ${CMAKE_COMMAND} -E env EXPECT_KILL=1 ${hosts}
+    --gtest_filter=*AKilledPeer* --gtest_also_run_disabled_tests)
 endif()
 pardev_process_test(Jobs ${CMAKE_CURRENT_SOURCE_DIR}/check_jobs
   $<TARGET_FILE:process_job> pardev_run ${launch})
