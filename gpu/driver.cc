@@ -31,6 +31,20 @@ class EntryPoint {
   void* address_ = nullptr;
 };
 
+// The runtime gives a thread its context only at the first call that needs one.
+CUcontext BindContext() {
+  static const EntryPoint<decltype(cuCtxGetCurrent)> get_context(
+      "cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  int ordinal = 0;
+  if (get_context(&context) == cudaSuccess && context == nullptr &&
+      cudaGetDevice(&ordinal) == cudaSuccess &&
+      cudaSetDevice(ordinal) == cudaSuccess) {
+    get_context(&context);
+  }
+  return context;
+}
+
 }  // namespace
 
 bool HasContext(int ordinal) {
@@ -48,6 +62,7 @@ cudaError_t WriteValue(cudaStream_t stream, const void* address,
                        uint64_t value) {
   static const EntryPoint<decltype(cuStreamWriteValue64)> write(
       "cuStreamWriteValue64");
+  BindContext();
   return write(stream, reinterpret_cast<CUdeviceptr>(address), value,
                CU_STREAM_WRITE_VALUE_DEFAULT);
 }
@@ -56,18 +71,15 @@ cudaError_t WaitValue(cudaStream_t stream, const void* address,
                       uint64_t value) {
   static const EntryPoint<decltype(cuStreamWaitValue64)> wait(
       "cuStreamWaitValue64");
+  BindContext();
   return wait(stream, reinterpret_cast<CUdeviceptr>(address), value,
               CU_STREAM_WAIT_VALUE_GEQ);
 }
 
 cudaError_t RecordAllStreams(cudaEvent_t event) {
-  static const EntryPoint<decltype(cuCtxGetCurrent)> get_context(
-      "cuCtxGetCurrent");
   static const EntryPoint<decltype(cuCtxRecordEvent)> record(
       "cuCtxRecordEvent");
-  CUcontext context = nullptr;
-  const cudaError_t error = get_context(&context);
-  return error != cudaSuccess ? error : record(context, event);
+  return record(BindContext(), event);
 }
 
 }  // namespace pardev::internal::cuda::driver

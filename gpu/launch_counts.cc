@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "device_thread/poller.h"
 #include "gpu/per_thread.h"
@@ -11,7 +12,8 @@
 namespace pardev::internal::cuda {
 namespace {
 
-// A thread's last launch, until its peers are known to have made theirs.
+// A thread's last launch among some ranks, until its peers are known to have
+// made theirs.
 struct LastLaunch {
   std::shared_ptr<const LaunchCounts> counts;
   uint64_t steps = 0;
@@ -22,12 +24,16 @@ struct LastLaunch {
 void LaunchCounts::Add(int rank) {
   if (counts_.size() == 1) return;
   const uint64_t steps = ++counts_[rank].steps;
-  auto& last = PerThread<LastLaunch>();
-  if (last.counts.get() != this) {
-    AwaitPeerLaunches();
-    last.counts = shared_from_this();
+  auto& launches = PerThread<std::vector<LastLaunch>>();
+  for (LastLaunch& last : launches) {
+    if (last.counts.get() != this) continue;
+    last.steps = steps;
+    return;
   }
-  last.steps = steps;
+  std::erase_if(launches, [](const LastLaunch& last) {
+    return last.counts->AllHaveLaunched(last.steps);
+  });
+  launches.push_back({shared_from_this(), steps});
 }
 
 bool LaunchCounts::AllHaveLaunched(uint64_t steps) const {
@@ -37,13 +43,14 @@ bool LaunchCounts::AllHaveLaunched(uint64_t steps) const {
 }
 
 void AwaitPeerLaunches() {
-  auto& last = PerThread<LastLaunch>();
-  if (last.counts == nullptr) return;
-  Poller poller;
-  while (!last.counts->AllHaveLaunched(last.steps) &&
-         poller.Pause(ThreadTimeout())) {
+  auto& launches = PerThread<std::vector<LastLaunch>>();
+  for (const LastLaunch& last : launches) {
+    Poller poller;
+    while (!last.counts->AllHaveLaunched(last.steps) &&
+           poller.Pause(std::min(ThreadTimeout(), last.counts->patience()))) {
+    }
   }
-  last.counts = nullptr;
+  launches.clear();
 }
 
 }  // namespace pardev::internal::cuda

@@ -11,6 +11,7 @@
 #include <memory>
 #include <vector>
 
+#include "absl/time/time.h"
 #include "device_thread/notifier.h"
 
 namespace pardev::internal::cuda {
@@ -19,7 +20,10 @@ namespace pardev::internal::cuda {
 // steps. Thread-safe, and always owned by a shared_ptr.
 class LaunchCounts : public std::enable_shared_from_this<LaunchCounts> {
  public:
-  explicit LaunchCounts(int ranks) : counts_(ranks) {}
+  // No wait for these ranks lasts longer than `patience`.
+  explicit LaunchCounts(int ranks,
+                        absl::Duration patience = absl::InfiniteDuration())
+      : counts_(ranks), patience_(patience) {}
 
   // The calling thread has launched the next step of `rank`.
   void Add(int rank);
@@ -28,6 +32,7 @@ class LaunchCounts : public std::enable_shared_from_this<LaunchCounts> {
   void Abandon() { abandoned_.store(true); }
 
   bool AllHaveLaunched(uint64_t steps) const;
+  absl::Duration patience() const { return patience_; }
 
  private:
   struct alignas(kCacheAlignment) Count {
@@ -35,6 +40,7 @@ class LaunchCounts : public std::enable_shared_from_this<LaunchCounts> {
   };
 
   std::vector<Count> counts_;
+  const absl::Duration patience_;
   std::atomic<bool> abandoned_ = false;
 };
 

@@ -5,9 +5,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <iostream>
+#include <map>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -60,20 +63,21 @@ class Rank {
 
   void AllReduce() { Check(communicator_.AllReduce(input(), output(), spec_)); }
 
-  // Checks `sum`, then reports the median batch of it and of `peer`, in turns.
-  void Compare(const char* name, Action sum, const char* peer_name, Action peer,
+  // Checks the first, then reports the median batch of each, timed in turns.
+  void Compare(std::initializer_list<std::pair<const char*, Action>> actions,
                int iterations, Until until) {
-    CheckSum(sum);
-    Batch(peer, 1);
-    std::vector<double> ours;
-    std::vector<double> theirs;
+    CheckSum(actions.begin()->second);
+    for (const auto& [name, action] : actions) Batch(action, 1);
+    std::map<std::string, std::vector<double>> times;
     for (int i = 0; i < kBatches; ++i) {
-      ours.push_back(Batch(sum, iterations, until));
-      theirs.push_back(Batch(peer, iterations, until));
+      for (const auto& [name, action] : actions) {
+        times[name].push_back(Batch(action, iterations, until));
+      }
     }
     if (replica_.rank() != 0) return;
-    Report(name, input_.size(), Median(ours));
-    Report(peer_name, input_.size(), Median(theirs));
+    for (const auto& [name, micros] : times) {
+      Report(name.c_str(), input_.size(), Median(micros));
+    }
   }
 
   void CheckSum(Action sum) {
@@ -144,9 +148,9 @@ void BenchmarkRepeatedGpu(size_t bytes, int iterations) {
                                bytes));
             }
           };
-          rank.Compare(
-              "pardev_all_reduce", [&] { rank.AllReduce(); }, "two_copies",
-              two_copies, iterations, Until::kFinished);
+          rank.Compare({{"pardev_all_reduce", [&] { rank.AllReduce(); }},
+                        {"two_copies", two_copies}},
+                       iterations, Until::kFinished);
         });
 }
 
@@ -177,9 +181,20 @@ void BenchmarkNccl(size_t bytes, int iterations) {
           "summing"));
     };
     rank.CheckSum(raw_sum);
-    rank.Compare(
-        "pardev_all_reduce", [&] { rank.AllReduce(); }, "nccl_all_reduce",
-        raw_sum, iterations, Until::kEnqueued);
+    // These two show where the difference goes.
+    const auto after_barrier = [&] {
+      Check(replica.Barrier());
+      raw_sum();
+    };
+    const auto with_signal = [&] {
+      raw_sum();
+      Check(rank.stream().SignalEnd());
+    };
+    rank.Compare({{"pardev_all_reduce", [&] { rank.AllReduce(); }},
+                  {"nccl_all_reduce", raw_sum},
+                  {"nccl_after_barrier", after_barrier},
+                  {"nccl_with_signal", with_signal}},
+                 iterations, Until::kEnqueued);
     Check(replica.Barrier());
     Check(rank.stream().Synchronize());
     Check(nccl.Check(nccl.finalize(raw), "flushing"));

@@ -1,7 +1,10 @@
 #include "collectives/nccl/clique.h"
 
+#include <algorithm>
 #include <bit>
+#include <memory>
 #include <mutex>
+#include <utility>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
@@ -9,7 +12,9 @@
 #include "collectives/nccl/operation.h"
 #include "device_thread/errors.h"
 #include "gpu/buffer.h"
+#include "gpu/launch_counts.h"
 #include "gpu/stream.h"
+#include "gpu/waiting.h"
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal::nccl {
@@ -66,6 +71,17 @@ absl::Status Clique::Transfer(const Call& send, const Call& receive,
   PARDEV_RETURN_IF_ERROR(status);
   PARDEV_RETURN_IF_ERROR(Close(from, source, ticket));
   return Close(to, target, ticket);
+}
+
+// The wait is brief, since the peer's SendReceive may need more of this rank.
+void Clique::CountTransfer(int rank, int peer) {
+  if (peer == rank || peer < 0 || std::cmp_greater_equal(peer, gpus_.size()))
+    return;
+  const std::scoped_lock lock(mutex_);
+  auto& counts = transfers_[std::minmax(rank, peer)];
+  if (counts == nullptr)
+    counts = std::make_shared<cuda::LaunchCounts>(2, cuda::kGrace);
+  counts->Add(rank < peer ? 0 : 1);
 }
 
 absl::Status Clique::Connect(absl::Duration timeout) {

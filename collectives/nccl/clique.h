@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -19,6 +20,7 @@
 #include "collectives/nccl/deadline.h"
 #include "collectives/nccl/launch_order.h"
 #include "collectives/nccl/work_tracker.h"
+#include "gpu/launch_counts.h"
 #include "pardev/collectives/nccl_communicator.h"
 
 namespace pardev::internal::nccl {
@@ -81,6 +83,10 @@ class Clique {
   absl::Status Transfer(const Call& send, const Call& receive,
                         const Deadline& deadline);
 
+  // Where each end enqueues its own part: `rank` has, and `peer` may be in any
+  // process.
+  void CountTransfer(int rank, int peer);
+
  private:
   absl::Status Connect(absl::Duration timeout);
 
@@ -93,6 +99,8 @@ class Clique {
   std::atomic<bool> started_ = false;
   std::atomic<bool> out_of_step_ = false;
   std::mutex mutex_;
+  // By pair of ranks, lower first. Guarded by the mutex.
+  std::map<std::pair<int, int>, std::shared_ptr<cuda::LaunchCounts>> transfers_;
 };
 
 }  // namespace pardev::internal::nccl

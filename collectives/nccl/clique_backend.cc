@@ -62,8 +62,7 @@ class CliqueBackend final : public Backend, public LocalTransfers {
       const LaunchOrder::Ticket ticket(clique_->launch_order(), context.size());
       PARDEV_RETURN_IF_ERROR(clique_->Open(rank_, use, ticket, deadline,
                                            WorkTracker::Kind::kCollective));
-      use.DependOn(
-          clique_->collective_use((rank_ + 1) % context.size(), calls_));
+      DependOnPeers(call, use, context.size());
       cuda::CommitUse(use.stream(), WrittenBy(call), use.position());
       PARDEV_RETURN_IF_ERROR(op_builder_.Move(
           call, context, [&](absl::Span<const Operation> operations) {
@@ -115,6 +114,16 @@ class CliqueBackend final : public Backend, public LocalTransfers {
   WorkTracker& tracker() const { return clique_->tracker(); }
   StreamUse& transfer_use() const { return clique_->transfer_use(rank_); }
 
+  // Most results need every rank's launch, by when a ring of dependencies is
+  // closed. Those of a broadcast and an uneven gather do not.
+  void DependOnPeers(const Call& call, const StreamUse& use, int size) const {
+    const bool needs_all =
+        call.kind != CallKind::kBroadcast && call.kind != CallKind::kAllGather;
+    for (int step = 1; step <= (needs_all ? 1 : size - 1); ++step) {
+      use.DependOn(clique_->collective_use((rank_ + step) % size, calls_));
+    }
+  }
+
   absl::Status GetReady(StreamUse& use, const void* input, const void* output) {
     PARDEV_RETURN_IF_ERROR(
         use.Prepare(clique_->gpu(rank_), input, output, *group_, timeout()));
@@ -154,6 +163,9 @@ class CliqueBackend final : public Backend, public LocalTransfers {
       cuda::CommitUse(use.stream(), output, use.position());
       PARDEV_RETURN_IF_ERROR(clique_->connection(rank_).Enqueue(
           operations, use.stream(), deadline));
+      for (const Operation& operation : operations) {
+        clique_->CountTransfer(rank_, operation.peer - group_->first_rank());
+      }
       return clique_->Close(rank_, use, ticket);
     });
   }

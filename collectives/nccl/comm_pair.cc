@@ -7,7 +7,6 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
-#include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "collectives/nccl/operation.h"
 #include "device_thread/errors.h"
@@ -15,12 +14,6 @@
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal::nccl {
-namespace {
-
-// Far longer than a launch takes that waits for nothing.
-constexpr absl::Duration kLaunchTime = absl::Milliseconds(50);
-
-}  // namespace
 
 absl::Status CommPair::Check(ncclResult_t result,
                              absl::string_view doing) const {
@@ -57,9 +50,7 @@ absl::Status CommPair::Connect(const ncclUniqueId& id, int rank, int size,
   PARDEV_RETURN_IF_ERROR(Settle(parent_, result, "connecting", interrupt));
   options.blocking = 1;
   result = nccl_.split(parent_, /*color=*/0, rank, &child_, &options);
-  PARDEV_RETURN_IF_ERROR(Settle(parent_, result, "connecting", interrupt));
-  is_split_ = true;
-  return absl::OkStatus();
+  return Settle(parent_, result, "connecting", interrupt);
 }
 
 absl::Status CommPair::Launch(absl::Span<const Operation> operations,
@@ -92,25 +83,18 @@ absl::Status CommPair::Finalize(Interrupt interrupt) {
   return absl::OkStatus();
 }
 
+// The parent goes first in these two. The child's end may wait for a peer's
+// proxy thread, which runs until the parents have closed their sockets.
 void CommPair::Destroy() {
-  nccl_.destroy(std::exchange(child_, nullptr));
   nccl_.destroy(std::exchange(parent_, nullptr));
+  nccl_.destroy(std::exchange(child_, nullptr));
 }
 
-// The child goes first where it can, since NCCL_COMM_SPLIT_SHARE_RESOURCES=0
-// would keep its kernels running through the parent's abort.
 void CommPair::Abort() {
-  const auto abort = [&](ncclComm_t& comm) {
-    if (comm != nullptr) nccl_.abort(std::exchange(comm, nullptr));
-  };
   aborting_.store(true);
-  Poller poller;
-  while (launching_.load() && poller.Pause(kLaunchTime)) {
-  }
-  if (!is_split_ || launching_.load()) abort(parent_);
+  if (parent_ != nullptr) nccl_.abort(std::exchange(parent_, nullptr));
   PollUntil([&] { return !launching_.load(); });
-  abort(child_);
-  abort(parent_);
+  if (child_ != nullptr) nccl_.abort(std::exchange(child_, nullptr));
 }
 
 }  // namespace pardev::internal::nccl

@@ -62,7 +62,6 @@ class CommPair {
   const absl::string_view label_;
   ncclComm_t parent_ = nullptr;
   ncclComm_t child_ = nullptr;  // A thread of NCCL's sets it, during the split.
-  bool is_split_ = false;
   std::atomic<bool> launching_ = false;
   std::atomic<bool> aborting_ = false;
 };

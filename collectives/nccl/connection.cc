@@ -75,7 +75,7 @@ class Connection::Shared {
       return Close();
     });
     if (!status.ok()) {
-      tracker().Fail(status).IgnoreError();
+      Report(status);
       comms_.Abort();
     }
     stage.store(Stage::kEnded);
@@ -98,7 +98,7 @@ class Connection::Shared {
   }
 
   void Report(const absl::Status& status) const {
-    if (!status.ok()) tracker().Fail(status).IgnoreError();
+    if (!status.ok()) tracker().Fail(tracker().Explain(status)).IgnoreError();
   }
 
   void Move(Stage from, Stage to) {
@@ -248,6 +248,16 @@ class Connection::Shared {
     return trial_stream_->Synchronize(absl::InfiniteDuration(), interrupt);
   }
 
+  // If NCCL fails to connect, it ends the earlier kernels itself, and they
+  // would pass for good.
+  absl::Status LaunchFirst() {
+    for (Poller poller; tracker().HasEarlierWork(config.local_rank);
+         poller.Pause()) {
+      PARDEV_RETURN_IF_ERROR(tracker().CheckGpu(config.local_rank));
+    }
+    return Launch(operations, *stream);
+  }
+
   absl::Status Serve() {
     PARDEV_RETURN_IF_ERROR(cuda::MakeCurrent(config.gpu));
     Stage now = Stage::kConnecting;
@@ -261,8 +271,7 @@ class Connection::Shared {
         continue;
       }
       if (now == Stage::kEnded) return absl::OkStatus();
-      PARDEV_RETURN_IF_ERROR(
-          now == Stage::kTrial ? RunTrial() : Launch(operations, *stream));
+      PARDEV_RETURN_IF_ERROR(now == Stage::kTrial ? RunTrial() : LaunchFirst());
       Move(now, Stage::kIdle);
     }
   }

@@ -2,6 +2,8 @@
 
 #include <nccl.h>
 
+#include <cstdlib>
+
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
@@ -48,6 +50,12 @@ absl::Status Library::Check(ncclResult_t result,
 }
 
 absl::StatusOr<Library> OpenLibrary() {
+  const char* const shares = std::getenv("NCCL_COMM_SPLIT_SHARE_RESOURCES");
+  if (shares != nullptr && absl::string_view(shares) == "0") {
+    return absl::FailedPreconditionError(
+        "with NCCL_COMM_SPLIT_SHARE_RESOURCES=0, pardev could not abort a call "
+        "that hangs; unset it");
+  }
   PARDEV_ASSIGN_OR_RETURN(
       const SharedLibrary file,
       SharedLibrary::Open("libnccl.so.2", "PARDEV_NCCL_LIBRARY"));

@@ -132,7 +132,7 @@ class Factory final : public NcclFactory {
  private:
   std::optional<NcclId> UsableId(
       const distributed::Coordinator& coordinator) const {
-    if (clique_ == nullptr || clique_->tracker().failed() ||
+    if (clique_ == nullptr || clique_->tracker().is_lost() ||
         clique_->out_of_step() || coordinator.generation() != generation_) {
       return std::nullopt;
     }

@@ -10,9 +10,11 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "collectives/local_group.h"
 #include "collectives/nccl/deadline.h"
 #include "device_thread/errors.h"
+#include "device_thread/poller.h"
 #include "gpu/event.h"
 #include "gpu/launch_counts.h"
 #include "gpu/stream.h"
@@ -23,6 +25,9 @@ namespace {
 
 // Far more calls than any rank's host can run ahead of its GPU.
 constexpr size_t kMaxUnconfirmed = 2048;
+
+// Far longer than the news of a death or a failure takes between processes.
+constexpr absl::Duration kNoticeTime = absl::Milliseconds(500);
 
 }  // namespace
 
@@ -86,6 +91,13 @@ absl::Status WorkTracker::CheckGpu(int local_rank) {
   return status.ok() ? status : WithContext(status, labels_[local_rank]);
 }
 
+bool WorkTracker::HasEarlierWork(int local_rank) {
+  RankState& mine = ranks_[local_rank];
+  const std::scoped_lock lock(mine.mutex);
+  mine.DropEnded();
+  return mine.work.size() > 1;
+}
+
 void WorkTracker::RankState::DropEnded() {
   while (!work.empty() && work.front().end && work.front().end->IsReached()) {
     ++ended;
@@ -115,6 +127,18 @@ void WorkTracker::Review(int local_rank) {
   const absl::Status status = oldest.deadline.Check(labels_[local_rank]);
   lock.unlock();
   if (!status.ok()) Fail(status).IgnoreError();
+}
+
+absl::Status WorkTracker::Explain(const absl::Status& error) {
+  if (!absl::IsUnavailable(error) || cause_.failed()) return error;
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<LocalGroup> group = group_;
+  lock.unlock();
+  if (group == nullptr || group->others() == nullptr) return error;
+  explaining_.store(true);
+  for (Poller poller; !group->aborted() && poller.Pause(kNoticeTime);) {
+  }
+  return group->aborted() ? group->status() : error;
 }
 
 absl::Status WorkTracker::Fail(const absl::Status& error) {

@@ -71,7 +71,16 @@ class WorkTracker final : public cuda::StreamMonitor,
   // anywhere: none ends a call, or is still busy with what precedes one.
   void Review(int local_rank);
 
+  // Whether the rank has unfinished work besides its newest.
+  bool HasEarlierWork(int local_rank);
+
   bool IsBusy(int local_rank) const { return ranks_[local_rank].busy.load(); }
+
+  // NCCL may notice the loss of another process first, but cannot name it. For
+  // such an error, waits briefly for the group's own, and prefers that.
+  absl::Status Explain(const absl::Status& error);
+  // Whether Fail has been called, or will be after Explain.
+  bool is_lost() const { return explaining_.load() || failed(); }
 
   // Returns the first error that it was given. Does not wait for NCCL.
   absl::Status Fail(const absl::Status& error);
@@ -136,6 +145,7 @@ class WorkTracker final : public cuda::StreamMonitor,
   const std::shared_ptr<cuda::LaunchCounts> launch_counts_;
   FirstError cause_;  // Once it has one, no more work is accepted.
   std::atomic<bool> failed_ = false;
+  std::atomic<bool> explaining_ = false;
   std::atomic<uint64_t> signs_of_life_ = 0;
 
   mutable std::mutex mutex_;  // Taken before a rank's.

@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "device_thread/errors.h"
+#include "device_thread/fork_guard.h"
 #include "hosts/eager/dense_tensor.h"
 #include "hosts/eager/dlpack/abi.h"
 #include "hosts/eager/dlpack/foreign_array.h"
@@ -54,11 +55,12 @@ class Export {
   // stream may have been destroyed, unless it is the default one.
   ~Export() {
     if (!stream_) return;
-    (*stream_ == nullptr
-         ? OrderDeviceAfterStream(*tensor_->device(), nullptr)
-         : dlpack::OrderAfterAllStreams(array_.location.ordinal))
-        .IgnoreError();
+    const absl::Status ordered =
+        *stream_ == nullptr
+            ? OrderDeviceAfterStream(*tensor_->device(), nullptr)
+            : dlpack::OrderAfterAllStreams(array_.location.ordinal);
     tensor_->data();
+    if (!ordered.ok()) internal::Abandon(std::move(tensor_));
   }
 
   absl::Status Hold(const Tensor& tensor, const DLPackOptions& options,

@@ -97,7 +97,8 @@ measure_nccl() {
   attempt 60 "$@" bin/pardev_gpu_bench nccl 1024 40 || return
   local added
   added="$(micros pardev_all_reduce) - $(micros nccl_all_reduce)"
-  target "$added < 5" "$(value "$added") us ($added)"
+  target "$added < 5" "$(value "$added") us ($added); bare, after a barrier: \
+$(micros nccl_after_barrier), with a signal: $(micros nccl_with_signal)"
 }
 
 measure_training() {

@@ -81,6 +81,11 @@ TEST(CudaDevice, MakesNoContextOnAnUnusedGpu) {
   EXPECT_FALSE(gpu_double::HasContext(0));
 }
 
+TEST(CudaDevice, ANewThreadCanSignal) {
+  const auto stream = NewStream(0);
+  std::jthread([&] { EXPECT_OK(stream->SignalEnd()); }).join();
+}
+
 TEST(CudaDevice, KernelsReachAPeer) {
   PARDEV_REQUIRE_GPUS(2);
   if (!EnablePeerAccess(1, 0).value()) GTEST_SKIP() << "needs peer access";

@@ -20,6 +20,7 @@ using Counter = std::atomic<uint64_t>;
 cudaError_t AddOnCounter(const char* function, CUstream stream,
                          CUdeviceptr address,
                          const std::function<Item(Counter*)>& item) {
+  if (!IsThreadBound()) return cudaErrorDeviceUninitialized;
   return Call(function).Run([&](Call& call) {
     const auto queue = call.Use(stream);
     if (queue == nullptr) return cudaErrorInvalidResourceHandle;
@@ -67,7 +68,8 @@ cudaError_t GetContextState(CUdevice device, unsigned* /*flags*/, int* active) {
 }
 
 cudaError_t GetContext(CUcontext* context) {
-  *context = nullptr;  // The next takes the current GPU.
+  *context =
+      IsThreadBound() ? reinterpret_cast<CUcontext>(&Machine::Get()) : nullptr;
   return cudaSuccess;
 }
 

@@ -26,6 +26,7 @@ namespace {
 thread_local int current_gpu = 0;
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local bool is_stream_thread = false;
+thread_local bool is_bound = false;
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
 // Makes pardev load this library as cuBLAS and as NCCL.
@@ -122,6 +123,7 @@ Call::Call(const char* function)
 
 cudaError_t Call::Run(const std::function<cudaError_t(Call&)>& body) {
   AwaitLock(lock_);
+  is_bound = true;
   machine.settings.gpus[current_gpu].has_context = true;
   return RunWithoutContext(body);
 }
@@ -168,6 +170,8 @@ void Call::Synchronize(const std::vector<Point>& points) {
 }
 
 void BecomeStreamThread() { is_stream_thread = true; }
+
+bool IsThreadBound() { return is_bound; }
 
 bool IsActive() { return true; }
 
@@ -345,6 +349,7 @@ cudaError_t cudaSetDevice(int gpu) {
   return Call(__func__).RunWithoutContext([&](Call& call) {
     if (!Exists(call, gpu)) return cudaErrorInvalidDevice;
     current_gpu = gpu;
+    is_bound = true;
     call.machine.settings.gpus[gpu].has_context = true;
     return cudaSuccess;
   });

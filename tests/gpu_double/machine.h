@@ -167,6 +167,9 @@ cudaError_t RecordPoints(Call& call, cudaEvent_t event,
 // Whether the range is pinned memory.
 bool IsPinned(const void* address, size_t bytes);
 
+// Whether a call of the runtime has given the calling thread a context.
+bool IsThreadBound();
+
 // Marks the calling thread as a stream's: it may not call CUDA.
 void BecomeStreamThread();
 

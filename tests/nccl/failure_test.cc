@@ -443,6 +443,13 @@ TEST_F(NcclTest, AnOldVersionIsRefused) {
   EXPECT_OK(OpenLibrary());
 }
 
+TEST_F(NcclTest, ASettingThatDefeatsTheAbortIsRefused) {
+  constexpr char kVariable[] = "NCCL_COMM_SPLIT_SHARE_RESOURCES";
+  setenv(kVariable, "0", /*replace=*/1);
+  EXPECT_ERROR(internal::nccl::OpenLibrary(), kFailedPrecondition, kVariable);
+  unsetenv(kVariable);
+}
+
 TEST_F(NcclTest, AMissingLibraryIsOneClearLine) {
   constexpr char kVariable[] = "PARDEV_NCCL_LIBRARY";
   const std::string original = std::getenv(kVariable);

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <barrier>
 #include <chrono>
+#include <functional>
 #include <future>
 #include <memory>
 #include <optional>
@@ -219,6 +220,52 @@ TEST(NcclHazardTest, AConnectionOnFirstUseWaitsForThePeersLaunches) {
     EXPECT_OK(me.ReduceScatter(x.data(), part.data(), x.spec, Reduction::kMax));
     ready.arrive_and_wait();
     EXPECT_OK(me.AllReduce(x.data(), x.data(), x.spec, Reduction::kMax));
+  });
+}
+
+TEST(NcclHazardTest, AConnectionOnFirstUseWaitsForEarlierKernels) {
+  HangNccl(NcclStep::kAllReduce);
+  const std::jthread healer([] {
+    WaitUntil([] { return CallCount("ncclAllReduce") == 4; });
+    Linger();
+    EXPECT_EQ(CallCount("ncclBroadcast"), 0);
+    ResumeNccl(NcclStep::kAllReduce);
+  });
+  OnNcclRanks(Way::kFactory, 2, [](Communicator& me) {
+    const GpuFloats x({1});
+    EXPECT_OK(Sum(me, x));
+    EXPECT_OK(me.Broadcast(x.data(), x.data(), x.spec, 0));
+  });
+}
+
+// Rank 1's kernel may end before rank 2 has launched its own.
+TEST(NcclHazardTest, ABroadcastFailsWithItsRootWhileAnotherRankIsLate) {
+  std::atomic<bool> checked = false;
+  const std::function<void()> hold_last = [&] {
+    if (this_threads_gpu == 2) {
+      WaitUntil([&] { return checked.load(); });
+    } else if (!checked) {
+      BeforeCall("cuStreamWriteValue64", hold_last);
+    }
+  };
+  std::barrier ready(
+      3, [&]() noexcept { BeforeCall("cuStreamWriteValue64", hold_last); });
+  std::barrier launched(2);
+  OnNcclRanks(Way::kFactory, 3, [&](Communicator& me) {
+    const GpuFloats x({1});
+    ASSERT_OK(me.Broadcast(x.data(), x.data(), x.spec, 0));
+    const GpuFloats y({0});
+    const cuda::Stream::Position before = MyStream().Advance();
+    ready.arrive_and_wait();
+    EXPECT_OK(me.Broadcast(x.data(), y.data(), x.spec, 0));
+    if (me.rank() == 2) return;
+    const cuda::Stream::Position written = MyStream().position();
+    launched.arrive_and_wait();
+    if (me.rank() == 0)
+      MyStream().Fail(absl::AbortedError("cut short"), before);
+    launched.arrive_and_wait();
+    EXPECT_ERROR(MyStream().StatusAt(written), kAborted);
+    if (me.rank() == 1) checked = true;
   });
 }
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "pardev/collectives/process_group.h"
 #include "tests/gpu_double/control.h"
@@ -178,6 +179,24 @@ TEST_F(SpanningGpusTest, WorkThatHangsInOneProcessFailsTheExecutionInAll) {
   EXPECT_ERROR(device->AllReduce(device->DeviceIds().value(), Reduction::kSum,
                                  {.timeout = absl::Seconds(1)}),
                kDeadlineExceeded);
+  gpu_double::ResumeNccl(gpu_double::NcclStep::kAllReduce);
+  ExpectWorks(*device);
+}
+
+TEST_F(SpanningGpusTest, AProcessesOwnErrorOutranksNcclsLossOfIt) {
+  const auto device = ThreeGpus();
+  const Tensor x = PackValues(*device, {{1}, {2}, {3}});
+  ExpectWorks(*device);
+  gpu_double::HangNccl(gpu_double::NcclStep::kAllReduce);
+  const absl::Status status = device->Run([&](Replica& replica) {
+    PARDEV_RETURN_IF_ERROR(replica.AllReduce(x).status());
+    PARDEV_RETURN_IF_ERROR(replica.Barrier());
+    if (replica.rank() == 0) gpu_double::RaiseNcclError(0);
+    if (IsFirst()) return absl::OkStatus();
+    absl::SleepFor(absl::Milliseconds(50));
+    return absl::DataLossError("the real cause");
+  });
+  EXPECT_ERROR(status, kDataLoss, "the real cause");
   gpu_double::ResumeNccl(gpu_double::NcclStep::kAllReduce);
   ExpectWorks(*device);
 }
