@@ -117,7 +117,9 @@ def resolve(value: Any, as_destination: bool) -> tuple[object, bool, int | None]
 
 
 def refuse(value: object, cause: Exception) -> NoReturn:
-    raise invalid(f"cannot read a {type(value).__name__} as an array: {cause}") from cause
+    raise invalid(
+        f"cannot read a {type(value).__name__} as an array: {cause}"
+    ) from cause
 
 
 def _cause(value: object, refusal: Exception | None) -> Exception | None:

@@ -39,7 +39,9 @@ def check_torch(device):
 def check_numpy_like(device, library):
     arrays = [library.full(COUNT, rank + 1, dtype="float32") for rank in range(2)]
     assert arrays[0].__dlpack_device__()[0] == 2, "not on a GPU"
-    total = library.from_dlpack(device.unpack(device.all_reduce(device.pack(arrays)))[1])
+    total = library.from_dlpack(
+        device.unpack(device.all_reduce(device.pack(arrays)))[1]
+    )
     assert np.all(np.array(total.tolist()) == 3)
 
 
