@@ -133,6 +133,11 @@ void BenchmarkAllReduce() {
   }
 }
 
+void BenchmarkTiny() {
+  const Cpus cpus(2);
+  Report("pardev_all_reduce", 8, TimeCommunicator(*cpus.device, 8, 10000));
+}
+
 void BenchmarkTypes() {
   constexpr size_t kBytes = 16 << 20;
   const int iterations = IterationsFor(kBytes);

@@ -36,6 +36,7 @@ struct Cpus {
 };
 
 void BenchmarkAllReduce();
+void BenchmarkTiny();
 void BenchmarkTypes();
 void BenchmarkCrowded();
 void BenchmarkMemory();

@@ -15,6 +15,7 @@ int main(int argc, char** argv) {
       {"process_all_reduce", benchmark::BenchmarkProcessAllReduce},
       {"process_others", benchmark::BenchmarkProcessOthers},
       {"scaling", benchmark::BenchmarkScaling},
+      {"tiny", benchmark::BenchmarkTiny},
       {"types", benchmark::BenchmarkTypes}};
   if (argc != 2 || !groups.contains(argv[1])) {
     std::cerr << "Usage: pardev_bench GROUP\n"

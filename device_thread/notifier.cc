@@ -7,10 +7,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <bit>
 #include <chrono>
 #include <climits>
+#include <cstddef>
 #include <cstdint>
 #include <ctime>
 
@@ -32,6 +34,9 @@ constexpr absl::Duration kSpinTimeOnOwnCpu = absl::Milliseconds(1);
 constexpr auto kYieldInterval = std::chrono::microseconds(25);
 constexpr auto kCrowdedTime = std::chrono::milliseconds(100);
 constexpr int kSpinsPerCheck = 64;
+// A yield to a thread that shares the CPU costs a fraction of a sleep and a
+// wake-up. A wait that outlasts this many is not a short one.
+constexpr int kMaxTurnsGiven = 16;
 
 // The two counts in the high half of Notifier's state.
 constexpr uint64_t kOneWorker = uint64_t{1} << 32;
@@ -66,6 +71,20 @@ bool RunnableThreadsFitCpus() {
       (caller_awake ? 1 : 0);
   const int cpus = UsableCpuCount();
   return cpus > 1 && runnable <= cpus;
+}
+
+// Whether another thread has waited on this CPU since this one last did, as
+// when another program has pushed both onto it.
+bool CpuHasChangedHands() {
+  struct alignas(kCacheAlignment) Cpu {
+    std::atomic<const void*> last_thread = nullptr;
+  };
+  static std::array<Cpu, 256> cpus;
+  auto& last =
+      cpus[static_cast<size_t>(sched_getcpu()) % cpus.size()].last_thread;
+  if (last.load(std::memory_order_relaxed) == &is_worker) return false;
+  last.store(&is_worker, std::memory_order_relaxed);
+  return true;
 }
 
 // A yield to another program costs a whole time slice, whereas a sleeper runs
@@ -106,8 +125,10 @@ WorkerScope::~WorkerScope() {
 bool Backoff::Spin() {
   if (spins_ % kSpinsPerCheck == 0) {
     const bool owns_cpu = policy_ == Policy::kOnOwnCpu;
-    if (policy_ == Policy::kNever || !(owns_cpu || RunnableThreadsFitCpus())) {
-      return false;
+    if (policy_ == Policy::kNever) return false;
+    if (!owns_cpu && (!RunnableThreadsFitCpus() || CpuHasChangedHands())) {
+      return timeout_ > absl::ZeroDuration() &&
+             ++turns_given_ <= kMaxTurnsGiven && YieldUnlessCrowded();
     }
     if (spins_ > 0) {
       const absl::Duration elapsed = stopwatch_.Elapsed();

@@ -1,4 +1,5 @@
-// Waiting: spin briefly while there is a CPU to spare, then sleep.
+// Waiting: spin briefly while there is a CPU to spare, or else let the threads
+// that share this one run, and then sleep.
 
 #ifndef PARDEV_DEVICE_THREAD_NOTIFIER_H_
 #define PARDEV_DEVICE_THREAD_NOTIFIER_H_
@@ -51,7 +52,7 @@ class Backoff {
   Backoff(absl::Duration timeout, Policy policy)
       : timeout_(timeout), policy_(policy), stopwatch_(timeout) {}
 
-  // Pauses for a few cycles, or returns false if it is time to sleep.
+  // Pauses for a few cycles or yields, or returns false if it is time to sleep.
   bool Spin();
 
   absl::Duration NextSleep() { return stopwatch_.NextSleep(); }
@@ -61,6 +62,7 @@ class Backoff {
   Policy policy_;
   int spins_ = 0;
   int yields_ = 0;
+  int turns_given_ = 0;
   Stopwatch stopwatch_;
 };
 

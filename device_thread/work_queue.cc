@@ -1,39 +1,81 @@
 #include "device_thread/work_queue.h"
 
+#include <atomic>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "device_thread/fork_guard.h"
 #include "device_thread/notifier.h"
 
 namespace pardev::internal {
 
+namespace {
+
+// A doze delays the closure that ends it by less than these have saved.
+constexpr uint64_t kRunsBeforeDoze = 16;
+constexpr absl::Duration kDozeInterval = absl::Microseconds(150);
+
+}  // namespace
+
 WorkQueue::WorkQueue(int capacity, int index)
     : slots_(std::bit_ceil(static_cast<size_t>(capacity))), index_(index) {}
 
 void WorkQueue::Serve() {
-  const WorkerScope scope;
-  const ForkGuard fork_guard;
+  std::optional<WorkerScope> scope(std::in_place);
+  uint64_t dozed_until = 0;
   while (true) {
     uint64_t next = 0;
     bool has_work = false;
+    bool may_doze = false;
     pushed_.Wait([&] {
       const bool stop = stopping_.load();
       next = finished_.load() + 1;
-      has_work = IsPublished(next);
-      return has_work || stop;
+      has_work = IsPublished(next) && claimed_.load() < next;
+      may_doze = run_by_callers_.load() >= dozed_until + kRunsBeforeDoze;
+      return has_work || may_doze || stop;
     });
-    if (!has_work) return;
-    Closure& closure = SlotOf(next).closure;
-    closure(index_);
-    if (fork_guard.forked()) return;  // The closure forked; this is the child.
-    closure = nullptr;
-    finished_.store(next);
-    progressed_.NotifyAll();
+    if (may_doze) {
+      scope.reset();  // So that the others find a CPU to spin on.
+      do {
+        dozed_until = run_by_callers_.load();
+        absl::SleepFor(kDozeInterval);
+      } while (run_by_callers_.load() != dozed_until);
+      scope.emplace();
+    } else if (!has_work) {
+      return;
+    } else if (Claim(next)) {
+      dozed_until = 0;
+      run_by_callers_.store(0, std::memory_order_relaxed);
+      if (!Run(next)) return;
+      finished_.store(next);
+      progressed_.NotifyAll();
+    }
   }
+}
+
+bool WorkQueue::Claim(uint64_t number) {
+  uint64_t claimed = claimed_.load();
+  return claimed < number && claimed_.compare_exchange_strong(claimed, number);
+}
+
+bool WorkQueue::Run(uint64_t number) {
+  const ForkGuard fork_guard;
+  Closure& closure = SlotOf(number).closure;
+  closure(index_);
+  if (fork_guard.forked()) return false;
+  closure = nullptr;
+  return true;
+}
+
+void WorkQueue::TryRun(uint64_t number) {
+  if (finished_.load() + 1 != number || !Claim(number)) return;
+  ++run_by_callers_;
+  if (Run(number)) EndBorrow();
 }
 
 void WorkQueue::Stop() {

@@ -57,6 +57,12 @@ class WorkQueue {
   bool TryBorrow();
   void EndBorrow();
 
+  // If closure `number` is the next and has not begun, runs it on the calling
+  // thread, which may be any. While callers keep doing so, the queue's thread
+  // is not woken, and may take up to 0.4 ms to notice a closure that is left to
+  // it.
+  void TryRun(uint64_t number);
+
  private:
   struct alignas(kCacheAlignment) Slot {
     std::atomic<uint64_t> number = 0;  // Publishes `closure`.
@@ -68,12 +74,19 @@ class WorkQueue {
     return SlotOf(number).number.load() == number;
   }
 
+  // Whether the calling thread is the one to run the next closure, `number`.
+  bool Claim(uint64_t number);
+  // False in the child if the closure has forked.
+  bool Run(uint64_t number);
+
   std::vector<Slot> slots_;
   const int index_;
   std::atomic<bool> stopping_ = false;
   Notifier pushed_;
   Notifier progressed_;
   alignas(kCacheAlignment) std::atomic<uint64_t> finished_ = 0;
+  std::atomic<uint64_t> claimed_ = 0;
+  std::atomic<uint64_t> run_by_callers_ = 0;  // In a row.
   // The owner's. The second spares it reads of the thread's cache line.
   alignas(kCacheAlignment) uint64_t started_ = 0;
   uint64_t known_finished_ = 0;

@@ -9,6 +9,7 @@
 #include "absl/time/time.h"
 #include "device_thread/fork_guard.h"
 #include "parallel_device/execution_state.h"
+#include "parallel_device/launcher.h"
 #include "parallel_device/task.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/parallel_device/tensor.h"
@@ -52,6 +53,8 @@ absl::StatusOr<Tensors> Execution::Join() {
   }
   PARDEV_RETURN_IF_ERROR(state_->fork_guard().Check());
   PARDEV_RETURN_IF_ERROR(state_->CheckCallerIsOutside());
+  state_->launcher().Help(*state_);
+  PARDEV_RETURN_IF_ERROR(state_->fork_guard().Check());
   // A replica of another device that is asked to stop takes this work with it.
   if (!state_->Wait(absl::InfiniteDuration(),
                     internal::ExecutionState::CurrentStopToken())) {

@@ -62,6 +62,10 @@ class ExecutionState {
   uint64_t number() const { return number_; }
   void set_number(uint64_t number) { number_ = number; }
 
+  // Its number in the first replica's queue.
+  uint64_t first_closure() const { return first_closure_; }
+  void set_first_closure(uint64_t number) { first_closure_ = number; }
+
   // Makes it the round of `coordinator` that has its number, before any replica
   // runs. It then fails if the round does, and ends only when all processes
   // have.
@@ -142,6 +146,7 @@ class ExecutionState {
   std::atomic<CommunicatorSet*> comms_ = nullptr;
   std::atomic<distributed::Coordinator*> coordinator_ = nullptr;
   uint64_t number_ = 0;
+  uint64_t first_closure_ = 0;
   const absl::Duration timeout_;
   const ForkGuard fork_guard_;
   // The caller's, in which every replica starts.

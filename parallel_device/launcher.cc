@@ -56,6 +56,14 @@ absl::Status Launcher::Run(Task& task, const CallOptions& options) {
   return RunAndWait(task, options, task.is_local());
 }
 
+void Launcher::Help(const ExecutionState& state) {
+  // A replica of another device must stay free to pass on a stop request.
+  if (caller_may_help_ && state.task().is_op() &&
+      ExecutionState::Current() == nullptr) {
+    WorkQueue::Of(*threads_[0]).TryRun(state.first_closure());
+  }
+}
+
 absl::Status Launcher::RunLocally(Task& task) {
   return RunAndWait(task, {}, /*is_local=*/true);
 }
@@ -109,6 +117,7 @@ absl::StatusOr<std::shared_ptr<ExecutionState>> Launcher::Enqueue(
     state->JoinRound(*coordinator_);
   }
   pending_.push_back({state});
+  state->set_first_closure(WorkQueue::Of(*threads_[0]).started() + 1);
   for (int rank = size() - 1; rank >= 0; --rank) {
     if (rank == 0 && borrowed != nullptr && caller_may_help_ &&
         WorkQueue::Of(*threads_[0]).TryBorrow()) {

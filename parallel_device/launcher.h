@@ -69,6 +69,10 @@ class Launcher {
   // thread if it can. Returns the execution's status.
   absl::Status Run(Task& task, const CallOptions& options);
 
+  // For the thread that joins `state`: does the first replica's work, if any
+  // thread may and its own has not begun.
+  void Help(const ExecutionState& state);
+
   // Run, for a task without collectives that other processes know nothing of.
   absl::Status RunLocally(Task& task);
 

@@ -121,6 +121,7 @@ class OpTask final : public internal::Task {
   }
 
   absl::string_view name() const override { return op_.name; }
+  bool is_op() const override { return true; }
 
  private:
   absl::StatusOr<Tensors> Run(Replica& replica) override {

@@ -34,6 +34,10 @@ class Task {
   // What errors and traces call it.
   virtual absl::string_view name() const = 0;
 
+  // Whether it is a single op. A started closure keeps to the replicas'
+  // threads.
+  virtual bool is_op() const { return false; }
+
   ParallelDevice& device() const { return *device_; }
 
   // Whether it leaves out the device's other processes. See local_op.h.

@@ -5,6 +5,7 @@ rounds. Build the release preset first, and keep the machine otherwise idle.
 """
 
 import argparse
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from .measure import (
     measure_over_mpi,
     measure_python,
     measure_training,
+    measure_while_busy,
     median_of_rounds,
 )
 
@@ -48,6 +50,15 @@ def training_jobs(ours: Path) -> list[Job]:
     }
     return [
         partial(measure_training, name, *command) for name, command in commands.items()
+    ]
+
+
+def busy_jobs(ours: Path) -> list[Job]:
+    command = ours / "pardev_bench", "tiny"
+    one_core = "taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))
+    return [
+        partial(measure_while_busy, "free", *command),
+        partial(measure_while_busy, "held", *one_core, *command),
     ]
 
 
@@ -136,6 +147,7 @@ GROUPS = {
         lambda ours, _: [partial(measure, ours / "pardev_bench", "scaling")],
         tables.scaling,
     ),
+    "busy": Group(lambda ours, _: busy_jobs(ours), tables.busy),
     "cancel": Group(
         lambda ours, _: [partial(measure, ours / "pardev_bench", "cancel")],
         tables.cancel,

@@ -55,6 +55,15 @@ def measure_as(owner: str, *command: str | Path) -> Figures:
     return {(f"{owner} {name}", what): x for (name, what), x in figures.items()}
 
 
+def measure_while_busy(owner: str, *command: str | Path) -> Figures:
+    """As `measure_as`, beside a process that never sleeps."""
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as loop:
+        try:
+            return measure_as(owner, *command)
+        finally:
+            loop.kill()
+
+
 def paired(name: str, values: Sequence[str]) -> Figures:
     pairs = zip(PAIRED, values, strict=True)
     return {(name, what): float(value) for what, value in pairs}

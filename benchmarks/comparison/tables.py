@@ -231,6 +231,14 @@ def scaling(figures: Figures) -> str:
     )
 
 
+def busy(figures: Figures) -> str:
+    free, held = (figures[f"{x} pardev_all_reduce", "8"] for x in ("free", "held"))
+    return table(
+        ["All-reduce of 8 B on 2 devices", "On any core", "Held to one", "Ratio"],
+        [["µs", number(free), number(held), ratio(free, held)]],
+    )
+
+
 def cancel(figures: Figures) -> str:
     times = by_device_count(figures, "pardev_cancel_on_")
     return table(

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -22,6 +23,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "device_thread/cgroup.h"
+#include "device_thread/work_queue.h"
 #include "pardev/device_thread/cpus.h"
 #include "tests/support/status_matchers.h"
 
@@ -196,6 +198,21 @@ TEST(DeviceThreadTest, RefusesOptionsThatCannotBeMet) {
                "CPU -1");
   EXPECT_ERROR(DeviceThread::Create({.numa_node = 9999}), kInvalidArgument,
                "node 9999");
+}
+
+TEST(WorkQueueTest, CallersAndTheThreadRunEachClosureOnceAndInOrder) {
+  const auto thread = internal::WorkQueue::StartThread({}, 4).value();
+  internal::WorkQueue& queue = internal::WorkQueue::Of(*thread);
+  uint64_t last = 0;
+  for (uint64_t number = 1; number <= 5000; ++number) {
+    queue.Push([&last, number](int) { EXPECT_EQ(++last, number); });
+    // Long runs of help make the thread doze. Some closures find others ahead.
+    if (number % 100 != 0) queue.TryRun(number);
+    if (number % 300 != 0) {
+      ASSERT_TRUE(queue.WaitFor(number, absl::Minutes(1)));
+    }
+  }
+  EXPECT_EQ(last, 5000);
 }
 
 TEST(CpusTest, CountsFitTheMachine) {

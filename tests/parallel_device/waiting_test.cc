@@ -205,6 +205,16 @@ TEST_P(WaitingTest, CancellingOneExecutionSparesTheOthers) {
   EXPECT_EQ(started, 2);
 }
 
+TEST_P(WaitingTest, AnOpRunsWithoutAJoinAfterManyThatWereJoinedAtOnce) {
+  const auto device = MakeDevice(2);
+  const Tensor x = PackValues(*device, {{1}, {2}});
+  const auto start = [&] { return device->StartExecute({"Add"}, {x, x}); };
+  for (int i = 0; i < 200; ++i) ASSERT_OK(start().Join());
+  Execution unjoined = start();
+  EXPECT_TRUE(unjoined.WaitFor(absl::Minutes(1)));
+  EXPECT_EQ(ValuesOf(unjoined.Join().value()[0]), (Values{{2}, {4}}));
+}
+
 TEST_P(WaitingTest, AForgottenJoinCancels) {
   const auto device = MakeDevice(2);
   std::atomic<int> started = 0;

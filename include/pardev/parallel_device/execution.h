@@ -29,7 +29,8 @@ class [[nodiscard]] Execution {
 
   // Blocks until every replica has returned, and gives one parallel tensor per
   // output, or the first error with its device's name. CANCELLED never hides
-  // another error. A second Join is FAILED_PRECONDITION.
+  // another error. A second Join is FAILED_PRECONDITION. Of an op, it may do
+  // the first replica's work, as Execute does.
   absl::StatusOr<Tensors> Join();
 
   // Blocks for at most `duration`. True if Join would not block.
