@@ -4,6 +4,8 @@
 #include "pardev/collectives/process_group.h"
 
 #include <atomic>
+#include <cstdint>
+#include <cstdlib>
 #include <memory>
 #include <optional>
 #include <string>
@@ -19,6 +21,8 @@
 #include "collectives/distributed/launch_environment.h"
 #include "collectives/distributed/remote_agreement.h"
 #include "collectives/distributed/root_connector.h"
+#include "collectives/distributed/roster.h"
+#include "collectives/distributed/roster_member.h"
 #include "collectives/local_processes/connect.h"
 #include "collectives/mpi/bootstrap.h"
 #include "collectives/mpi/library.h"
@@ -35,6 +39,7 @@ namespace local = internal::local;
 namespace mpi = internal::mpi;
 using distributed::Launch;
 using distributed::RootConnector;
+using distributed::RosterMember;
 
 // That of World(), once it has one. It is never destroyed.
 std::atomic<const RootConnector*> world_connector = nullptr;
@@ -87,9 +92,38 @@ ProcessGroup OneHostWorld(const Launch& launch) {
   return *world;
 }
 
+ProcessGroup ReplaceableWorld(const RosterMember& member) {
+  static const auto* const world = [&] {
+    const int size = member.roster().size;
+    if (size == 1) return new ProcessGroup();
+    const char* const id = std::getenv("PARDEV_JOB_ID");
+    const std::string job = absl::StrCat(id != nullptr ? id : "", "/");
+    const auto connector_of = [member, size, job](uint32_t generation) {
+      return std::make_shared<RootConnector>(
+          RootConnector::Options{.connect_root = [=](absl::Duration timeout) {
+            return local::ConnectByName(
+                absl::StrCat(job, generation), member.rank(), size, timeout,
+                [=] { return member.Check(generation); });
+          }});
+    };
+    return new ProcessGroup(RootConnector::MakeGroup(
+        std::make_shared<distributed::GenerationConnector>(member,
+                                                           connector_of),
+        member.rank(), size));
+  }();
+  return *world;
+}
+
 }  // namespace
 
 absl::StatusOr<ProcessGroup> ProcessGroup::World() {
+  PARDEV_ASSIGN_OR_RETURN(const RosterMember* const member,
+                          RosterMember::OfThisProcess());
+  if (member != nullptr) return ReplaceableWorld(*member);
+  // A spare's subprocess has no RANK.
+  if (std::getenv(distributed::kIncarnationVariable) != nullptr &&
+      !distributed::ClaimLaunch())
+    return ProcessGroup();
   PARDEV_ASSIGN_OR_RETURN(Launch launch, distributed::ReadLaunch());
   if (launch.size == 1) launch = {};
   if (launch.kind != Launch::Kind::kNone && !distributed::ClaimLaunch()) {
@@ -160,10 +194,23 @@ absl::StatusOr<ProcessGroup> ProcessGroup::FromMpiCommunicator(int handle) {
 }
 
 int ProcessGroup::IndexOnHost() {
+  if (const RosterMember* member =
+          RosterMember::OfThisProcess().value_or(nullptr))
+    return member->rank();
   const RootConnector* const connector = world_connector.load();
   const std::optional<int> index =
       connector != nullptr ? connector->index_on_host() : std::nullopt;
   return index ? *index : distributed::LaunchedIndexOnHost().value_or(0);
+}
+
+absl::Status Rejoin(const absl::Status& error, absl::Duration timeout) {
+  PARDEV_RETURN_IF_ERROR(internal::CheckTimeout(timeout));
+  if (error.ok())
+    return absl::InvalidArgumentError(
+        "Rejoin needs the error that a call has returned");
+  PARDEV_ASSIGN_OR_RETURN(const RosterMember* const member,
+                          RosterMember::OfThisProcess());
+  return member != nullptr ? member->Rejoin(error, timeout) : error;
 }
 
 absl::StatusOr<std::vector<std::unique_ptr<Communicator>>> CreateCommunicators(

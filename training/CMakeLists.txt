@@ -6,7 +6,8 @@ pardev_library(training
           gradient_accumulator.cc gradient_buckets.cc gradient_presence.cc
           gradient_registry.cc gradient_sync.cc gradient_tape.cc metrics.cc
           optimizer.cc processes.cc random.cc recording.cc running_statistics.cc
-          schedule.cc sgd.cc updater.cc variables.cc formats/checkpoint.cc
+          schedule.cc sgd.cc share_state.cc updater.cc variables.cc
+          formats/checkpoint.cc
           formats/checkpoint_format.cc formats/checkpoint_transport.cc
           formats/idx.cc formats/safetensors.cc formats/safetensors_header.cc
           formats/tensor_bytes.cc

@@ -32,12 +32,18 @@ absl::Status MeanMetric::Add(Replica& replica, const Tensor& values) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<MetricTotals> MeanMetric::OwnTotals() const {
+  MetricTotals totals = {.count = count_};
+  if (sum_ != nullptr) {
+    PARDEV_ASSIGN_OR_RETURN(totals.sum, ToScalar<double>(sum_));
+  }
+  return totals;
+}
+
 absl::StatusOr<MetricTotals> MeanMetric::Totals(Replica& replica) const {
   const auto total = [&]() -> absl::StatusOr<std::vector<double>> {
-    double own[] = {0, static_cast<double>(count_)};
-    if (sum_ != nullptr) {
-      PARDEV_ASSIGN_OR_RETURN(own[0], ToScalar<double>(sum_));
-    }
+    PARDEV_ASSIGN_OR_RETURN(const MetricTotals totals, OwnTotals());
+    const double own[] = {totals.sum, static_cast<double>(totals.count)};
     PARDEV_ASSIGN_OR_RETURN(Tensor pair,
                             MakeTensor<double>(replica.device(), own));
     PARDEV_ASSIGN_OR_RETURN(pair, replica.AllReduce(pair));

@@ -3,4 +3,4 @@ target_sources(pardev_collectives PRIVATE
   distributed/coordinator_transfers.cc distributed/join.cc
   distributed/launch_environment.cc distributed/matcher.cc distributed/membership.cc
   distributed/message.cc distributed/remote_agreement.cc distributed/root_connector.cc
-  distributed/straggler_probe.cc distributed/transport.cc)
+  distributed/roster_member.cc distributed/straggler_probe.cc distributed/transport.cc)

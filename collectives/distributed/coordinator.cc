@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <utility>
@@ -67,6 +68,11 @@ absl::Duration Coordinator::timeout() const {
 void Coordinator::set_timeout(absl::Duration timeout) {
   const Lock lock = transport_->Acquire();
   timeout_ = timeout;
+}
+
+void Coordinator::set_liveness_check(std::function<absl::Status()> check) {
+  const Lock lock = transport_->Acquire();
+  liveness_check_ = std::move(check);
 }
 
 void Coordinator::Bind(const std::shared_ptr<LocalGroup>& group,

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <ctime>
+#include <functional>
 #include <limits>
 #include <map>
 #include <memory>
@@ -64,6 +65,10 @@ class Coordinator {
   // Of the current round's waits.
   absl::Duration timeout() const;
   void set_timeout(absl::Duration timeout);
+
+  // A process that has yet to attach looks alive to the transport. An error
+  // from `check`, which is called under the lock, counts as a death.
+  void set_liveness_check(std::function<absl::Status()> check);
 
   // Whether this is the first round, or the one before it failed.
   bool follows_a_failure() const { return follows_a_failure_; }
@@ -217,6 +222,7 @@ class Coordinator {
   std::optional<StragglerProbe> transfer_probe_;  // Only asks who answers.
   std::map<uint64_t, Failure> failures_;  // By round, from the current one on.
   timespec caught_up_ = {};
+  std::function<absl::Status()> liveness_check_;
 
   // Of the current round.
   uint64_t round_ = 0;

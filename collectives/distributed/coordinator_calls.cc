@@ -14,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "collectives/distributed/coordinator.h"
+#include "collectives/distributed/roster_member.h"
 #include "device_thread/interruptible_wait.h"
 #include "device_thread/poller.h"
 #include "pardev/device_thread/status_macros.h"
@@ -32,7 +33,8 @@ absl::Status Coordinator::CheckOpen() {
 
 absl::Status Coordinator::CheckNoDeath(uint64_t round, uint64_t number) const {
   const std::optional<int> dead = transport_->FindDeath(round, number);
-  return dead ? membership_.DeathError(*dead) : absl::OkStatus();
+  if (dead) return membership_.DeathError(*dead);
+  return liveness_check_ ? liveness_check_() : absl::OkStatus();
 }
 
 absl::Status Coordinator::AbsenceError(int process) const {
@@ -139,7 +141,7 @@ absl::Status Coordinator::TimeoutError() const {
   return absl::DeadlineExceededError(
       absl::StrCat(vote.has_signature() ? vote.signature().ToString() : step,
                    " timed out after ", absl::FormatDuration(timeout_),
-                   " waiting for ", straggler_probe_->Result()));
+                   " waiting for ", straggler_probe_->Result(), RejoinHint()));
 }
 
 absl::Status Coordinator::Vote(

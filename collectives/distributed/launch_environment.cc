@@ -19,6 +19,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "collectives/distributed/roster.h"
 #include "pardev/device_thread/cpus.h"
 
 namespace pardev::internal::distributed {
@@ -147,12 +148,16 @@ bool HasMemoryFile(pid_t process, const std::string& name) {
 // The claim is an open file, since a subprocess may be given a copy of the
 // environment that lacks any variable set here.
 pid_t FindOrMakeClaim() {
+  // A spare may set RANK only once it has made its claim.
   const std::string name = absl::StrCat(
       "pardev_rank_",
       std::hash<std::string>()(
-          ValuesOf({"PARDEV_JOB_ID", "TORCHELASTIC_RUN_ID", "MASTER_PORT",
-                    "RANK", "PMIX_NAMESPACE", "PMIX_RANK", "PMI_RANK", "PMI_ID",
-                    "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID"})));
+          IsSet({kIncarnationVariable})
+              ? ValuesOf({"PARDEV_JOB_ID", kIncarnationVariable})
+              : ValuesOf({"PARDEV_JOB_ID", "TORCHELASTIC_RUN_ID", "MASTER_PORT",
+                          "RANK", "PMIX_NAMESPACE", "PMIX_RANK", "PMI_RANK",
+                          "PMI_ID", "SLURM_JOB_ID", "SLURM_STEP_ID",
+                          "SLURM_PROCID"})));
   for (pid_t ancestor = getppid(); ancestor > 0;
        ancestor = ParentOf(ancestor)) {
     if (HasMemoryFile(ancestor, name)) return ancestor;

@@ -15,15 +15,21 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "collectives/distributed/launch_environment.h"
+#include "collectives/distributed/roster_member.h"
 #include "pardev/collectives/communicator.h"
 #include "pardev/device_thread/cpus.h"
 
 namespace pardev::internal::distributed {
 namespace {
+
+// A notice carries only an error's code and its text.
+constexpr char kHasDied[] = " has died";
+constexpr char kHasNotJoined[] = " without joining this call";
 
 // `to` is all zeros, and stays terminated.
 template <size_t kSize>
@@ -267,11 +273,17 @@ absl::Status Membership::DepartureError(int process) const {
       is_subgroup_
           ? " has left the group, as its replicas do when they return,"
           : " has destroyed its device or its communicators, or has exited,",
-      " without joining this call; make the same calls in every process"));
+      kHasNotJoined, "; make the same calls in every process"));
 }
 
 absl::Status Membership::DeathError(int process) const {
-  return absl::UnavailableError(absl::StrCat(Describe(process), " has died"));
+  return absl::UnavailableError(
+      absl::StrCat(Describe(process), kHasDied, RejoinHint()));
+}
+
+bool Membership::IsAbsenceError(const absl::Status& error) {
+  return absl::StrContains(error.message(), kHasDied) ||
+         absl::StrContains(error.message(), kHasNotJoined);
 }
 
 }  // namespace pardev::internal::distributed

@@ -104,6 +104,8 @@ class Membership {
   // For a wait for `process`, which has closed its transport, or has died.
   absl::Status DepartureError(int process) const;
   absl::Status DeathError(int process) const;
+  // Whether `error` is one of those, in whatever context it has been given.
+  static bool IsAbsenceError(const absl::Status& error);
 
   bool on_one_host() const { return on_one_host_; }
   int index_on_host() const;

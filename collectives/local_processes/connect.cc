@@ -19,6 +19,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "collectives/distributed/join.h"
+#include "collectives/distributed/roster_member.h"
 #include "collectives/local_processes/attachment.h"
 #include "collectives/local_processes/segment.h"
 #include "device_thread/errors.h"
@@ -93,7 +94,8 @@ absl::Status LateError(absl::Duration timeout, absl::string_view missing) {
       absl::StrCat("joining the other processes timed out after ",
                    absl::FormatDuration(timeout), " waiting for ", missing,
                    "; every process must join, as one user and on one host "
-                   "(between hosts, use mpirun or srun)"));
+                   "(between hosts, use mpirun or srun)",
+                   distributed::RejoinHint()));
 }
 
 // Forms a group through a store. Each other process sets a fresh number, which
@@ -218,7 +220,8 @@ class StoreHandshake {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Coordinator>> ConnectByName(
-    const std::string& job, int index, int size, absl::Duration timeout) {
+    const std::string& job, int index, int size, absl::Duration timeout,
+    const std::function<absl::Status()>& check) {
   PARDEV_RETURN_IF_ERROR(CheckProcessCount(size));
   Membership group = Membership::OnThisHost(index, size);
   const uint64_t name = std::hash<std::string>()(job);
@@ -227,8 +230,13 @@ absl::StatusOr<std::shared_ptr<Coordinator>> ConnectByName(
     const Clock::time_point attempted = Clock::now();
     MaybeAttachment attachment =
         Attach(name, group, std::max(timeout, kNameReleaseTime));
-    if (attachment.ok())
-      return MakeRoot(*std::move(attachment), std::move(group));
+    if (attachment.ok()) {
+      std::shared_ptr<Coordinator> root =
+          MakeRoot(*std::move(attachment), std::move(group));
+      root->set_liveness_check(check);
+      return root;
+    }
+    if (check) PARDEV_RETURN_IF_ERROR(check());
     const absl::Status& status = attachment.status();
     if (absl::IsAlreadyExists(status)) {
       if (absl::FromChrono(Clock::now() - start) > kNameReleaseTime)

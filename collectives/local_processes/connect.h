@@ -4,6 +4,7 @@
 #ifndef PARDEV_COLLECTIVES_LOCAL_PROCESSES_CONNECT_H_
 #define PARDEV_COLLECTIVES_LOCAL_PROCESSES_CONNECT_H_
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -20,9 +21,11 @@ namespace pardev::internal::local {
 // Both make a root for a RootConnector, as process `index` of `size`.
 
 // By what their launcher calls their `job`. Blocks until process 0 has come, or
-// for `timeout`.
+// for `timeout`. An error from `check`, if given, ends that wait and the
+// root's.
 absl::StatusOr<std::shared_ptr<distributed::Coordinator>> ConnectByName(
-    const std::string& job, int index, int size, absl::Duration timeout);
+    const std::string& job, int index, int size, absl::Duration timeout,
+    const std::function<absl::Status()>& check = nullptr);
 
 // Blocks until all have come, or for `timeout`. What earlier groups have left
 // in `store` does no harm.

@@ -14,6 +14,7 @@ from pardev._core import (
     index_on_host,
 )
 from pardev._errors import Error
+from pardev._replacement import rejoin, share_state
 from pardev._store import Store
 
 __all__ = [
@@ -29,4 +30,6 @@ __all__ = [
     "__version__",
     "gpu_count",
     "index_on_host",
+    "rejoin",
+    "share_state",
 ]

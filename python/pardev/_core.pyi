@@ -35,6 +35,15 @@ def index_on_host() -> int:
     If an MPI launcher does not say, the first call waits for every process.
     """
 
+def _rejoin(error: Exception, timeout: float | None, /) -> bool:
+    """False if `error` stands as it is."""
+
+def _enter_roster() -> tuple[int, int, int] | None:
+    """The rank, size and generation, if processes can be replaced. A spare blocks."""
+
+def _check_generation(generation: int, /) -> None:
+    """Raises once the processes of `generation` can no longer all meet."""
+
 @final
 class Tensor:
     """A value on one device or on a parallel device.

@@ -13,6 +13,7 @@
 #include <string_view>
 #include <vector>
 
+#include "collectives/distributed/roster.h"
 #include "tools/run/failure.h"
 
 namespace run {
@@ -78,8 +79,15 @@ std::optional<Failure> SetJobVariables(int size) {
   return std::nullopt;
 }
 
-void SetRankVariables(int rank) {
-  Set({"RANK", "LOCAL_RANK", "ROLE_RANK"}, std::to_string(rank));
+void SetOwnVariables(const Identity& identity) {
+  for (const char* name : {"RANK", "LOCAL_RANK", "ROLE_RANK"}) {
+    unsetenv(name);
+    if (identity.rank) Set({name}, std::to_string(*identity.rank));
+  }
+  if (identity.incarnation != 0) {
+    Set({pardev::internal::distributed::kIncarnationVariable},
+        std::to_string(identity.incarnation));
+  }
 }
 
 std::string JobMark() { return std::string(kJobId) + "=" + getenv(kJobId); }

@@ -3,6 +3,7 @@
 #ifndef PARDEV_TOOLS_RUN_ENVIRONMENT_H_
 #define PARDEV_TOOLS_RUN_ENVIRONMENT_H_
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -13,7 +14,13 @@ namespace run {
 // Sets, in this process, what all `size` ranks share.
 std::optional<Failure> SetJobVariables(int size);
 
-void SetRankVariables(int rank);
+// What tells one process of the job from the others.
+struct Identity {
+  std::optional<int> rank;   // A spare has none.
+  uint32_t incarnation = 0;  // In the roster, if there is one.
+};
+
+void SetOwnVariables(const Identity& identity);
 
 // After SetJobVariables: a NAME=VALUE that only this job's processes have.
 std::string JobMark();

@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <chrono>
 #include <csignal>
-#include <cstring>
 #include <ctime>
 #include <map>
 #include <optional>
@@ -17,9 +16,11 @@
 #include <utility>
 #include <variant>
 
+#include "collectives/distributed/roster.h"
 #include "tools/run/environment.h"
 #include "tools/run/failure.h"
 #include "tools/run/processes.h"
+#include "tools/run/replacer.h"
 #include "tools/run/spawn.h"
 #include "tools/run/sweeper.h"
 
@@ -35,9 +36,10 @@ constexpr std::chrono::seconds kTimeToExit{3};
 // From a forwarded signal, on which ranks may be saving, to that SIGTERM.
 constexpr std::chrono::seconds kTimeToSave{30};
 // Only a child's end sends a signal, so an ending job is polled as well.
-constexpr timespec kEndingPoll = {.tv_nsec = 50'000'000};
+constexpr std::chrono::milliseconds kEndingPoll{50};
 
 constexpr int kSignalExitBase = 128;
+using pardev::internal::distributed::kRosterSignal;
 
 bool AsksToEnd(int signal) {
   return signal == SIGHUP || signal == SIGINT || signal == SIGQUIT ||
@@ -47,24 +49,18 @@ bool AsksToEnd(int signal) {
 sigset_t AwaitedSignals() {
   sigset_t signals;
   sigemptyset(&signals);
-  for (const int signal : {SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGQUIT,
-                           SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGWINCH}) {
+  for (const int signal :
+       {SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGTSTP,
+        SIGUSR1, SIGUSR2, SIGWINCH, kRosterSignal}) {
     sigaddset(&signals, signal);
   }
   return signals;
 }
 
 Failure RankFailure(int rank, pid_t pid, int wait_status) {
-  const std::string who =
-      "rank " + std::to_string(rank) + " (pid " + std::to_string(pid) + ")";
-  if (WIFEXITED(wait_status)) {
-    const int status = WEXITSTATUS(wait_status);
-    return {status, who + " exited with status " + std::to_string(status)};
-  }
-  const int signal = WTERMSIG(wait_status);
-  return {kSignalExitBase + signal, who + " was killed by signal " +
-                                        std::to_string(signal) + " (" +
-                                        strsignal(signal) + ")"};
+  return {WIFEXITED(wait_status) ? WEXITSTATUS(wait_status)
+                                 : kSignalExitBase + WTERMSIG(wait_status),
+          DescribeEnd(rank, pid, wait_status)};
 }
 
 class Job {
@@ -73,14 +69,18 @@ class Job {
 
   std::optional<Failure> Run() {
     if (std::optional<Failure> failure = Prepare()) return failure;
-    for (int rank = 0; rank < options_.size && !failure_; ++rank) Start(rank);
+    for (int rank = 0; rank < options_.size && !failure_; ++rank) {
+      if (const auto pid = Start(replacer_.FirstOf(rank))) ranks_[*pid] = rank;
+    }
     while (true) {
+      if (failure_) replacer_.Close();
+      const std::optional<Clock::duration> next_review = replacer_.Review();
       if (failure_ || ranks_.empty()) {
         const std::set<pid_t> left = Descendants();
         if (left.empty() && ranks_.empty()) return failure_;
         End(left);
       }
-      AwaitSignal();
+      AwaitSignal(kill_at_ ? kEndingPoll : next_review);
     }
   }
 
@@ -89,20 +89,27 @@ class Job {
     std::signal(SIGCHLD, SIG_DFL);  // If ignored, it would discard statuses.
     sigprocmask(SIG_BLOCK, &awaited_, &first_mask_);
     if (auto failure = SetJobVariables(options_.size)) return failure;
-    if (auto failure = sweeper_.Start(JobMark())) return failure;
+    if (auto failure = replacer_.Open()) return failure;
+    if (auto failure = sweeper_.Start(JobMark(), replacer_.folder()))
+      return failure;
     inherited_ = Descendants();
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     return std::nullopt;
   }
 
-  void Start(int rank) {
-    auto child = SpawnRank(rank, options_.command, first_mask_);
+  // The job fails without a rank, and goes on without a spare.
+  std::optional<pid_t> Start(const Identity& identity) {
+    auto child = SpawnRank(identity, options_.command, first_mask_);
     if (const pid_t* pid = std::get_if<pid_t>(&child)) {
-      ranks_[*pid] = rank;
       sweeper_.Watch(*pid);
-    } else {
-      failure_ = std::get<Failure>(std::move(child));
+      return *pid;
     }
+    if (identity.rank) {
+      failure_ = std::get<Failure>(std::move(child));
+    } else {
+      Say(std::get<Failure>(child).message);
+    }
+    return std::nullopt;
   }
 
   std::set<pid_t> Descendants() const {
@@ -113,18 +120,22 @@ class Job {
     });
   }
 
-  void AwaitSignal() {
+  // `limit` is under a second.
+  void AwaitSignal(std::optional<std::chrono::nanoseconds> limit) {
+    const timespec time = {.tv_nsec = limit ? limit->count() : 0};
     siginfo_t info;
-    const int signal =
-        sigtimedwait(&awaited_, &info, kill_at_ ? &kEndingPoll : nullptr);
+    const int signal = sigtimedwait(&awaited_, &info, limit ? &time : nullptr);
     if (signal == SIGCHLD) {
       Reap(info.si_pid);  // Of several that have ended, this was the first.
       while (Reap(-1)) continue;
     } else if (signal == SIGTSTP) {
       Suspend();
-    } else if (signal > 0) {
+      replacer_.OnResume();
+    } else if (signal > 0 && signal != kRosterSignal) {
+      replacer_.OnForward(signal);
       Forward(signal);
       if (AsksToEnd(signal)) {
+        replacer_.Close();
         Forward(SIGCONT);
         saving_until_ = Clock::now() + kTimeToSave;
       }
@@ -156,10 +167,10 @@ class Job {
     const pid_t pid = waitpid(which, &status, WNOHANG);
     if (pid <= 0) return false;
     inherited_.erase(pid);
-    if (const auto rank = ranks_.extract(pid)) {
-      sweeper_.Forget(pid);
-      if (status != 0) OnFailure(rank.mapped(), pid, status);
-    }
+    replacer_.OnEnd(pid, status);
+    sweeper_.Forget(pid);
+    if (const auto rank = ranks_.extract(pid); rank && status != 0)
+      OnFailure(rank.mapped(), pid, status);
     return true;
   }
 
@@ -207,6 +218,9 @@ class Job {
   // Children that are not the job's, such as the tee of `> >(tee log)`.
   std::set<pid_t> inherited_;
   std::map<pid_t, int> ranks_;  // Those not yet reaped.
+  Replacer replacer_{options_, ranks_, [this](const Identity& identity) {
+                       return Start(identity);
+                     }};
 
   std::optional<Failure> failure_;
   std::set<pid_t> suspects_;

@@ -5,6 +5,8 @@ namespace run {
 
 struct JobOptions {
   int size = 0;
+  int max_replacements = 0;
+  int spares = 0;
   char* const* command = nullptr;  // Ends with a null.
 };
 

@@ -19,6 +19,10 @@ namespace {
 // The kernel's PF_EXITING and PF_SIGNALED.
 constexpr unsigned kDyingFlags = 0x4 | 0x400;
 
+// Of /proc/PID/stat, from 1.
+constexpr int kFlagsField = 9;
+constexpr int kExitCodeField = 52;
+
 // Empty if the process has gone.
 std::string ReadProcFile(pid_t pid, const char* name) {
   const std::string path = "/proc/" + std::to_string(pid) + "/" + name;
@@ -31,20 +35,6 @@ std::string ReadProcFile(pid_t pid, const char* name) {
   }
   close(file);
   return text;
-}
-
-std::optional<Process> ReadProcess(pid_t pid) {
-  const std::string text = ReadProcFile(pid, "stat");
-  std::istringstream fields(text.substr(text.rfind(')') + 1));
-  Process process = {.pid = pid};
-  char state = 0;
-  int unused = 0;
-  unsigned flags = 0;
-  fields >> state >> process.parent >> process.group >> unused >> unused >>
-      unused >> flags;
-  if (!fields) return std::nullopt;
-  process.dying = state == 'Z' || (flags & kDyingFlags) != 0;
-  return process;
 }
 
 std::vector<Process> ListProcesses() {
@@ -63,6 +53,25 @@ std::vector<Process> ListProcesses() {
 
 }  // namespace
 
+std::optional<Process> ReadProcess(pid_t pid) {
+  const std::string text = ReadProcFile(pid, "stat");
+  std::istringstream fields(text.substr(text.rfind(')') + 1));
+  Process process = {.pid = pid};
+  char state = 0;
+  int unused = 0;
+  unsigned flags = 0;
+  fields >> state >> process.parent >> process.group >> unused >> unused >>
+      unused >> flags;
+  if (!fields) return std::nullopt;
+  process.dying = state == 'Z' || (flags & kDyingFlags) != 0;
+  process.stopped = state == 'T' || state == 't';
+  std::string skipped;
+  for (int field = kFlagsField + 1; field < kExitCodeField; ++field)
+    fields >> skipped;
+  fields >> process.wait_status;
+  return process;
+}
+
 std::set<pid_t> FindTrees(const std::function<bool(const Process&)>& is_root) {
   const std::vector<Process> processes = ListProcesses();
   std::set<pid_t> found;
@@ -79,6 +88,14 @@ std::set<pid_t> FindTrees(const std::function<bool(const Process&)>& is_root) {
 }
 
 bool IsDying(pid_t pid) { return ReadProcess(pid).value_or(Process()).dying; }
+
+bool IsDescendant(pid_t pid) {
+  while (pid > 0) {
+    pid = ReadProcess(pid).value_or(Process()).parent;
+    if (pid == getpid()) return true;
+  }
+  return false;
+}
 
 bool WasStartedWith(pid_t pid, const std::string& entry) {
   return ('\0' + ReadProcFile(pid, "environ")).find('\0' + entry + '\0') !=

@@ -59,16 +59,16 @@ void LeaveJobControl() {
 }
 
 // Returns only on a failure, with errno set.
-void BecomeRank(int rank, char* const* command, const sigset_t& mask,
-                pid_t launcher) {
+void BecomeRank(const Identity& identity, char* const* command,
+                const sigset_t& mask, pid_t launcher) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != launcher) raise(SIGKILL);
   LeaveJobControl();
-  if (rank > 0) {
+  if (identity.rank != 0) {
     close(STDIN_FILENO);
     if (open("/dev/null", O_RDONLY) < 0) return;
   }
-  SetRankVariables(rank);
+  SetOwnVariables(identity);
   // Drops a Ctrl-Z from before the change of group: the launcher, which is to
   // forward it, first waits for the exec.
   std::signal(SIGTSTP, std::signal(SIGTSTP, SIG_IGN));
@@ -78,7 +78,8 @@ void BecomeRank(int rank, char* const* command, const sigset_t& mask,
 
 }  // namespace
 
-std::variant<pid_t, Failure> SpawnRank(int rank, char* const* command,
+std::variant<pid_t, Failure> SpawnRank(const Identity& identity,
+                                       char* const* command,
                                        const sigset_t& mask) {
   const std::string program = command[0];
   if (NeedsPython(program)) {
@@ -91,12 +92,12 @@ std::variant<pid_t, Failure> SpawnRank(int rank, char* const* command,
   const pid_t launcher = getpid();
   const pid_t child = fork();
   if (child == 0) {
-    BecomeRank(rank, command, mask, launcher);
+    BecomeRank(identity, command, mask, launcher);
     const int error = errno;
     _exit(write(errors[1], &error, sizeof error) < 0 ? kNotExecutable : 0);
   }
   std::variant<pid_t, Failure> result = child;
-  if (child < 0) result = Failure::Cannot("start rank " + std::to_string(rank));
+  if (child < 0) result = Failure::Cannot("start " + NameOf(identity.rank));
   close(errors[1]);
   if (int error = 0; read(errors[0], &error, sizeof error) > 0) {
     waitpid(child, nullptr, 0);

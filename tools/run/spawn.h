@@ -6,6 +6,7 @@
 #include <csignal>
 #include <variant>
 
+#include "tools/run/environment.h"
 #include "tools/run/failure.h"
 
 namespace run {
@@ -13,7 +14,8 @@ namespace run {
 // Runs `command`, which ends with a null, in a child with the signal mask
 // `mask`. The child dies with this process, and leads a process group, so that
 // a signal to this one's does not reach it twice.
-std::variant<pid_t, Failure> SpawnRank(int rank, char* const* command,
+std::variant<pid_t, Failure> SpawnRank(const Identity& identity,
+                                       char* const* command,
                                        const sigset_t& mask);
 
 }  // namespace run

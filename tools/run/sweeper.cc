@@ -8,9 +8,11 @@
 
 #include <cerrno>
 #include <csignal>
+#include <filesystem>
 #include <optional>
 #include <set>
 #include <string>
+#include <system_error>
 
 #include "tools/run/failure.h"
 #include "tools/run/processes.h"
@@ -20,7 +22,7 @@ namespace {
 
 constexpr pid_t kDismissal = 0;
 
-void Sweep(int launcher, const std::string& mark) {
+void Sweep(int launcher, const std::string& mark, const std::string& folder) {
   std::set<pid_t> groups;
   for (pid_t message; read(launcher, &message, sizeof message) > 0;) {
     if (message == kDismissal) return;
@@ -38,6 +40,8 @@ void Sweep(int launcher, const std::string& mark) {
       if (killed.insert(pid).second) more |= kill(pid, SIGKILL) == 0;
     }
   }
+  std::error_code ignored;
+  if (!folder.empty()) std::filesystem::remove_all(folder, ignored);
 }
 
 }  // namespace
@@ -50,7 +54,8 @@ Sweeper::~Sweeper() {
   close(socket_);
 }
 
-std::optional<Failure> Sweeper::Start(const std::string& mark) {
+std::optional<Failure> Sweeper::Start(const std::string& mark,
+                                      const std::string& folder) {
   // The kernel sweeps after the first process of a container.
   if (getpid() == 1) return std::nullopt;
   int ends[2];
@@ -63,7 +68,7 @@ std::optional<Failure> Sweeper::Start(const std::string& mark) {
     setsid();
     prctl(PR_SET_NAME, "pardev_sweeper");  // For `killall pardev_run` to miss.
     const pid_t sweeper = fork();
-    if (sweeper == 0) Sweep(ends[1], mark);
+    if (sweeper == 0) Sweep(ends[1], mark, folder);
     _exit(sweeper < 0 ? errno : 0);
   }
   socket_ = ends[0];

@@ -21,8 +21,10 @@ class Sweeper {
   ~Sweeper();
 
   // It will kill the processes that have `mark` in their environment or are in
-  // a watched process group, and their descendants.
-  std::optional<Failure> Start(const std::string& mark);
+  // a watched process group, and their descendants. Then it will remove
+  // `folder`, unless that is empty.
+  std::optional<Failure> Start(const std::string& mark,
+                               const std::string& folder);
 
   void Watch(pid_t group) const { Send(group); }
   // Once the id may be given to another process.

@@ -21,6 +21,7 @@
 #include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/host_values.h"
 #include "pardev/parallel_device/parallel_device.h"
+#include "pardev/parallel_device/parallel_tensor.h"
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
 #include "tools/train/arrays.h"
@@ -154,6 +155,19 @@ absl::StatusOr<Dataset> LoadDataset(const std::filesystem::path& path,
   PARDEV_ASSIGN_OR_RETURN(center, ops::Cast(host, center, scaling.dtype));
   PARDEV_ASSIGN_OR_RETURN(data.center, Distribute(center, device));
   PARDEV_ASSIGN_OR_RETURN(data.scale, Distribute(scaling.scales, host, device));
+  return data;
+}
+
+absl::StatusOr<Dataset> MoveDataset(Dataset data,
+                                    pardev::ParallelDevice& device) {
+  for (Tensor* tensor :
+       {&data.train.inputs, &data.train.labels, &data.test.inputs,
+        &data.test.labels, &data.center, &data.scale}) {
+    PARDEV_ASSIGN_OR_RETURN(
+        *tensor,
+        Distribute(pardev::ParallelTensor::From(*tensor)->replicas()[0],
+                   device));
+  }
   return data;
 }
 

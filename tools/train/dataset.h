@@ -42,6 +42,10 @@ absl::StatusOr<Dataset> LoadDataset(const std::filesystem::path& path,
                                     bool fingerprints, pardev::Device& host,
                                     pardev::ParallelDevice& device);
 
+// The same data for another device, which shares its memory where it can.
+absl::StatusOr<Dataset> MoveDataset(Dataset data,
+                                    pardev::ParallelDevice& device);
+
 struct Batch {
   pardev::Tensor inputs;  // float32, centered and scaled.
   pardev::Tensor labels;

@@ -16,6 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
+#include "collectives/distributed/join.h"
 #include "pardev/collectives/process_group.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/hosts/eager/context.h"
@@ -26,6 +27,7 @@
 #include "tools/tell_peers.h"
 #include "tools/train/dataset.h"
 #include "tools/train/flags.h"
+#include "tools/train/recovery.h"
 #include "tools/train/report.h"
 #include "tools/train/settings.h"
 #include "tools/train/signals.h"
@@ -46,6 +48,7 @@ struct TrainingRun {
   const Dataset& data;
   const Trainer& trainer;
   const Storage& storage;
+  Recovery& recovery;
   pardev::ParallelDevice& device;
 };
 
@@ -56,21 +59,24 @@ absl::StatusOr<EpochOutcome> TrainEpoch(const TrainingRun& run,
   const int64_t count = run.data.train.count;
   ProgressBar bar(report.epoch, run.flags.epochs);
   const auto began = std::chrono::steady_clock::now();
-  PARDEV_ASSIGN_OR_RETURN(
-      const EpochOutcome outcome,
-      run.trainer.FinishEpoch(
-          start, [&](int64_t done) { bar.Update(done, count); }));
+  EpochOutcome outcome;
+  absl::Status status = run.trainer.FinishEpoch(
+      start, [&](int64_t done) { bar.Update(done, count); }, outcome);
   const absl::StatusOr<pardev::OptimizerReport> steps =
       run.trainer.optimizer().Report(run.device);
-  absl::Status status = run.device.Synchronize();
-  status.Update(steps.status());
-  PARDEV_RETURN_IF_ERROR(pardev::ShareStatus(run.device, status));
+  if (status.ok()) {
+    status = run.device.Synchronize();
+    status.Update(steps.status());
+    status = pardev::ShareStatus(run.device, status);
+  }
   const std::chrono::duration<double> seconds =
       std::chrono::steady_clock::now() - began;
   report.loss = outcome.mean_loss;
   report.samples_per_second =
       static_cast<double>(count - start.position.offset) / seconds.count();
-  report.skipped_steps = steps->skipped_steps;
+  if (steps.ok()) report.skipped_steps = steps->skipped_steps;
+  run.recovery.Keep(outcome.end, report);
+  PARDEV_RETURN_IF_ERROR(status);
   return outcome;
 }
 
@@ -80,6 +86,7 @@ absl::Status SaveIfFinite(const TrainingRun& run, const EpochOutcome& outcome,
   // The epoch's loss was taken before its last step, which may be the bad one.
   PARDEV_ASSIGN_OR_RETURN(const double latest, run.trainer.SampleLoss());
   if (std::isfinite(outcome.mean_loss) && std::isfinite(latest)) {
+    run.recovery.AwaitReplaced();
     return run.storage.Save(outcome.end);
   }
   return absl::OutOfRangeError(absl::StrCat(
@@ -99,8 +106,21 @@ absl::StatusOr<int> FinalStatus(const TrainingRun& run) {
   return signal == 0 ? EXIT_SUCCESS : kSignalExitBase + signal;
 }
 
+absl::Status SaveAndPrint(const TrainingRun& run, const EpochOutcome& outcome,
+                          EpochReport report) {
+  // Whoever sees an epoch's line can count on its checkpoint.
+  absl::Status status = SaveIfFinite(run, outcome, report.epoch);
+  if (run.recovery.MayRetry(status)) return status;
+  PARDEV_ASSIGN_OR_RETURN(report.accuracy, run.trainer.Evaluate());
+  if (run.speaks()) status.Update(run.recovery.PrintOnce(report));
+  return pardev::ShareStatus(run.device, status);
+}
+
 // Returns the exit status.
 absl::StatusOr<int> TrainEpochs(const TrainingRun& run, Cursor cursor) {
+  if (const std::optional<EpochReport> owed = run.recovery.OwedAt(cursor)) {
+    PARDEV_RETURN_IF_ERROR(SaveAndPrint(run, {cursor, owed->loss}, *owed));
+  }
   while (cursor.position.epoch < run.flags.epochs) {
     EpochReport report = {.epoch = static_cast<int>(cursor.position.epoch) + 1};
     PARDEV_ASSIGN_OR_RETURN(const EpochOutcome outcome,
@@ -118,11 +138,7 @@ absl::StatusOr<int> TrainEpochs(const TrainingRun& run, Cursor cursor) {
       PARDEV_RETURN_IF_ERROR(run.device.Barrier());
       return kSignalExitBase + outcome.signal;
     }
-    // Whoever sees an epoch's line can count on its checkpoint.
-    absl::Status status = SaveIfFinite(run, outcome, report.epoch);
-    PARDEV_ASSIGN_OR_RETURN(report.accuracy, run.trainer.Evaluate());
-    if (run.speaks()) status.Update(PrintEpoch(report, run.flags.json));
-    PARDEV_RETURN_IF_ERROR(pardev::ShareStatus(run.device, status));
+    PARDEV_RETURN_IF_ERROR(SaveAndPrint(run, outcome, report));
   }
   return FinalStatus(run);
 }
@@ -139,15 +155,16 @@ absl::StatusOr<int> ReportFinished(const TrainingRun& run,
   return EXIT_SUCCESS;
 }
 
-absl::StatusOr<int> Train(const Flags& flags, pardev::Device& host,
+absl::StatusOr<int> Train(const Flags& flags, Recovery& recovery,
                           pardev::ParallelDevice& device) {
-  const bool fingerprints =
-      !flags.checkpoint.empty() || device.global_size() > device.size();
-  const absl::StatusOr<Dataset> data =
-      LoadDataset(flags.data, fingerprints, host, device);
+  const bool warns = device.first_rank() == 0 && recovery.is_first_generation();
+  for (const std::string& warning : device.warnings()) {
+    if (warns) PrintMessage(absl::StrCat("warning: ", warning));
+  }
+  const absl::StatusOr<Dataset> data = recovery.DataOn(device);
   PARDEV_RETURN_IF_ERROR(pardev::ShareStatus(device, data.status()));
   PARDEV_RETURN_IF_ERROR(CheckProcessesAgree(flags, *data, device));
-  if (device.first_rank() == 0 && !data->warning.empty()) {
+  if (warns && !data->warning.empty()) {
     PrintMessage(absl::StrCat("warning: ", data->warning));
   }
   PARDEV_ASSIGN_OR_RETURN(const Trainer trainer,
@@ -155,13 +172,36 @@ absl::StatusOr<int> Train(const Flags& flags, pardev::Device& host,
   PARDEV_ASSIGN_OR_RETURN(const Storage storage,
                           Storage::Create(flags, *data, trainer, device));
   if (!flags.checkpoint.empty()) CatchSignals();
-  PARDEV_ASSIGN_OR_RETURN(const Cursor start, storage.Start());
+  PARDEV_ASSIGN_OR_RETURN(const Cursor start, recovery.Start(storage, device));
   // So that the first epoch's time does not include the uploads.
   PARDEV_RETURN_IF_ERROR(pardev::ShareStatus(device, device.Synchronize()));
 
-  const TrainingRun run = {flags, *data, trainer, storage, device};
-  return start.position.epoch < flags.epochs ? TrainEpochs(run, start)
-                                             : ReportFinished(run, start);
+  const TrainingRun run = {flags, *data, trainer, storage, recovery, device};
+  return start.position.epoch < flags.epochs || recovery.has_ended_an_epoch()
+             ? TrainEpochs(run, start)
+             : ReportFinished(run, start);
+}
+
+// Trains with one generation of processes. The device is not registered, since
+// the context would keep it for ever.
+absl::StatusOr<int> JoinAndTrain(const Flags& flags, Recovery& recovery,
+                                 pardev::Context& context,
+                                 const pardev::ParallelDeviceOptions& options) {
+  std::vector<std::shared_ptr<pardev::Device>> components;
+  for (const std::string& name :
+       flags.devices.empty()
+           ? DefaultDevices(flags.batch, options.processes.size())
+           : flags.devices) {
+    const auto component = context.FindDevice(name);
+    if (!component.ok()) {
+      return pardev::internal::distributed::RefuseToJoin(
+          options.processes, component.status(), options.timeout);
+    }
+    components.push_back(*component);
+  }
+  PARDEV_ASSIGN_OR_RETURN(const std::shared_ptr<pardev::ParallelDevice> device,
+                          pardev::ParallelDevice::Create(components, options));
+  return Train(flags, recovery, *device);
 }
 
 absl::StatusOr<int> Main(int argc, const char* const* argv) try {
@@ -171,29 +211,25 @@ absl::StatusOr<int> Main(int argc, const char* const* argv) try {
   const std::optional<Flags>& flags = *parsed;
   if (!flags.has_value()) return EXIT_SUCCESS;
   pardev::ParallelDeviceOptions options = {
+      .name = "PARALLEL:0",
       .deterministic = flags->deterministic,
       .backend = flags->backend,
       .timeout = absl::Seconds(flags->timeout)};
+  PARDEV_ASSIGN_OR_RETURN(const std::unique_ptr<pardev::Context> context,
+                          pardev::Context::Create());
+  PARDEV_ASSIGN_OR_RETURN(const std::shared_ptr<pardev::Device> host,
+                          context->FindDevice("cpu:0"));
+  Recovery recovery(*flags, host);
+  PARDEV_RETURN_IF_ERROR(recovery.Enter());
   if (!flags->alone) {
     PARDEV_ASSIGN_OR_RETURN(options.processes, pardev::ProcessGroup::World());
   }
-  PARDEV_ASSIGN_OR_RETURN(const std::unique_ptr<pardev::Context> context,
-                          pardev::Context::Create());
-  const std::vector<std::string> devices =
-      flags->devices.empty()
-          ? DefaultDevices(flags->batch, options.processes.size())
-          : flags->devices;
-  PARDEV_ASSIGN_OR_RETURN(
-      const std::shared_ptr<pardev::ParallelDevice> device,
-      context->CreateParallelDevice("parallel:0", devices, options));
-  if (device->first_rank() == 0) {
-    for (const std::string& warning : device->warnings()) {
-      PrintMessage(absl::StrCat("warning: ", warning));
-    }
+  while (true) {
+    absl::StatusOr<int> result =
+        JoinAndTrain(*flags, recovery, *context, options);
+    if (result.ok()) return result;
+    PARDEV_RETURN_IF_ERROR(pardev::Rejoin(result.status(), options.timeout));
   }
-  PARDEV_ASSIGN_OR_RETURN(const std::shared_ptr<pardev::Device> host,
-                          context->FindDevice("cpu:0"));
-  return Train(*flags, *host, *device);
 } catch (const std::exception& error) {
   return absl::UnknownError(error.what());
 }

@@ -8,6 +8,7 @@
 #include <iostream>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -44,9 +45,10 @@ std::string TextLine(const EpochReport& report) {
 
 }  // namespace
 
-absl::Status PrintEpoch(const EpochReport& report, bool json) {
-  std::cout << (json ? JsonLine(report) : TextLine(report)) << '\n'
-            << std::flush;
+absl::Status PrintEpoch(const EpochReport& report, bool json,
+                        absl::FunctionRef<bool()> is_due) {
+  const std::string line = (json ? JsonLine(report) : TextLine(report)) + '\n';
+  if (is_due()) std::cout << line << std::flush;
   if (std::cout) return absl::OkStatus();
   return absl::ErrnoToStatus(errno, "cannot write to stdout");
 }

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 
@@ -18,8 +19,10 @@ struct EpochReport {
   int64_t skipped_steps = 0;  // So far, for a gradient that was not finite.
 };
 
-// Prints one line on stdout. Fails if it cannot be written.
-absl::Status PrintEpoch(const EpochReport& report, bool json);
+// Prints one line on stdout, if `is_due`, which is asked right before the
+// write. Fails if it cannot be written.
+absl::Status PrintEpoch(const EpochReport& report, bool json,
+                        absl::FunctionRef<bool()> is_due);
 
 // Prints one line on stderr.
 void PrintMessage(absl::string_view message);

@@ -45,16 +45,16 @@ absl::StatusOr<Storage> Storage::Create(const Flags& flags, const Dataset& data,
   return storage;
 }
 
-absl::StatusOr<Cursor> Storage::Start() const {
+absl::StatusOr<Cursor> Storage::Start(bool is_own) const {
   const std::string& file = flags_.checkpoint;
   if (!file.empty()) {
     PARDEV_RETURN_IF_ERROR(pardev::ShareStatus(device_, CheckNotTheData()));
     PARDEV_RETURN_IF_ERROR(pardev::CheckCheckpointWritable(device_, file));
   }
-  if (!file.empty() && !flags_.overwrite) {
+  if (!file.empty() && (is_own || !flags_.overwrite)) {
     PARDEV_ASSIGN_OR_RETURN(const bool exists,
                             pardev::CheckpointExists(device_, file));
-    if (exists && flags_.resume) return Resume();
+    if (exists && (is_own || flags_.resume)) return Resume();
     if (exists) {
       return absl::AlreadyExistsError(absl::StrCat(
           file,

@@ -23,8 +23,11 @@ class Storage {
                                         pardev::ParallelDevice& device);
 
   // Checks that the run can be saved, loads what the flags ask for, and returns
-  // where to start.
-  absl::StatusOr<Cursor> Start() const;
+  // where to start. If the checkpoint `is_own`, that of this very job, it is
+  // resumed whatever they say.
+  absl::StatusOr<Cursor> Start(bool is_own = false) const;
+
+  const pardev::TrainingState& state() const { return state_; }
 
   // Does nothing without --checkpoint.
   absl::Status Save(const Cursor& cursor) const;

@@ -70,6 +70,13 @@ absl::StatusOr<double> MeanOver(
   return mean;
 }
 
+// The sum over all replicas' `examples`, from one's share of them.
+double EstimateSum(const pardev::MeanMetric& metric, int64_t examples) {
+  const pardev::MetricTotals own =
+      metric.OwnTotals().value_or(pardev::MetricTotals());
+  return own.count == 0 ? 0 : own.mean() * static_cast<double>(examples);
+}
+
 }  // namespace
 
 absl::StatusOr<Trainer> Trainer::Create(const Flags& flags, const Dataset& data,
@@ -149,16 +156,17 @@ absl::Status Trainer::Step(Replica& replica, int64_t step, Batches& batches,
   }
 }
 
-absl::StatusOr<EpochOutcome> Trainer::FinishEpoch(
-    const Cursor& start, absl::FunctionRef<void(int64_t)> on_step) const {
+absl::Status Trainer::FinishEpoch(const Cursor& start,
+                                  absl::FunctionRef<void(int64_t)> on_step,
+                                  EpochOutcome& outcome) const {
+  outcome = {.end = start};
   PARDEV_ASSIGN_OR_RETURN(
       const Batches first,
       Batches::Create({.examples = data_.train.count,
                        .batch_size = flags_.batch,
                        .seed = static_cast<uint64_t>(flags_.seed)},
                       start.position));
-  EpochOutcome outcome;
-  PARDEV_RETURN_IF_ERROR(device_.Run([&](Replica& replica) -> absl::Status {
+  return device_.Run([&](Replica& replica) -> absl::Status {
     Batches batches = first;
     pardev::GradientAccumulator gradients(replica, *optimizer_);
     pardev::MeanMetric loss;
@@ -166,28 +174,34 @@ absl::StatusOr<EpochOutcome> Trainer::FinishEpoch(
     int signal = 0;
     int64_t step = start.step;
     int64_t done = start.position.offset;
-    while (done < data_.train.count) {
-      if (!flags_.checkpoint.empty()) {
-        PARDEV_ASSIGN_OR_RETURN(signal, poll.Next(replica));
-        if (signal != 0) break;
+    pardev::DataPosition position = start.position;
+    const auto train = [&]() -> absl::StatusOr<pardev::MetricTotals> {
+      while (done < data_.train.count) {
+        if (!flags_.checkpoint.empty()) {
+          PARDEV_ASSIGN_OR_RETURN(signal, poll.Next(replica));
+          if (signal != 0) break;
+        }
+        PARDEV_RETURN_IF_ERROR(Step(replica, step, batches, gradients, loss));
+        ++step;
+        position = batches.position();
+        done = position.offset == 0 ? data_.train.count : position.offset;
+        if (replica.rank() == 0) on_step(done);
       }
-      PARDEV_RETURN_IF_ERROR(Step(replica, step++, batches, gradients, loss));
-      const int64_t offset = batches.position().offset;
-      done = offset == 0 ? data_.train.count : offset;
-      if (replica.rank() == 0) on_step(done);
-    }
-    // This also waits for a GPU, whose work has so far only been enqueued.
-    PARDEV_ASSIGN_OR_RETURN(const pardev::MetricTotals totals,
-                            loss.Totals(replica));
+      // This also waits for a GPU, whose work has so far only been enqueued.
+      return loss.Totals(replica);
+    };
+    const absl::StatusOr<pardev::MetricTotals> totals = train();
     if (replica.local_rank() == 0) {
-      const double sum = start.loss_sum + totals.sum;
-      outcome = {.end = {step, batches.position(), signal == 0 ? 0 : sum},
+      const double sum =
+          start.loss_sum +
+          (totals.ok() ? totals->sum
+                       : EstimateSum(loss, done - start.position.offset));
+      outcome = {.end = {step, position, position.offset == 0 ? 0 : sum},
                  .mean_loss = done == 0 ? 0 : sum / static_cast<double>(done),
                  .signal = signal};
     }
-    return absl::OkStatus();
-  }));
-  return outcome;
+    return totals.status();
+  });
 }
 
 absl::StatusOr<double> Trainer::SampleLoss() const {

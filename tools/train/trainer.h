@@ -43,9 +43,12 @@ class Trainer {
   pardev::FusedOptimizer& optimizer() const { return *optimizer_; }
 
   // Trains on the rest of the epoch. `on_step` gets the number of its examples
-  // that are done, on the thread of the first process's first replica.
-  absl::StatusOr<EpochOutcome> FinishEpoch(
-      const Cursor& start, absl::FunctionRef<void(int64_t)> on_step) const;
+  // that are done, on the thread of the first process's first replica. After
+  // a failure too, `outcome` says how far this process's variables have come;
+  // its loss is then estimated from one replica's examples.
+  absl::Status FinishEpoch(const Cursor& start,
+                           absl::FunctionRef<void(int64_t)> on_step,
+                           EpochOutcome& outcome) const;
 
   // Returns the present model's mean loss on the first few training examples.
   absl::StatusOr<double> SampleLoss() const;

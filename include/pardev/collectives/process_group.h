@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "pardev/collectives/backend_kind.h"
@@ -33,7 +34,8 @@ class ProcessGroup {
   // Under mpirun, or srun on several hosts, the first call initializes MPI
   // unless the application has, which blocks until every process does. An exit
   // with status 0 then waits for the others and finalizes MPI, or gets status 1
-  // if one of them is out of reach. No other call blocks.
+  // if one of them is out of reach. In a spare of pardev_run, it blocks until
+  // the spare has been given a rank. No other call blocks.
   static absl::StatusOr<ProcessGroup> World();
 
   // Process `index` of `size` on one host, for an application with its own
@@ -68,6 +70,19 @@ class ProcessGroup {
   std::optional<int> mpi_communicator_;
   std::shared_ptr<internal::distributed::Connector> connector_;
 };
+
+// After `error` from a call across the processes of World(), under `pardev_run
+// --max-replacements`: blocks until the process at fault has been replaced.
+// Make new devices and communicators then, as the newcomer does. The old ones
+// are of no more use, but their tensors stay readable.
+//
+// Returns `error` if no replacement can mend it or none will come, as under any
+// other launcher; and ABORTED in a process that has itself been replaced.
+//
+// If `error` is a timeout, or this call has waited for `timeout`, the processes
+// that do not make it too are silent: the launcher kills and replaces them.
+absl::Status Rejoin(const absl::Status& error,
+                    absl::Duration timeout = kDefaultTimeout);
 
 struct ProcessOptions {
   // Its names are those of this process's ranks.

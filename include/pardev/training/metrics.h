@@ -30,6 +30,9 @@ class MeanMetric {
   // values are ready.
   absl::StatusOr<MetricTotals> Totals(Replica& replica) const;
 
+  // What this replica has added. Blocks likewise, but is no collective.
+  absl::StatusOr<MetricTotals> OwnTotals() const;
+
  private:
   Tensor sum_;
   int64_t count_ = 0;

@@ -10,25 +10,33 @@ needs no import, since PyTorch finds this package by its entry point.
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
     from pardev.torch._errors import Error
+    from pardev.torch._replacement import init_process_group, rejoin, share_state
 
-__all__ = ["Error", "register", "replace_gloo"]
+__all__ = [
+    "Error",
+    "init_process_group",
+    "register",
+    "rejoin",
+    "replace_gloo",
+    "share_state",
+]
 
 _OLDEST = (2, 14)
 _DEVICES = ["cpu", "cuda"]
 
 
 def __getattr__(name: str) -> Any:
-    if name != "Error":
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from pardev.torch._errors import Error
-
-    return Error
+    module = "_errors" if name == "Error" else "_replacement"
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
 
 
 def _is_supported() -> bool:

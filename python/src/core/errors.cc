@@ -17,9 +17,12 @@ void Raise(const absl::Status& error) {
 }
 
 absl::Status StatusOf(const nb::python_error& error) {
+  return StatusOfException(error.value());
+}
+
+absl::Status StatusOfException(nb::handle exception) {
   try {
-    const nb::object description =
-        CallHelper("describe", {error.value().ptr()});
+    const nb::object description = CallHelper("describe", {exception.ptr()});
     const auto name = nb::cast<nb::str>(description[0]);
     const auto text = nb::cast<nb::bytes>(description[1]);
     auto code = absl::StatusCode::kUnauthenticated;
@@ -30,7 +33,7 @@ absl::Status StatusOf(const nb::python_error& error) {
     return {code == absl::StatusCode::kOk ? absl::StatusCode::kUnknown : code,
             absl::string_view(text.c_str(), text.size())};
   } catch (const nb::python_error&) {
-    return absl::UnknownError(Py_TYPE(error.value().ptr())->tp_name);
+    return absl::UnknownError(Py_TYPE(exception.ptr())->tp_name);
   }
 }
 

@@ -29,6 +29,7 @@ T ValueOrRaise(absl::StatusOr<T> result) {
 
 // The status of a pardev.Error, or UNKNOWN with any other's type and text.
 absl::Status StatusOf(const nanobind::python_error& error);
+absl::Status StatusOfException(nanobind::handle exception);
 
 // Escapes what is not UTF-8.
 nanobind::str ToStr(absl::string_view text);

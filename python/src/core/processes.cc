@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <stop_token>
@@ -20,6 +21,7 @@
 #include "absl/time/time.h"
 #include "collectives/distributed/join.h"
 #include "collectives/distributed/launch_environment.h"
+#include "collectives/distributed/roster_member.h"
 #include "device_thread/errors.h"
 #include "device_thread/poller.h"
 #include "pardev/collectives/process_group.h"
@@ -35,6 +37,7 @@
 namespace pardev::python {
 namespace {
 
+using internal::distributed::RosterMember;
 using nb::literals::operator""_a;
 
 nb::bytes ToBytes(absl::string_view bytes) {
@@ -157,6 +160,30 @@ int IndexOnHost() {
   return ProcessGroup::IndexOnHost();
 }
 
+bool RejoinAfter(nb::handle exception, std::optional<double> timeout) {
+  const absl::Status error = StatusOfException(exception);
+  const auto rejoin =
+      [error, limit = ReadTimeout(timeout).value_or(kDefaultTimeout)](
+          const std::stop_token& /*stop*/) { return Rejoin(error, limit); };
+  const absl::Status status = CallOnHelperThread(rejoin, /*must_run=*/true);
+  if (status == error) return false;
+  RaiseIfError(status);
+  return true;
+}
+
+nb::object EnterRoster() {
+  const RosterMember* const member =
+      ValueOrRaise(WithoutGil(RosterMember::OfThisProcess));
+  if (member == nullptr) return nb::none();
+  return nb::make_tuple(member->rank(), member->roster().size,
+                        member->generation());
+}
+
+void CheckGeneration(uint32_t generation) {
+  if (const RosterMember* member = ValueOrRaise(RosterMember::OfThisProcess()))
+    RaiseIfError(member->Check(generation));
+}
+
 }  // namespace
 
 ProcessGroup ReadProcesses(nb::handle communicator, nb::handle processes) {
@@ -212,6 +239,11 @@ void DefineProcesses(nb::module_& module) {
       .Property("index", &ProcessGroup::index)
       .Property("size", &ProcessGroup::size);
   module.def("index_on_host", IndexOnHost, Docstring("index_on_host").c_str());
+  module.def("_rejoin", RejoinAfter, nb::arg(), nb::arg().none(),
+             Docstring("_rejoin").c_str());
+  module.def("_enter_roster", EnterRoster, Docstring("_enter_roster").c_str());
+  module.def("_check_generation", CheckGeneration,
+             Docstring("_check_generation").c_str());
 }
 
 }  // namespace pardev::python

@@ -1,0 +1,177 @@
+#include "tools/train/recovery.h"
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "collectives/distributed/roster_member.h"
+#include "device_thread/poller.h"
+#include "pardev/device_thread/status_macros.h"
+#include "pardev/training/checkpoint.h"
+#include "tools/train/settings.h"
+
+namespace train {
+namespace {
+
+using pardev::Progress;
+using pardev::internal::distributed::RosterMember;
+
+Progress ProgressOf(const Cursor& cursor,
+                    const std::optional<EpochReport>& ended) {
+  const EpochReport report = ended.value_or(EpochReport());
+  return {cursor.step,
+          cursor.position,
+          {{"loss_sum", ExactText(cursor.loss_sum)},
+           {"ended", absl::StrCat(report.epoch)},
+           {"loss", ExactText(report.loss)},
+           {"speed", ExactText(report.samples_per_second)},
+           {"skipped", absl::StrCat(report.skipped_steps)}}};
+}
+
+double NumberIn(const Progress& progress, const std::string& note) {
+  double number = 0;
+  return absl::SimpleAtod(progress.notes.at(note), &number) ? number : 0;
+}
+
+std::optional<EpochReport> EndedIn(const Progress& progress) {
+  const auto epoch = static_cast<int>(NumberIn(progress, "ended"));
+  if (epoch == 0) return std::nullopt;
+  return EpochReport{
+      .epoch = epoch,
+      .loss = NumberIn(progress, "loss"),
+      .samples_per_second = NumberIn(progress, "speed"),
+      .skipped_steps = static_cast<int64_t>(NumberIn(progress, "skipped"))};
+}
+
+}  // namespace
+
+absl::Status Recovery::Enter() {
+  if (RosterMember::IsSpare() && !flags_.alone) {
+    PARDEV_ASSIGN_OR_RETURN(const auto device,
+                            pardev::ParallelDevice::Create({host_}));
+    PARDEV_ASSIGN_OR_RETURN(
+        data_,
+        LoadDataset(flags_.data, /*fingerprints=*/true, *host_, *device));
+  }
+  PARDEV_ASSIGN_OR_RETURN(const RosterMember* const member,
+                          RosterMember::OfThisProcess());
+  if (member == nullptr) return absl::OkStatus();
+  if (flags_.alone) {
+    return absl::InvalidArgumentError(
+        "--alone leaves the job, so pardev_run cannot replace this process; "
+        "drop that flag or --max-replacements");
+  }
+  roster_ = &member->roster();
+  return absl::OkStatus();
+}
+
+bool Recovery::is_first_generation() const {
+  return roster_ == nullptr || roster_->generation.load() == 0;
+}
+
+absl::StatusOr<Dataset> Recovery::DataOn(pardev::ParallelDevice& device) {
+  const bool fingerprints =
+      !flags_.checkpoint.empty() || device.global_size() > device.size();
+  PARDEV_ASSIGN_OR_RETURN(
+      data_, data_ ? MoveDataset(*data_, device)
+                   : LoadDataset(flags_.data, fingerprints, *host_, device));
+  return *data_;
+}
+
+absl::StatusOr<Cursor> Recovery::Start(const Storage& storage,
+                                       pardev::ParallelDevice& device) {
+  if (roster_ == nullptr) return storage.Start();
+  const bool speaks = device.first_rank() == 0;
+  // Before any process can change it, so that all read the same.
+  const int64_t mark = roster_->mark.load();
+  bool fell_back = false;
+  PARDEV_RETURN_IF_ERROR(pardev::ShareState(
+      device, storage.state(), kept_,
+      [&](const std::optional<Progress>& lost) -> absl::StatusOr<Progress> {
+        fell_back = true;
+        PARDEV_ASSIGN_OR_RETURN(const Cursor cursor,
+                                FallBack(storage, speaks, mark, lost));
+        return ProgressOf(cursor, lost ? EndedIn(*lost) : std::nullopt);
+      }));
+  const Progress& progress = kept_.progress;
+  ended_ = EndedIn(progress);
+  if (speaks && !fell_back) {
+    PrintMessage(absl::StrCat(
+        "going on after step ", progress.step, ", with a survivor's state",
+        progress.position.offset == 0
+            ? ""
+            : absl::StrCat("; the loss of epoch ", progress.position.epoch + 1,
+                           " will be an estimate")));
+  }
+  return Cursor{progress.step, progress.position,
+                NumberIn(progress, "loss_sum")};
+}
+
+absl::StatusOr<Cursor> Recovery::FallBack(const Storage& storage, bool speaks,
+                                          int64_t mark,
+                                          const std::optional<Progress>& lost) {
+  if (speaks && mark > 0) {
+    const char* const cause =
+        !lost            ? "no process has the state any more"
+        : flags_.sharded ? "with --sharded, some state dies with each process"
+                         : "aborted NCCL work may have spoilt the state";
+    PrintMessage(absl::StrCat(cause, "; going back to ",
+                              flags_.checkpoint.empty()
+                                  ? "the start, since there is no --checkpoint"
+                                  : "the last checkpoint, if there is one"));
+  }
+  AwaitReplaced();
+  // Until an epoch has been printed, the file to overwrite may still be there.
+  PARDEV_ASSIGN_OR_RETURN(
+      const Cursor cursor,
+      storage.Start(/*is_own=*/mark > (flags_.overwrite ? 1 : 0)));
+  int64_t unstarted = 0;
+  roster_->mark.compare_exchange_strong(unstarted, 1);
+  return cursor;
+}
+
+void Recovery::Keep(const Cursor& cursor, const EpochReport& report) {
+  if (cursor.position.epoch == report.epoch) ended_ = report;
+  kept_.progress = ProgressOf(cursor, ended_);
+}
+
+std::optional<EpochReport> Recovery::OwedAt(const Cursor& cursor) const {
+  const bool is_owed =
+      roster_ != nullptr && ended_ &&
+      cursor.position == pardev::DataPosition{ended_->epoch, 0} &&
+      roster_->mark.load() <= ended_->epoch;
+  return is_owed ? ended_ : std::nullopt;
+}
+
+bool Recovery::MayRetry(const absl::Status& status) const {
+  // The other is a loss that is not finite, which has its line.
+  return roster_ != nullptr && !status.ok() && !absl::IsOutOfRange(status);
+}
+
+absl::Status Recovery::PrintOnce(const EpochReport& report) const {
+  // The mark comes first, since a reader of the line may end this process
+  // before its write has returned.
+  return PrintEpoch(report, flags_.json, [&] {
+    if (roster_ == nullptr) return true;
+    if (roster_->mark.load() > report.epoch) return false;
+    roster_->mark.store(report.epoch + 1);
+    return true;
+  });
+}
+
+void Recovery::AwaitReplaced() const {
+  if (roster_ == nullptr || flags_.checkpoint.empty()) return;
+  pardev::internal::Poller poller;
+  while (roster_->lingering.load() != 0 &&
+         poller.Pause(absl::Seconds(flags_.timeout))) {
+  }
+}
+
+}  // namespace train
