@@ -1,3 +1,3 @@
 pardev_test(distributed_test
-  SOURCES protocol_test.cc schedules_test.cc thread_network.cc
-  LIBRARIES random_program)
+  SOURCES generations_test.cc protocol_test.cc schedules_test.cc thread_network.cc
+  LIBRARIES random_program pardev::training)

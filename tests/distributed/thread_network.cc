@@ -154,7 +154,8 @@ class ThreadNetwork::ThreadBackend final : public Backend {
   absl::Status Move(const Call& call, CallContext& context) override {
     if (!MovesData(call)) return absl::OkStatus();
     if (call.kind != CallKind::kAllReduce &&
-        call.kind != CallKind::kAllGather) {
+        call.kind != CallKind::kAllGather &&
+        call.kind != CallKind::kBroadcast) {
       return absl::UnimplementedError("not in the test transport");
     }
     return context.RunOnLeader([&] { return GatherAndReduce(call, context); });
@@ -165,9 +166,10 @@ class ThreadNetwork::ThreadBackend final : public Backend {
     std::vector<size_t> offsets = {0};
     std::vector<int> parts(membership_.processes());
     for (int rank = 0; rank < membership_.ranks(); ++rank) {
-      const size_t bytes = Reduces(call.kind)
-                               ? call.bytes
-                               : context.RowsOf(rank).size * call.row_bytes;
+      size_t bytes = call.bytes;
+      if (call.kind == CallKind::kAllGather)
+        bytes = context.RowsOf(rank).size * call.row_bytes;
+      if (call.kind == CallKind::kBroadcast && rank != call.peer) bytes = 0;
       offsets.push_back(offsets.back() + bytes);
       parts[membership_.ProcessOf(rank)] += static_cast<int>(bytes);
     }
@@ -223,6 +225,7 @@ absl::StatusOr<std::shared_ptr<Coordinator>> ThreadNetwork::Connect(
     ++number;
     for (Poller poller;
          !Gather(index, kJoinChannel, number, bytes.data(), parts, done);) {
+      if (liveness_check_) PARDEV_RETURN_IF_ERROR(liveness_check_());
       if (!poller.Pause(timeout))
         return absl::DeadlineExceededError("not all have joined");
     }

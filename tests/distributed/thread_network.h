@@ -6,12 +6,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <random>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -23,8 +25,8 @@
 namespace pardev::internal::distributed {
 
 // Connects `size` processes once, and can delay, drop and kill. Its back end
-// has an all-reduce, an all-gather and transfers. Subgroups use shared memory.
-// Thread-safe.
+// has an all-reduce, an all-gather, a broadcast and transfers. Subgroups use
+// shared memory. Thread-safe.
 class ThreadNetwork final : public Connector {
  public:
   // Each message takes a random time up to `max_delay`.
@@ -40,6 +42,11 @@ class ThreadNetwork final : public Connector {
   // Before it joins.
   void SetVersion(int process, uint32_t version) {
     versions_[process] = version;
+  }
+
+  // Before any joins. An error from `check` ends the wait for the others.
+  void set_liveness_check(std::function<absl::Status()> check) {
+    liveness_check_ = std::move(check);
   }
 
   // While a process is cut off, all that it sends or is sent is lost.
@@ -87,6 +94,7 @@ class ThreadNetwork final : public Connector {
   const int size_;
   const absl::Duration max_delay_;
   std::vector<uint32_t> versions_;
+  std::function<absl::Status()> liveness_check_;
   std::vector<std::mutex> transport_mutexes_;
 
   std::mutex mutex_;  // Guards the rest.

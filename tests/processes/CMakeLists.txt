@@ -84,6 +84,23 @@ if(NOT TARGET pardev_run)
   return()
 endif()
 
+# For tests/python/test_replacement.py.
+if(TARGET pardev_train AND PARDEV_PYTHON)
+  pardev_program(pardev_train_faulty SOURCES train_faults.cc LIBRARIES pardev_train_objects)
+  target_compile_options(pardev_train_faulty PRIVATE -O0)
+  foreach(symbol
+      12Communicator9AllReduceEPKvPvRKNS_10TensorSpecENS_9ReductionE
+      12Communicator13ReduceScatterEPKvPvRKNS_10TensorSpecENS_9ReductionE
+      12Communicator7BarrierEv
+      12Communicator9BroadcastEPKvPvRKNS_10TensorSpecEi
+      8internal14ReduceElementsERKNS0_15ReduceArgumentsE
+      8internal3cpu17BestTrainingLoopsEv)
+    target_link_options(pardev_train_faulty PRIVATE LINKER:--wrap=_ZN6pardev${symbol})
+  endforeach()
+  set_target_properties(pardev_train_faulty PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+endif()
+
 # Any use of MPI fails.
 function(pardev_process_test name)
   add_test(NAME Processes.${name} COMMAND ${ARGN})

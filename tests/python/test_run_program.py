@@ -292,6 +292,8 @@ def test_input_ctrl_z_and_ctrl_c_in_a_terminal(tmp_path):
         ("-n 99999999999 true", 2, "from 1 to"),
         ("-n 2", 2, "program is missing"),
         ("-np 2 true", 2, "unknown option -np"),
+        ("-n 2 --spares 1 true", 2, "--spares needs --max-replacements"),
+        ("-n 2 --max-replacements=-1 true", 2, '"-1" is not an integer from 0'),
         ("-n 3 absent", 127, "not on PATH"),
         ("-n 3 ./absent", 127, "No such file"),
         ("-n 3 plain", 127, "write ./plain"),
