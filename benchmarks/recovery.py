@@ -86,7 +86,7 @@ class Worker:
         import torch
 
         rank = torch.distributed.get_rank()
-        model = torch.nn.parallel.DistributedDataParallel(self.network)
+        model = torch.nn.parallel.DistributedDataParallel(self.network, init_sync=False)
         while True:
             self.backward(model, rank)
             self.apply(rank)

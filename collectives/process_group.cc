@@ -96,15 +96,9 @@ ProcessGroup ReplaceableWorld(const RosterMember& member) {
   static const auto* const world = [&] {
     const int size = member.roster().size;
     if (size == 1) return new ProcessGroup();
-    const char* const id = std::getenv("PARDEV_JOB_ID");
-    const std::string job = absl::StrCat(id != nullptr ? id : "", "/");
-    const auto connector_of = [member, size, job](uint32_t generation) {
-      return std::make_shared<RootConnector>(
-          RootConnector::Options{.connect_root = [=](absl::Duration timeout) {
-            return local::ConnectByName(
-                absl::StrCat(job, generation), member.rank(), size, timeout,
-                [=] { return member.Check(generation); });
-          }});
+    const auto connector_of = [member, size](uint32_t generation) {
+      return local::ConnectorIn(member, generation, "world", member.rank(),
+                                size);
     };
     return new ProcessGroup(RootConnector::MakeGroup(
         std::make_shared<distributed::GenerationConnector>(member,

@@ -28,7 +28,7 @@ while True:  # +
     try:  # +
         pardev.torch.init_process_group()  # In the place of dist's.
         step = pardev.torch.share_state(step, network, optimizer)  # +
-        model = nn.parallel.DistributedDataParallel(network)
+        model = nn.parallel.DistributedDataParallel(network, init_sync=False)
         rank, size = dist.get_rank(), dist.get_world_size()
         while step < STEPS:
             # A step's data and dropout depend on its number, so it can be taken again.

@@ -87,8 +87,9 @@ struct Roster {
   // The launcher writes these.
   std::atomic<uint32_t> generation;
   std::atomic<uint32_t> replacements;
-  std::atomic<uint32_t> is_closed;        // No generation will follow this one.
-  std::atomic<uint32_t> has_lost_a_rank;  // One has ended, and stays vacant.
+  std::atomic<uint32_t> is_closed;  // No generation will follow this one.
+  std::atomic<uint32_t>
+      has_lost_a_rank;  // One will never join this generation.
   // Replaced processes that the kernel has yet to clear away. They may still
   // hold a lock on a file, or be in a system call.
   std::atomic<uint32_t> lingering;

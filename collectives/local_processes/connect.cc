@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <map>
@@ -19,10 +20,12 @@
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "collectives/distributed/join.h"
+#include "collectives/distributed/root_connector.h"
 #include "collectives/distributed/roster_member.h"
 #include "collectives/local_processes/attachment.h"
 #include "collectives/local_processes/segment.h"
 #include "device_thread/errors.h"
+#include "device_thread/interruptible_wait.h"
 #include "device_thread/poller.h"
 #include "pardev/collectives/communicator.h"
 #include "pardev/device_thread/status_macros.h"
@@ -217,9 +220,8 @@ class StoreHandshake {
   absl::Duration timeout_;
 };
 
-}  // namespace
-
-absl::StatusOr<std::shared_ptr<Coordinator>> ConnectByName(
+// An error from `check`, if there is one, ends this wait and the root's.
+absl::StatusOr<std::shared_ptr<Coordinator>> MeetByName(
     const std::string& job, int index, int size, absl::Duration timeout,
     const std::function<absl::Status()>& check) {
   PARDEV_RETURN_IF_ERROR(CheckProcessCount(size));
@@ -237,6 +239,7 @@ absl::StatusOr<std::shared_ptr<Coordinator>> ConnectByName(
       return root;
     }
     if (check) PARDEV_RETURN_IF_ERROR(check());
+    PARDEV_RETURN_IF_ERROR(WaitWatcher::Ask());
     const absl::Status& status = attachment.status();
     if (absl::IsAlreadyExists(status)) {
       if (absl::FromChrono(Clock::now() - start) > kNameReleaseTime)
@@ -251,6 +254,27 @@ absl::StatusOr<std::shared_ptr<Coordinator>> ConnectByName(
                                          : status;
     }
   }
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Coordinator>> ConnectByName(
+    const std::string& job, int index, int size, absl::Duration timeout) {
+  return MeetByName(job, index, size, timeout, nullptr);
+}
+
+std::shared_ptr<distributed::Connector> ConnectorIn(
+    const distributed::RosterMember& member, uint32_t generation,
+    const std::string& name, int index, int size) {
+  const char* const id = std::getenv("PARDEV_JOB_ID");
+  const std::string job =
+      absl::StrCat(id != nullptr ? id : "", "/", generation, "/", name);
+  return std::make_shared<distributed::RootConnector>(
+      distributed::RootConnector::Options{
+          .connect_root = [=](absl::Duration timeout) {
+            return MeetByName(job, index, size, timeout,
+                              [=] { return member.Check(generation); });
+          }});
 }
 
 absl::StatusOr<std::shared_ptr<Coordinator>> ConnectByStore(

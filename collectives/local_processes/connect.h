@@ -4,7 +4,7 @@
 #ifndef PARDEV_COLLECTIVES_LOCAL_PROCESSES_CONNECT_H_
 #define PARDEV_COLLECTIVES_LOCAL_PROCESSES_CONNECT_H_
 
-#include <functional>
+#include <cstdint>
 #include <memory>
 #include <string>
 
@@ -12,7 +12,9 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "collectives/distributed/coordinator.h"
+#include "collectives/distributed/join.h"
 #include "collectives/distributed/membership.h"
+#include "collectives/distributed/roster_member.h"
 #include "collectives/local_processes/local_transport.h"
 #include "pardev/collectives/store.h"
 
@@ -21,16 +23,20 @@ namespace pardev::internal::local {
 // Both make a root for a RootConnector, as process `index` of `size`.
 
 // By what their launcher calls their `job`. Blocks until process 0 has come, or
-// for `timeout`. An error from `check`, if given, ends that wait and the
-// root's.
+// for `timeout`.
 absl::StatusOr<std::shared_ptr<distributed::Coordinator>> ConnectByName(
-    const std::string& job, int index, int size, absl::Duration timeout,
-    const std::function<absl::Status()>& check = nullptr);
+    const std::string& job, int index, int size, absl::Duration timeout);
 
 // Blocks until all have come, or for `timeout`. What earlier groups have left
 // in `store` does no harm.
 absl::StatusOr<std::shared_ptr<distributed::Coordinator>> ConnectByStore(
     Store& store, int index, int size, absl::Duration timeout);
+
+// For the group that all call `name`, among the processes of `generation`. Its
+// waits end when that does. Does not block.
+std::shared_ptr<distributed::Connector> ConnectorIn(
+    const distributed::RosterMember& member, uint32_t generation,
+    const std::string& name, int index, int size);
 
 struct Attempt {
   // Why some group cannot share memory. The same in every process.

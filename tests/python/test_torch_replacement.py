@@ -73,7 +73,7 @@ def main():
     # The spares are the fourth incarnation and those after it.
     faults = {"1": (2, "forward"), "3": (4, "backward"), "5": (5, "groups")}
     disturbed = train(faults)
-    assert os.environ["RANK"] in "012"
+    assert os.environ["RANK"] in ("0", "1", "2")
     os.write(1, f"{disturbed} {calm()}\n".encode())
 
 

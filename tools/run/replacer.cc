@@ -90,8 +90,10 @@ void Replacer::OnEnd(pid_t pid, int wait_status) {
     spares_due_ = Clock::now() + kSpareDelay;
   }
   if (ranks_.contains(pid)) ReplaceIfKilled(pid, wait_status);
-  if (ranks_.contains(pid)) {
-    Close();
+  if (!ranks_.contains(pid)) return;
+  Close();
+  if (wait_status != 0 || roster_->entries[ranks_.at(pid)].joined.load() !=
+                              roster_->generation.load()) {
     roster_->has_lost_a_rank.store(1);
   }
 }
@@ -132,15 +134,12 @@ void Replacer::Replace(pid_t pid, const std::string& reason) {
 
 // From here on, the process runs no further instruction of its own.
 void Replacer::Kill(pid_t pid, int rank) {
-  std::set<pid_t> victims = {pid};
-  // The program, which a wrapper may have put in another process group.
-  if (const pid_t inner = roster_->entries[rank].pid.load();
-      inner > 0 && inner != pid && IsDescendant(inner)) {
-    victims.insert(inner);
-    kill(inner, SIGKILL);
+  // A wrapper may have started the program, in another process group.
+  for (const pid_t victim : {roster_->entries[rank].pid.load(), pid}) {
+    if (IsDescendant(victim) && kill(victim, SIGKILL) == 0)
+      lingering_.insert(victim);
   }
   killpg(pid, SIGKILL);
-  lingering_.merge(victims);
   roster_->lingering.store(lingering_.size());
 }
 

@@ -102,16 +102,16 @@ absl::StatusOr<Cursor> Recovery::Start(const Storage& storage,
       }));
   const Progress& progress = kept_.progress;
   ended_ = EndedIn(progress);
+  const Cursor cursor = {progress.step, progress.position,
+                         NumberIn(progress, "loss_sum")};
   if (speaks && !fell_back) {
-    PrintMessage(absl::StrCat(
-        "going on after step ", progress.step, ", with a survivor's state",
-        progress.position.offset == 0
-            ? ""
-            : absl::StrCat("; the loss of epoch ", progress.position.epoch + 1,
-                           " will be an estimate")));
+    PrintMessage(absl::StrCat("going on after step ", cursor.step,
+                              ", with a survivor's state",
+                              cursor.position.offset != 0 || OwedAt(cursor)
+                                  ? "; the next loss printed may be an estimate"
+                                  : ""));
   }
-  return Cursor{progress.step, progress.position,
-                NumberIn(progress, "loss_sum")};
+  return cursor;
 }
 
 absl::StatusOr<Cursor> Recovery::FallBack(const Storage& storage, bool speaks,

@@ -60,6 +60,12 @@ class Group:
         (self.ids,) = self._execute("PardevDeviceIds", [], None, 1)
         groups[name] = self
 
+    def renew_ids(self) -> None:
+        """After a cluster update, since a worker that is replaced takes its id along."""
+        if self._remote:
+            with contextlib.suppress(tf.errors.OpError):  # One is still missing.
+                (self.ids,) = self._execute("PardevDeviceIds", [], None, 1)
+
     def scope(self) -> contextlib.AbstractContextManager[object]:
         """Places eager ops on the device. A graph is placed by its call."""
         if not tf.executing_eagerly():

@@ -144,6 +144,17 @@ def _ones_rank_cache(original: Original) -> Original:
     return ones_rank_cache
 
 
+def _update_server_def(original: Original) -> Original:
+    """Gives a worker that replaces another the device's own tensor."""
+
+    def update_server_def(*args: object, **kwargs: object) -> None:
+        original(*args, **kwargs)
+        for group in _ops.groups.values():
+            group.renew_ids()
+
+    return update_server_def
+
+
 def _is_custom_device(original: Original) -> Original:
     """Has the host write and read a checkpoint, once, and not each replica."""
     return lambda name: name not in _ops.groups and original(name)
@@ -207,6 +218,7 @@ def install() -> None:
         (tensor_util, "constant_value_as_shape", _constant_value_as_shape),
         (ops.EagerTensor, "__format__", _format),
         (context.Context, "ones_rank_cache", _ones_rank_cache),
+        (context.Context, "update_server_def", _update_server_def),
         (context, "is_custom_device", _is_custom_device),
         (pywrap_tfe, "TFE_Py_Execute", _raising_interrupts),
         (core, "_status_to_exception", _status_to_exception),

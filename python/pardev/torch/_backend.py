@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import Backend as TorchBackend
 from torch.autograd import _profiler_enabled
 
 import pardev.torch
-from pardev.torch import _barriers, _hosts, _patches
+from pardev.torch import _barriers, _generation_store, _hosts, _patches
 from pardev.torch import _collectives as ops
 from pardev.torch._collectives import Collective, Tensors
 from pardev.torch._delegate import NCCL, Delegated, Engine, Settings, stand_in
@@ -86,7 +86,8 @@ class Backend(TorchBackend):  # type: ignore[misc]
     @classmethod
     def create(cls, group: Any, options: Any, engine: Engine = NCCL) -> Backend:
         ranks = list(group.global_ranks_in_group or range(group.group_size))
-        members = Members(group.group_rank, ranks)
+        name = _generation_store.name_of_group(group.group_id, ranks)
+        members = Members(group.group_rank, ranks, name)
         settings = Settings(members, group.group_id, group.timeout, options)
         return cls(group.store, settings, engine)
 

@@ -29,8 +29,16 @@ class GenerationStore(dist.Store):  # type: ignore[misc]
     PyTorch's FileStore would not do: it takes locks, and a kill can tear its file.
     """
 
-    def __init__(self, folder: Path, generation: int) -> None:
+    # The one that the default group was last made with. PyTorch keeps only the
+    # C++ half of a store alive.
+    latest: GenerationStore | None = None
+
+    def __init__(self, job_folder: Path, generation: int) -> None:
         super().__init__()
+        # A program may destroy its groups and make new ones, with no failure.
+        last = GenerationStore.latest
+        self._use: int = last._use + 1 if last is not None and last._generation == generation else 0
+        folder = job_folder / f"store_{generation}_{self._use}"
         folder.mkdir(exist_ok=True)
         self._folder, self._generation = str(folder), generation
 
@@ -69,3 +77,9 @@ class GenerationStore(dist.Store):  # type: ignore[misc]
             file.write(b"%s%d\n" % (_TERM, amount))
             end = file.tell()
             return _sum(os.pread(file.fileno(), end, 0))
+
+
+def name_of_group(group_id: str, ranks: list[int]) -> str | None:
+    """What no other group of this generation is called. None without generations."""
+    store = GenerationStore.latest
+    return None if store is None else f"torch/{store._use}/{group_id}/{ranks}"

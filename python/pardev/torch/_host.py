@@ -41,6 +41,7 @@ class Host:
         members: Members,
         timeout: float,
         watch: Callable[[], None] = check_interrupts,
+        purpose: str = "collectives",
     ) -> None:
         self.members = members
         self.rank, self.size = members.rank, members.size
@@ -48,7 +49,11 @@ class Host:
         self._store, self._watch = store, watch
         self._number = 0  # Of the first call on this link.
         patience = max(timeout, MIN_CONNECT_SECONDS)
-        self._processes = _link.Processes(store, self.rank, self.size, patience)
+        if members.name is None:
+            self._processes = _link.Processes(store, self.rank, self.size, patience)
+        else:
+            name = f"{members.name}/{purpose}"
+            self._processes = _link.Processes.named(name, self.rank, self.size)
         self.connect(timeout)
 
     def connect(self, timeout: float) -> None:

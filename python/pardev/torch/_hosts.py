@@ -74,6 +74,9 @@ def connect(
     store: dist.Store, members: Members, timeout: float
 ) -> tuple[Host | Hosts, dist.Store]:
     """Returns the group's collectives, and a part of `store` that is its alone."""
+    if members.name is not None:
+        store = dist.PrefixStore(f"{members.name}/", store)
+        return Host(store, members, timeout), store
     patience = max(timeout, MIN_CONNECT_SECONDS)
     places, store = meet(store, members, _place(), patience)
     own = dist.PrefixStore("collectives/", store)

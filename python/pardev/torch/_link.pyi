@@ -28,6 +28,9 @@ class Processes:
     """Processes that share memory. UNAVAILABLE in all of them if they cannot."""
 
     def __init__(self, store: Any, index: int, size: int, timeout: float, /): ...
+    @staticmethod
+    def named(name: str, index: int, size: int, /) -> Processes:
+        """Among this generation of pardev_run's ranks. They meet in the first Link."""
 
 class Transfer:
     """A started send or receive. To drop it unfinished fails its link."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 import os
 import pickle
@@ -25,7 +26,6 @@ from pardev.torch._generation_store import GenerationStore
 _ERROR_TEXT = re.compile(r"\b(DEADLINE_EXCEEDED|UNAVAILABLE|FAILED_PRECONDITION): (.*)")
 
 _timeout: float | None = None
-_store: GenerationStore | None = None  # PyTorch keeps only its C++ half alive.
 
 
 class Stateful(Protocol):
@@ -40,19 +40,21 @@ def init_process_group(timeout: timedelta | None = None, **options: Any) -> None
     waits here until it has a rank, and then gets RANK and LOCAL_RANK. Without
     `pardev_run --max-replacements`, it is the plain call.
     """
-    global _store, _timeout
+    global _timeout
     pardev.torch.register()
     _timeout = None if timeout is None else timeout.total_seconds()
+    # Now, so that a spare need not import it once it is needed.
+    importlib.import_module("pardev.torch._backend")
     if (place := _core._enter_roster()) is None:
         dist.init_process_group("pardev", timeout=timeout, **options)
         return
     rank, size, generation = place
     os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)))
-    folder = Path(os.environ["PARDEV_JOB_FOLDER"], f"store_{generation}")
-    hook = sys.excepthook if _store is not None else None
-    _store = GenerationStore(folder, generation)
+    hook = None if GenerationStore.latest is None else sys.excepthook
+    store = GenerationStore(Path(os.environ["PARDEV_JOB_FOLDER"]), generation)
+    GenerationStore.latest = store
     dist.init_process_group(
-        "pardev", timeout=timeout, store=_store, rank=rank, world_size=size, **options
+        "pardev", timeout=timeout, store=store, rank=rank, world_size=size, **options
     )
     if hook is not None:  # Or each generation would add a prefix to tracebacks.
         sys.excepthook = hook
@@ -65,7 +67,7 @@ def rejoin(error: BaseException) -> None:
     in DDP anew, as the newcomer does. Raises if no replacement can mend the error, or
     none will come.
     """
-    if not isinstance(error, Exception) or _store is None:
+    if not isinstance(error, Exception) or GenerationStore.latest is None:
         raise error
     cause = error
     if not isinstance(error, pardev.Error) and (text := _ERROR_TEXT.search(str(error))):

@@ -19,6 +19,8 @@ class Members:
 
     rank: int
     global_ranks: list[int]
+    # If set, they are on one host and meet by it, which is quicker than by a store.
+    name: str | None = None
 
     @property
     def size(self) -> int:

@@ -106,7 +106,7 @@ class HostTransfers:
     def __init__(self, store: dist.Store, members: Members, timeout: float) -> None:
         self.members, self.timeout = members, timeout
         self._closed = threading.Event()
-        self._host = Host(store, members, timeout, self._check_open)
+        self._host = Host(store, members, timeout, self._check_open, "transfers")
         self._lock = threading.Lock()
         self._started: set[Work] = set()  # Their callers may drop them.
         self._prune_at = 0

@@ -20,7 +20,10 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
+#include "collectives/distributed/join.h"
+#include "collectives/distributed/roster_member.h"
 #include "collectives/endpoint.h"
+#include "collectives/local_processes/connect.h"
 #include "collectives/remote_peers.h"
 #include "device_thread/interruptible_wait.h"
 #include "device_thread/poller.h"
@@ -147,6 +150,19 @@ class TorchStore final : public Store {
 struct Processes {
   ProcessGroup group;
 };
+
+Processes ProcessesNamed(const std::string& name, int index, int size) {
+  if (size == 1) return {};
+  const auto member = internal::distributed::RosterMember::OfThisProcess();
+  RaiseUnlessOk(member.status());
+  if (*member == nullptr)
+    RaiseUnlessOk(absl::FailedPreconditionError(
+        "a child of a rank cannot join its job's groups"));
+  return {internal::distributed::Connector::MakeGroup(
+      internal::local::ConnectorIn(**member, (*member)->generation(), name,
+                                   index, size),
+      index, size)};
+}
 
 struct Transfer {
   bool WaitFor(double seconds) const {
@@ -297,6 +313,7 @@ void DefineModule(nb::module_& module) {
   module.def("interrupts", [] { return interrupts.load(); });
 
   nb::class_<Processes>(module, "Processes")
+      .def_static("named", ProcessesNamed)
       .def("__init__", [](Processes* self, nb::handle torch_store, int index,
                           int size, double seconds) {
         ProcessGroup processes;

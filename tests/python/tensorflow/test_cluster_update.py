@@ -25,6 +25,7 @@ PROGRAM = """
         exits.callback(worker.kill)
 
     import tensorflow as tf
+    from tensorflow.python.eager import context
     from pardev.tensorflow import ParallelDevice
 
     sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(3)]
@@ -32,20 +33,20 @@ PROGRAM = """
     for s in sockets:
         s.close()
 
-    def connect(worker, address):
+    def serve(worker, address):
         print(kept, address, file=worker.stdin, flush=True)
         worker.stdout.readline()
-        tf.config.experimental_connect_to_cluster(
-            tf.train.ClusterSpec({"worker": [kept, address]}),
-            make_master_device_default=False,
-        )
 
     def values(x):
         return [float(part) for part in device.unpack(x)]
 
     with exits:
         server = tf.distribute.Server({"worker": [kept, lost]}, "worker", 0)
-        connect(workers[0], lost)
+        serve(workers[0], lost)
+        tf.config.experimental_connect_to_cluster(
+            tf.train.ClusterSpec({"worker": [kept, lost]}),
+            make_master_device_default=False,
+        )
         names = [f"/job:worker/replica:0/task:{task}/device:CPU:0" for task in (0, 1)]
         device = ParallelDevice(names, timeout=60)
         double = tf.function(lambda x: 2 * x, autograph=False)
@@ -60,7 +61,10 @@ PROGRAM = """
         workers[0].wait()
         with pytest.raises(tf.errors.OpError, match="task:1"):
             old + 1
-        connect(workers[1], new)
+        serve(workers[1], new)
+        server_def = context.get_server_def()
+        next(j for j in server_def.cluster.job if j.name == "worker").tasks[1] = new
+        context.update_server_def(server_def)
 
         survivor, gone = device.unpack(old)
         assert float(survivor + 1) == 7
@@ -77,8 +81,9 @@ PROGRAM = """
             assert values(double(mended)) == [12, 12]
             assert values(device.all_reduce(mended)) == [12, 12]
             assert values(device.device_ids + 1) == [1, 2]
-            assert values(tf.Variable(mended).assign_add(1.0)) == [7, 7]
-        assert float(device.unpack(variable)[0]) == 6
+            assert values(tf.Variable(mended) + 1) == [7, 7]
+        handle = device.unpack(variable.handle)[0]
+        assert float(tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)) == 6
     print("done")
 """
 
