@@ -94,8 +94,8 @@ struct Roster {
   // hold a lock on a file, or be in a system call.
   std::atomic<uint32_t> lingering;
 
-  // A number of the program's own, which outlives any of its processes.
-  std::atomic<int64_t> mark;
+  // Numbers of the program's own, which outlive all of its processes.
+  std::atomic<double> marks[8];
 
   Entry entries[kMaxRanks];
 };

@@ -4,6 +4,8 @@
 // "transfer" of its broadcasts. It is killed, stops, or "misses" a barrier that
 // the others pass.
 
+#include <unistd.h>
+
 #include <atomic>
 #include <csignal>
 #include <cstddef>
@@ -86,6 +88,7 @@ PARDEV_WRAP(absl::Status, Barrier, "_ZN6pardev12Communicator7BarrierEv",
             Communicator* self) {
   static std::atomic<int> last_step = 0;
   absl::Status status = RealBarrier(self);
+  if (access("model", F_OK) == 0) Strike("saved", steps);
   if (last_step.exchange(steps) != steps && Strike("barrier", steps))
     return absl::UnavailableError("a process has died");
   return status;

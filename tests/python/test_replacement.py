@@ -197,6 +197,15 @@ def test_with_no_survivor_the_checkpoint_serves(train, calm, flags):
     assert "resuming model in epoch 2" in job.err
 
 
+@pytest.mark.parametrize("faults", ["1:saved:5:kill", "1:saved:5:kill 2:saved:5:kill"])
+@pytest.mark.parametrize("flags", [(), ("--sharded",)])
+def test_an_epoch_that_was_saved_is_still_printed(train, calm, faults, flags):
+    job, expected = train(2, faults, *flags).finish(), calm(2, *flags)
+    assert job.err.count("takes its place") == faults.count("kill")
+    assert job.outcome() == expected.outcome()
+    assert job.lines()[0]["loss"] == expected.lines()[0]["loss"]
+
+
 def test_a_lone_process_is_replaced(train, calm):
     options = "--max-replacements 1 --spares 1"
     job = train(1, "1:update:0:kill", options=options).finish()
@@ -220,11 +229,14 @@ def test_random_kills(train, calm):
             os.set_blocking(job.process.stdout.fileno(), False)
             job.out += (job.process.stdout.read() or b"").decode()
             os.set_blocking(job.process.stdout.fileno(), True)
+            if chance.random() < 0.7:  # The other kills may hit the recovery.
+                job.next_line()
         for _ in range(3):  # By then, all catch signals again.
             job.next_line()
         job.process.terminate()
         job.finish(128 + signal.SIGTERM)
         assert job.err.count("takes its place") == kills // 2
+        assert "with a survivor's state" in job.err
         # Up to the end of the next epoch, in which the signal came.
         epochs = ("--epochs", str(job.lines()[-1]["epoch"] + 2))
         there = ("env", "-C", job.folder)
@@ -236,7 +248,9 @@ def test_random_kills(train, calm):
 def test_past_the_limit_the_job_ends(train):
     faults = "2:before:3:kill 3:before:9:kill"
     job = train(3, faults, options="--max-replacements 1").finish(128 + signal.SIGKILL)
-    assert re.search(r"rank 2 \(pid \d+\) was killed by signal 9 \(Killed\)\n$", job.err)
+    assert re.search(
+        r"rank 2 \(pid \d+\) was killed by signal 9 \(Killed\)\n$", job.err
+    )
     assert "has died" in job.err and "joined again" not in job.err
 
 
@@ -275,7 +289,9 @@ def users_loop(fault):
     step, weights = 0, np.zeros(3)
     while True:
         try:
-            device = pardev.ParallelDevice(["cpu:0"], timeout=2 if fault == "hang" else 60)
+            device = pardev.ParallelDevice(
+                ["cpu:0"], timeout=2 if fault == "hang" else 60
+            )
             step, weights = pardev.share_state(device, step, weights)
             while step < 10:
                 if (os.environ["PARDEV_INCARNATION"], step) == ("1", 4):

@@ -86,7 +86,7 @@ absl::Status SaveIfFinite(const TrainingRun& run, const EpochOutcome& outcome,
   // The epoch's loss was taken before its last step, which may be the bad one.
   PARDEV_ASSIGN_OR_RETURN(const double latest, run.trainer.SampleLoss());
   if (std::isfinite(outcome.mean_loss) && std::isfinite(latest)) {
-    run.recovery.AwaitReplaced();
+    run.recovery.PrepareSave();
     return run.storage.Save(outcome.end);
   }
   return absl::OutOfRangeError(absl::StrCat(

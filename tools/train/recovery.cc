@@ -21,7 +21,27 @@ namespace train {
 namespace {
 
 using pardev::Progress;
+using pardev::internal::distributed::Roster;
 using pardev::internal::distributed::RosterMember;
+
+// The roster's marks. The first is 0 until the job has started, and then 1 more
+// than the last epoch printed. The rest are the line of the epoch last saved,
+// in case all processes die before it is printed.
+enum Mark : uint8_t { kPrinted, kEpoch, kLoss, kSpeed, kSkipped };
+
+std::optional<EpochReport> ReportOf(double epoch, double loss, double speed,
+                                    double skipped) {
+  if (epoch == 0) return std::nullopt;
+  return EpochReport{.epoch = static_cast<int>(epoch),
+                     .loss = loss,
+                     .samples_per_second = speed,
+                     .skipped_steps = static_cast<int64_t>(skipped)};
+}
+
+std::optional<EpochReport> SavedIn(const Roster& roster) {
+  return ReportOf(roster.marks[kEpoch], roster.marks[kLoss],
+                  roster.marks[kSpeed], roster.marks[kSkipped]);
+}
 
 Progress ProgressOf(const Cursor& cursor,
                     const std::optional<EpochReport>& ended) {
@@ -41,13 +61,8 @@ double NumberIn(const Progress& progress, const std::string& note) {
 }
 
 std::optional<EpochReport> EndedIn(const Progress& progress) {
-  const auto epoch = static_cast<int>(NumberIn(progress, "ended"));
-  if (epoch == 0) return std::nullopt;
-  return EpochReport{
-      .epoch = epoch,
-      .loss = NumberIn(progress, "loss"),
-      .samples_per_second = NumberIn(progress, "speed"),
-      .skipped_steps = static_cast<int64_t>(NumberIn(progress, "skipped"))};
+  return ReportOf(NumberIn(progress, "ended"), NumberIn(progress, "loss"),
+                  NumberIn(progress, "speed"), NumberIn(progress, "skipped"));
 }
 
 }  // namespace
@@ -69,6 +84,7 @@ absl::Status Recovery::Enter() {
         "drop that flag or --max-replacements");
   }
   roster_ = &member->roster();
+  rank_ = member->rank();
   return absl::OkStatus();
 }
 
@@ -89,8 +105,9 @@ absl::StatusOr<Cursor> Recovery::Start(const Storage& storage,
                                        pardev::ParallelDevice& device) {
   if (roster_ == nullptr) return storage.Start();
   const bool speaks = device.first_rank() == 0;
-  // Before any process can change it, so that all read the same.
-  const int64_t mark = roster_->mark.load();
+  // Before any process can change them, so that all read the same.
+  const auto mark = static_cast<int64_t>(roster_->marks[kPrinted].load());
+  const std::optional<EpochReport> saved = SavedIn(*roster_);
   bool fell_back = false;
   PARDEV_RETURN_IF_ERROR(pardev::ShareState(
       device, storage.state(), kept_,
@@ -98,7 +115,7 @@ absl::StatusOr<Cursor> Recovery::Start(const Storage& storage,
         fell_back = true;
         PARDEV_ASSIGN_OR_RETURN(const Cursor cursor,
                                 FallBack(storage, speaks, mark, lost));
-        return ProgressOf(cursor, lost ? EndedIn(*lost) : std::nullopt);
+        return ProgressOf(cursor, lost ? EndedIn(*lost) : saved);
       }));
   const Progress& progress = kept_.progress;
   ended_ = EndedIn(progress);
@@ -132,8 +149,8 @@ absl::StatusOr<Cursor> Recovery::FallBack(const Storage& storage, bool speaks,
   PARDEV_ASSIGN_OR_RETURN(
       const Cursor cursor,
       storage.Start(/*is_own=*/mark > (flags_.overwrite ? 1 : 0)));
-  int64_t unstarted = 0;
-  roster_->mark.compare_exchange_strong(unstarted, 1);
+  double unstarted = 0;
+  roster_->marks[kPrinted].compare_exchange_strong(unstarted, 1);
   return cursor;
 }
 
@@ -146,7 +163,7 @@ std::optional<EpochReport> Recovery::OwedAt(const Cursor& cursor) const {
   const bool is_owed =
       roster_ != nullptr && ended_ &&
       cursor.position == pardev::DataPosition{ended_->epoch, 0} &&
-      roster_->mark.load() <= ended_->epoch;
+      roster_->marks[kPrinted].load() <= ended_->epoch;
   return is_owed ? ended_ : std::nullopt;
 }
 
@@ -160,14 +177,26 @@ absl::Status Recovery::PrintOnce(const EpochReport& report) const {
   // before its write has returned.
   return PrintEpoch(report, flags_.json, [&] {
     if (roster_ == nullptr) return true;
-    if (roster_->mark.load() > report.epoch) return false;
-    roster_->mark.store(report.epoch + 1);
+    if (roster_->marks[kPrinted].load() > report.epoch) return false;
+    roster_->marks[kPrinted].store(report.epoch + 1);
     return true;
   });
 }
 
+void Recovery::PrepareSave() const {
+  if (roster_ == nullptr) return;
+  if (rank_ == 0 && ended_) {
+    roster_->marks[kLoss] = ended_->loss;
+    roster_->marks[kSpeed] = ended_->samples_per_second;
+    roster_->marks[kSkipped] = static_cast<double>(ended_->skipped_steps);
+    // Last. The epoch that it named has been printed, or is this one.
+    roster_->marks[kEpoch] = ended_->epoch;
+  }
+  AwaitReplaced();
+}
+
 void Recovery::AwaitReplaced() const {
-  if (roster_ == nullptr || flags_.checkpoint.empty()) return;
+  if (flags_.checkpoint.empty()) return;
   pardev::internal::Poller poller;
   while (roster_->lingering.load() != 0 &&
          poller.Pause(absl::Seconds(flags_.timeout))) {

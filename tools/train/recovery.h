@@ -62,19 +62,20 @@ class Recovery {
   // PrintEpoch, unless some process has printed that epoch.
   absl::Status PrintOnce(const EpochReport& report) const;
 
-  // Before the checkpoint is written: blocks until no replaced process can
-  // still be at it, or for the timeout.
-  void AwaitReplaced() const;
+  // Before each save. Blocks until no replaced process can still be at the
+  // checkpoint, or for the timeout.
+  void PrepareSave() const;
 
  private:
+  void AwaitReplaced() const;
   absl::StatusOr<Cursor> FallBack(const Storage& storage, bool speaks,
                                   int64_t mark,
                                   const std::optional<pardev::Progress>& lost);
 
   const Flags& flags_;
   const std::shared_ptr<pardev::Device> host_;
-  // Null unless processes can be replaced. Its mark is 0 until the job has
-  // started, and then 1 more than the last epoch printed.
+  int rank_ = 0;
+  // Null unless processes can be replaced.
   pardev::internal::distributed::Roster* roster_ = nullptr;
   std::optional<Dataset> data_;
   pardev::KeptState kept_;

@@ -37,7 +37,9 @@ class GenerationStore(dist.Store):  # type: ignore[misc]
         super().__init__()
         # A program may destroy its groups and make new ones, with no failure.
         last = GenerationStore.latest
-        self._use: int = last._use + 1 if last is not None and last._generation == generation else 0
+        self._use: int = (
+            last._use + 1 if last is not None and last._generation == generation else 0
+        )
         folder = job_folder / f"store_{generation}_{self._use}"
         folder.mkdir(exist_ok=True)
         self._folder, self._generation = str(folder), generation
