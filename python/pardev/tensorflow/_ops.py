@@ -61,7 +61,7 @@ class Group:
         groups[name] = self
 
     def renew_ids(self) -> None:
-        """After a cluster update, since a worker that is replaced takes its id along."""
+        """After a cluster update: a worker that is replaced takes its id along."""
         if self._remote:
             with contextlib.suppress(tf.errors.OpError):  # One is still missing.
                 (self.ids,) = self._execute("PardevDeviceIds", [], None, 1)

@@ -32,6 +32,7 @@ class GenerationStore(dist.Store):  # type: ignore[misc]
     # The one that the default group was last made with. PyTorch keeps only the
     # C++ half of a store alive.
     latest: GenerationStore | None = None
+    _generation: int
 
     def __init__(self, job_folder: Path, generation: int) -> None:
         super().__init__()
