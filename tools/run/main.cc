@@ -58,6 +58,12 @@ bool ParseCount(const std::string& text, const CountFlag& flag, int& count) {
          count <= flag.most;
 }
 
+int BadCount(const std::string& text, const CountFlag& flag) {
+  return Misuse(std::string(flag.name) + ": \"" + text +
+                "\" is not an integer from " + std::to_string(flag.least) +
+                " to " + std::to_string(flag.most));
+}
+
 int Main(char* const* arguments) {
   JobOptions options;
   while (*arguments != nullptr && **arguments == '-') {
@@ -79,11 +85,8 @@ int Main(char* const* arguments) {
     } else if (*arguments != nullptr) {
       count = *arguments++;
     }
-    if (!ParseCount(count, *flag, options.*flag->count)) {
-      return Misuse(name + ": \"" + count + "\" is not an integer from " +
-                    std::to_string(flag->least) + " to " +
-                    std::to_string(flag->most));
-    }
+    if (!ParseCount(count, *flag, options.*flag->count))
+      return BadCount(count, *flag);
   }
   if (options.spares > 0 && options.max_replacements == 0)
     return Misuse("--spares needs --max-replacements");
