@@ -264,6 +264,8 @@ def calm_speed(job: Job, options: list[str]) -> float:
 
 
 def in_job(measure: Callable[..., float], argument: object) -> float:
+    message = f"{measure.__name__} has not ended within two minutes"
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit(message))
     signal.alarm(120)
     with contextlib.ExitStack() as exits:
         return measure(Job(exits), argument)
@@ -301,10 +303,6 @@ def compare(methods: list[str], rounds: int, pairs: int) -> None:
         )
 
 
-def give_up(*_: object) -> None:
-    sys.exit("a job has not recovered within two minutes")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -331,7 +329,6 @@ def main() -> None:
     if "torchft" in flags.methods and not importlib.util.find_spec("torchft"):
         print("torchft is not installed", file=sys.stderr)
         flags.methods.remove("torchft")
-    signal.signal(signal.SIGALRM, give_up)
     compare(flags.methods, flags.rounds, flags.pairs)
 
 
