@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <map>
@@ -19,9 +20,12 @@
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "collectives/distributed/join.h"
+#include "collectives/distributed/root_connector.h"
+#include "collectives/distributed/roster_member.h"
 #include "collectives/local_processes/attachment.h"
 #include "collectives/local_processes/segment.h"
 #include "device_thread/errors.h"
+#include "device_thread/interruptible_wait.h"
 #include "device_thread/poller.h"
 #include "pardev/collectives/communicator.h"
 #include "pardev/device_thread/status_macros.h"
@@ -93,7 +97,8 @@ absl::Status LateError(absl::Duration timeout, absl::string_view missing) {
       absl::StrCat("joining the other processes timed out after ",
                    absl::FormatDuration(timeout), " waiting for ", missing,
                    "; every process must join, as one user and on one host "
-                   "(between hosts, use mpirun or srun)"));
+                   "(between hosts, use mpirun or srun)",
+                   distributed::RejoinHint()));
 }
 
 // Forms a group through a store. Each other process sets a fresh number, which
@@ -215,10 +220,10 @@ class StoreHandshake {
   absl::Duration timeout_;
 };
 
-}  // namespace
-
-absl::StatusOr<std::shared_ptr<Coordinator>> ConnectByName(
-    const std::string& job, int index, int size, absl::Duration timeout) {
+// An error from `check`, if there is one, ends this wait and the root's.
+absl::StatusOr<std::shared_ptr<Coordinator>> MeetByName(
+    const std::string& job, int index, int size, absl::Duration timeout,
+    const std::function<absl::Status()>& check) {
   PARDEV_RETURN_IF_ERROR(CheckProcessCount(size));
   Membership group = Membership::OnThisHost(index, size);
   const uint64_t name = std::hash<std::string>()(job);
@@ -227,8 +232,14 @@ absl::StatusOr<std::shared_ptr<Coordinator>> ConnectByName(
     const Clock::time_point attempted = Clock::now();
     MaybeAttachment attachment =
         Attach(name, group, std::max(timeout, kNameReleaseTime));
-    if (attachment.ok())
-      return MakeRoot(*std::move(attachment), std::move(group));
+    if (attachment.ok()) {
+      std::shared_ptr<Coordinator> root =
+          MakeRoot(*std::move(attachment), std::move(group));
+      root->set_liveness_check(check);
+      return root;
+    }
+    if (check) PARDEV_RETURN_IF_ERROR(check());
+    PARDEV_RETURN_IF_ERROR(WaitWatcher::Ask());
     const absl::Status& status = attachment.status();
     if (absl::IsAlreadyExists(status)) {
       if (absl::FromChrono(Clock::now() - start) > kNameReleaseTime)
@@ -243,6 +254,27 @@ absl::StatusOr<std::shared_ptr<Coordinator>> ConnectByName(
                                          : status;
     }
   }
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Coordinator>> ConnectByName(
+    const std::string& job, int index, int size, absl::Duration timeout) {
+  return MeetByName(job, index, size, timeout, nullptr);
+}
+
+std::shared_ptr<distributed::Connector> ConnectorIn(
+    const distributed::RosterMember& member, uint32_t generation,
+    const std::string& name, int index, int size) {
+  const char* const id = std::getenv("PARDEV_JOB_ID");
+  const std::string job =
+      absl::StrCat(id != nullptr ? id : "", "/", generation, "/", name);
+  return std::make_shared<distributed::RootConnector>(
+      distributed::RootConnector::Options{
+          .connect_root = [=](absl::Duration timeout) {
+            return MeetByName(job, index, size, timeout,
+                              [=] { return member.Check(generation); });
+          }});
 }
 
 absl::StatusOr<std::shared_ptr<Coordinator>> ConnectByStore(

@@ -4,6 +4,7 @@
 #ifndef PARDEV_COLLECTIVES_LOCAL_PROCESSES_CONNECT_H_
 #define PARDEV_COLLECTIVES_LOCAL_PROCESSES_CONNECT_H_
 
+#include <cstdint>
 #include <memory>
 #include <string>
 
@@ -11,7 +12,9 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "collectives/distributed/coordinator.h"
+#include "collectives/distributed/join.h"
 #include "collectives/distributed/membership.h"
+#include "collectives/distributed/roster_member.h"
 #include "collectives/local_processes/local_transport.h"
 #include "pardev/collectives/store.h"
 
@@ -28,6 +31,12 @@ absl::StatusOr<std::shared_ptr<distributed::Coordinator>> ConnectByName(
 // in `store` does no harm.
 absl::StatusOr<std::shared_ptr<distributed::Coordinator>> ConnectByStore(
     Store& store, int index, int size, absl::Duration timeout);
+
+// For the group that all call `name`, among the processes of `generation`. Its
+// waits end when that does. Does not block.
+std::shared_ptr<distributed::Connector> ConnectorIn(
+    const distributed::RosterMember& member, uint32_t generation,
+    const std::string& name, int index, int size);
 
 struct Attempt {
   // Why some group cannot share memory. The same in every process.
