@@ -7,35 +7,63 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <string>
+#include <system_error>
 #include <utility>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "io/file.h"
+#include "device_thread/descriptor.h"
+#include "io/input_file.h"
 #include "pardev/device_thread/status_macros.h"
+#include "pardev/io/file_system.h"
 
 namespace pardev::internal {
 namespace {
 
-constexpr size_t kInputBytes = size_t{64} << 10;
+constexpr size_t kPipeBuffer = size_t{64} << 10;
+// Enough for a parallel fetch.
+constexpr size_t kFileBuffer = size_t{64} << 20;
 constexpr size_t kMostAtOnce = size_t{1} << 30;  // zlib counts in 32 bits.
 constexpr int kGzipWindow = 16 + MAX_WBITS;
 
 }  // namespace
 
-GzipReader::GzipReader(File file)
-    : file_(std::move(file)), input_(kInputBytes) {}
-
 GzipReader::~GzipReader() { inflateEnd(&stream_); }
 
 absl::StatusOr<std::unique_ptr<GzipReader>> GzipReader::Open(
-    const std::filesystem::path& path) {
-  File file(TEMP_FAILURE_RETRY(open(path.c_str(), O_RDONLY | O_CLOEXEC)));
-  if (!file.is_open()) return absl::ErrnoToStatus(errno, "cannot open");
-  std::unique_ptr<GzipReader> reader(new GzipReader(std::move(file)));
+    const std::string& url, const IoOptions& io) {
+  std::unique_ptr<GzipReader> reader(new GzipReader());
+  if (std::error_code absent; std::filesystem::is_other(url, absent)) {
+    const auto pipe = std::make_shared<Descriptor>(
+        TEMP_FAILURE_RETRY(open(url.c_str(), O_RDONLY | O_CLOEXEC)));
+    if (!pipe->is_open()) return absl::ErrnoToStatus(errno, "cannot open");
+    reader->capacity_ = kPipeBuffer;
+    reader->source_ = [pipe](uint64_t /*offset*/, absl::Span<std::byte> bytes)
+        -> absl::StatusOr<size_t> {
+      const ssize_t got = TEMP_FAILURE_RETRY(
+          read(pipe->descriptor(), bytes.data(), bytes.size()));
+      if (got < 0) return absl::ErrnoToStatus(errno, "cannot read");
+      return got;
+    };
+  } else {
+    const auto file = std::make_shared<InputFile>();
+    PARDEV_ASSIGN_OR_RETURN(*file, InputFile::Open(url, io));
+    reader->size_ = file->size();
+    reader->capacity_ = std::min(kFileBuffer, file->size() + 2);
+    reader->source_ = [file, io](uint64_t offset, absl::Span<std::byte> bytes)
+        -> absl::StatusOr<size_t> {
+      bytes = bytes.subspan(0, file->size() - offset);
+      PARDEV_RETURN_IF_ERROR(file->Read({{offset, bytes}}, io));
+      return bytes.size();
+    };
+  }
+  reader->input_ = std::make_unique_for_overwrite<Bytef[]>(reader->capacity_);
+  reader->Rewind();
   if (inflateInit2(&reader->stream_, kGzipWindow) != Z_OK) {
     return absl::ResourceExhaustedError("out of memory");
   }
@@ -44,13 +72,18 @@ absl::StatusOr<std::unique_ptr<GzipReader>> GzipReader::Open(
 
 absl::Status GzipReader::Buffer(size_t count) {
   while (stream_.avail_in < count) {
-    std::copy_n(stream_.next_in, stream_.avail_in, input_.data());
-    stream_.next_in = input_.data();
-    const ssize_t got =
-        TEMP_FAILURE_RETRY(read(file_.descriptor(), &input_[stream_.avail_in],
-                                input_.size() - stream_.avail_in));
-    if (got < 0) return absl::ErrnoToStatus(errno, "cannot read");
+    if (held_ == capacity_) {
+      std::copy_n(stream_.next_in, stream_.avail_in, input_.get());
+      stream_.next_in = input_.get();
+      held_ = stream_.avail_in;
+    }
+    PARDEV_ASSIGN_OR_RETURN(
+        const size_t got,
+        source_(fetched_, {reinterpret_cast<std::byte*>(&input_[held_]),
+                           capacity_ - held_}));
     if (got == 0) break;
+    fetched_ += got;
+    held_ += got;
     stream_.avail_in += got;
   }
   return absl::OkStatus();
@@ -109,13 +142,11 @@ absl::StatusOr<size_t> GzipReader::Read(absl::Span<std::byte> bytes) {
   return total;
 }
 
-absl::Status GzipReader::Rewind() {
-  if (lseek(file_.descriptor(), 0, SEEK_SET) != 0) {
-    return absl::ErrnoToStatus(errno, "cannot seek");
-  }
-  stream_.avail_in = 0;
+void GzipReader::Rewind() {
+  if (held_ != fetched_) fetched_ = held_ = 0;
+  stream_.next_in = input_.get();
+  stream_.avail_in = held_;
   state_ = State::kAtStart;
-  return absl::OkStatus();
 }
 
 }  // namespace pardev::internal

@@ -4,12 +4,14 @@
 root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 
 build_packages=(build-essential cmake ninja-build pkg-config libabsl-dev libhwy-dev
-  libhwloc-dev librandom123-dev libcli11-dev nlohmann-json3-dev zlib1g-dev libgtest-dev
-  libgmock-dev dataset-fashion-mnist spin libopenmpi-dev openmpi-bin iproute2)
+  libhwloc-dev librandom123-dev libcli11-dev nlohmann-json3-dev zlib1g-dev
+  libcurl4-openssl-dev libisal-dev libpugixml-dev libgtest-dev libgmock-dev openssl
+  dataset-fashion-mnist spin libopenmpi-dev openmpi-bin iproute2)
 # shellcheck disable=SC2034 # For the callers, as is the next.
 lint_packages=(clang-format-22 clang-tidy-22 libdnnl-dev shellcheck)
 # shellcheck disable=SC2034
-fuzz_packages=(clang libclang-rt-dev pkg-config libabsl-dev nlohmann-json3-dev zlib1g-dev)
+fuzz_packages=(clang libclang-rt-dev pkg-config libabsl-dev nlohmann-json3-dev zlib1g-dev
+  libisal-dev)
 
 # Installs those of the named Debian packages that are missing.
 install_packages() {
@@ -64,7 +66,7 @@ install_venv() {
   echo "Installing Python packages in $1" >&2
   install_packages python3-venv
   python3 -m venv "$1"
-  "$1/bin/pip" install --quiet --no-compile -r "$2" >&2
+  "$1/bin/pip" install --quiet --no-compile -r "$2" >&2 || return
   cp "$2" "$1/installed.txt"
 }
 
@@ -80,6 +82,23 @@ install_python() {
 
 install_torch() {
   install_venv "$root/build/torch-venv" "$root/scripts/torch-requirements.txt"
+}
+
+# Installs the object stores that tests start, in build/servers. Those for S3 come
+# from conda-forge; without micromamba, their tests are skipped.
+install_servers() {
+  local folder=$root/build/servers
+  if [[ -x $folder/bin/minio && -x $folder/bin/weed ]]; then
+    :
+  elif command -v micromamba >/dev/null; then
+    echo "Installing MinIO and SeaweedFS in $folder" >&2
+    rm -rf "$folder"
+    micromamba create --yes --quiet --prefix "$folder" --override-channels \
+      --channel conda-forge minio-server 'seaweedfs>=4.18' >&2 || return
+  else
+    echo "Install micromamba to test S3. Those tests will be skipped." >&2
+  fi
+  install_venv "$folder/venv" "$root/scripts/server-requirements.txt"
 }
 
 # Usage: check_skips [--sanitized] REPORT...

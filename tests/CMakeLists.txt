@@ -64,6 +64,7 @@ add_subdirectory(fault_model)
 if(NOT PARDEV_SANITIZER)  # The model is the same in every preset.
   add_subdirectory(protocol)
 endif()
+add_subdirectory(io)
 add_subdirectory(training)
 if(TARGET pardev_perf)
   add_subdirectory(perf)

@@ -8,8 +8,9 @@ pardev_library(training
           optimizer.cc processes.cc random.cc recording.cc running_statistics.cc
           schedule.cc sgd.cc updater.cc variables.cc formats/checkpoint.cc
           formats/checkpoint_format.cc formats/checkpoint_transport.cc
-          formats/idx.cc formats/safetensors.cc formats/safetensors_header.cc
-          formats/tensor_bytes.cc
-  PUBLIC pardev::parallel_device
-  PRIVATE absl::cleanup absl::memory pardev::cuda pardev::io ZLIB::ZLIB
+          formats/idx.cc formats/idx_set.cc formats/safetensors.cc
+          formats/safetensors_header.cc formats/safetensors_reader.cc
+          formats/snapshot.cc formats/tensor_bytes.cc
+  PUBLIC pardev::io pardev::parallel_device
+  PRIVATE absl::cleanup absl::memory pardev::cuda ZLIB::ZLIB
           $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

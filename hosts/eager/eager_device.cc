@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <utility>
 
@@ -283,6 +284,20 @@ absl::StatusOr<Tensor> EagerDevice::CopyFromHost(
         Upload(DenseTensor::Of(result.tensor), bytes.data()));
   }
   return std::move(result.tensor);
+}
+
+absl::StatusOr<Tensor> EagerDevice::BorrowFromHost(
+    const TensorSpec& spec, absl::Span<const std::byte> bytes,
+    const std::shared_ptr<const void>& owner) {
+  PARDEV_ASSIGN_OR_RETURN(const size_t size, spec.ByteSize());
+  const auto address = reinterpret_cast<uintptr_t>(bytes.data());
+  if (!traits().host_memory || size == 0 || size != bytes.size() ||
+      owner == nullptr || spec.dtype == DType::kBool ||
+      address % ElementSize(spec.dtype) != 0) {
+    return CopyFromHost(spec, bytes);
+  }
+  return DenseTensor::Borrow(*this, spec, const_cast<std::byte*>(bytes.data()),
+                             owner, /*read_only=*/true);
 }
 
 absl::StatusOr<Tensor> EagerDevice::Clone(const Tensor& tensor) {

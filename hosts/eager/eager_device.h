@@ -33,6 +33,9 @@ class EagerDevice : public Device {
                                    Replica* replica) final;
   absl::StatusOr<Tensor> CopyFromHost(const TensorSpec& spec,
                                       absl::Span<const std::byte> bytes) final;
+  absl::StatusOr<Tensor> BorrowFromHost(
+      const TensorSpec& spec, absl::Span<const std::byte> bytes,
+      const std::shared_ptr<const void>& owner) final;
   absl::StatusOr<Tensor> CopyIn(const Tensor& tensor) final;
   absl::StatusOr<Allocation> Allocate(const TensorSpec& spec) final;
 

@@ -12,11 +12,14 @@ from pardev._core import (
     __version__,
     gpu_count,
     index_on_host,
+    load_file_system_plugin,
 )
 from pardev._errors import Error
+from pardev._files import Checkpoint, load, save
 from pardev._store import Store
 
 __all__ = [
+    "Checkpoint",
     "Error",
     "Execution",
     "FileStore",
@@ -29,4 +32,7 @@ __all__ = [
     "__version__",
     "gpu_count",
     "index_on_host",
+    "load",
+    "load_file_system_plugin",
+    "save",
 ]

@@ -15,7 +15,7 @@
 #include "absl/types/span.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "io/atomic_file.h"
+#include "io/posix/atomic_file.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/hosts/eager/context.h"
@@ -172,10 +172,10 @@ TEST_F(SafetensorsTest, ReadsWhatOtherWritersDo) {
   const std::string bytes =
       Framed(R"({"__metadata__":null, "z":{"dtype":"BOOL","shape":[1],)"
              R"("data_offsets":[0,1],"extra":[{"shape":-1.5}]},)"
-             R"("odd":{"dtype":"F8_E4M3","shape":[2],"data_offsets":[5,7]},)"
+             R"("odd":{"dtype":"F4","shape":[4],"data_offsets":[5,7]},)"
              R"("unaligned":{"shape":[],"data_offsets":[1,5],"dtype":"F32"}})",
              "\x02\0\0\xC0\x3F.."s);
-  EXPECT_ERROR(Read(bytes), kUnimplemented, "\"odd\"", "F8_E4M3");
+  EXPECT_ERROR(Read(bytes), kUnimplemented, "\"odd\"", "F4");
   const Safetensors read =
       Must(ReadSafetensors(file(), cpu(), {"z", "unaligned"}));
   EXPECT_EQ(Must(ToScalar<float>(read.tensors.at("unaligned"))), 1.5);

@@ -5,7 +5,11 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <memory>
+#include <optional>
+#include <stop_token>
 #include <string>
+#include <system_error>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -13,17 +17,19 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/strings/strip.h"
+#include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "device_thread/errors.h"
-#include "io/atomic_file.h"
-#include "io/file.h"
-#include "parallel_device/host_bytes.h"
+#include "io/input_file.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/tensor_spec.h"
+#include "pardev/device_thread/device_thread.h"
 #include "pardev/device_thread/status_macros.h"
+#include "pardev/io/file_system.h"
 #include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/parallel_tensor.h"
@@ -35,6 +41,8 @@
 #include "training/formats/checkpoint_format.h"
 #include "training/formats/checkpoint_transport.h"
 #include "training/formats/safetensors_header.h"
+#include "training/formats/safetensors_reader.h"
+#include "training/formats/snapshot.h"
 #include "training/op_names.h"
 #include "training/variables.h"
 
@@ -42,10 +50,11 @@ namespace pardev {
 namespace {
 
 using internal::CheckpointMetadata;
-using internal::DecodedCheckpoint;
 using internal::Excerpt;
 using internal::kOptimizerPrefix;
 using internal::NamingFile;
+using internal::Snapshot;
+using internal::StoredCheckpoint;
 using Named = std::map<std::string, Tensor>;
 using Path = std::filesystem::path;
 
@@ -138,9 +147,10 @@ absl::StatusOr<Named> Collect(ParallelDevice& device, const Target& target,
   return tensors;
 }
 
-absl::StatusOr<Safetensors> Snapshot(ParallelDevice& device,
-                                     const TrainingState& state,
-                                     const Progress& progress) {
+// Only the first process's has tensors.
+absl::StatusOr<Snapshot> TakeSnapshot(ParallelDevice& device,
+                                      const TrainingState& state,
+                                      const Progress& progress) {
   Target target = {state.variables};
   PARDEV_RETURN_IF_ERROR(Together(
       device, [&] { return CheckState(device, state.optimizer, target); }));
@@ -149,13 +159,37 @@ absl::StatusOr<Safetensors> Snapshot(ParallelDevice& device,
     metadata.optimizer = KindName(*target.optimizer);
   }
   PARDEV_ASSIGN_OR_RETURN(Named tensors, Collect(device, target, metadata));
-  Safetensors contents;
+  Snapshot snapshot;
   PARDEV_RETURN_IF_ERROR(Together(device, [&]() -> absl::Status {
-    PARDEV_ASSIGN_OR_RETURN(
-        contents, internal::EncodeCheckpoint(std::move(tensors), metadata));
+    Safetensors contents = {std::move(tensors)};
+    PARDEV_ASSIGN_OR_RETURN(contents.metadata,
+                            internal::EncodeMetadata(metadata));
+    PARDEV_ASSIGN_OR_RETURN(snapshot, Snapshot::Take(contents));
     return absl::OkStatus();
   }));
-  return contents;
+  return snapshot;
+}
+
+absl::StatusOr<std::string> WriteCheckpoint(const Path& file, Snapshot snapshot,
+                                            const WriteOptions& options) {
+  return NamingFile(file, [&] {
+    internal::AddChecksum(snapshot);
+    return snapshot.Write(file, options);
+  });
+}
+
+// Empty without a file, and unset for a local one that cannot be opened.
+absl::StatusOr<std::optional<std::string>> VersionOf(const Path& file,
+                                                     const IoOptions& io) {
+  const auto opened = internal::InputFile::Open(file, io);
+  if (opened.ok()) return opened->reader().info().version;
+  if (absl::IsNotFound(opened.status())) return "";
+  if (!absl::StrContains(file.native(), "://")) {
+    std::error_code error;
+    if (std::filesystem::exists(file, error)) return std::nullopt;
+    if (!error) return "";
+  }
+  return opened.status();
 }
 
 template <typename... Parts>
@@ -167,8 +201,7 @@ absl::Status Misfit(const Parts&... parts) {
 // involves no other process, and changes no variable.
 class Loader {
  public:
-  Loader(ParallelDevice& device, const DecodedCheckpoint& file,
-         const Target& target)
+  Loader(ParallelDevice& device, StoredCheckpoint& file, const Target& target)
       : device_(*device.replica_devices()[0]), file_(file), target_(target) {}
 
   // In the order of the variables' names.
@@ -179,7 +212,7 @@ class Loader {
       PARDEV_ASSIGN_OR_RETURN(values.emplace_back(),
                               ValueFor(name, variable, convert));
     }
-    for (const auto& [name, entry] : file_.entries) {
+    for (const auto& [name, entry] : file_.header.entries) {
       if (!target_.variables.contains(name) &&
           !name.starts_with(kOptimizerPrefix) &&
           std::ranges::find(ignored, name) == ignored.end()) {
@@ -189,8 +222,7 @@ class Loader {
     return values;
   }
 
-  absl::StatusOr<OptimizerState> State() const {
-    const CheckpointMetadata& metadata = *file_.metadata;
+  absl::StatusOr<OptimizerState> State(const CheckpointMetadata& metadata) const {
     if (metadata.optimizer != KindName(*target_.optimizer)) {
       return Misfit(
           "its optimizer is ",
@@ -203,7 +235,7 @@ class Loader {
     for (size_t i = 0; i < state.slots.size(); ++i) {
       slots_of[target_.trained[i]] = &state.slots[i];
     }
-    for (const auto& [name, entry] : file_.entries) {
+    for (const auto& [name, entry] : file_.header.entries) {
       absl::string_view rest = name;
       if (!absl::ConsumePrefix(&rest, kOptimizerPrefix)) continue;
       const size_t dot = rest.find('.');
@@ -211,10 +243,9 @@ class Loader {
       if (dot == absl::string_view::npos || slots == slots_of.end()) {
         return Misfit("it has ", Excerpt(name), ", which the optimizer lacks");
       }
-      PARDEV_ASSIGN_OR_RETURN(const TensorSpec spec, entry.Spec(name));
-      PARDEV_ASSIGN_OR_RETURN(
-          (*slots->second)[std::string(rest.substr(0, dot))],
-          device_.CopyFromHost(spec, file_.BytesOf(entry)));
+      PARDEV_RETURN_IF_ERROR(entry.Spec(name).status());
+      (*slots->second)[std::string(rest.substr(0, dot))] =
+          file_.tensors.at(name);
     }
     const absl::Status fit = target_.optimizer->CheckState(state);
     if (!fit.ok()) return internal::WithContext(fit, "does not fit");
@@ -224,8 +255,8 @@ class Loader {
  private:
   absl::StatusOr<Tensor> ValueFor(const std::string& name,
                                   const Tensor& variable, bool convert) const {
-    const auto entry = file_.entries.find(name);
-    if (entry == file_.entries.end())
+    const auto entry = file_.header.entries.find(name);
+    if (entry == file_.header.entries.end())
       return Misfit("it has no ", Excerpt(name));
     PARDEV_ASSIGN_OR_RETURN(const TensorSpec stored, entry->second.Spec(name));
     PARDEV_ASSIGN_OR_RETURN(
@@ -239,16 +270,15 @@ class Loader {
       return Misfit(Excerpt(name), " is ", stored.ToString(),
                     " in the file, but ", wanted.ToString(), " in the model");
     }
-    PARDEV_ASSIGN_OR_RETURN(
-        Tensor value,
-        device_.CopyFromHost(stored, file_.BytesOf(entry->second)));
+    // Once it has been converted, it is freed.
+    Tensor value = std::move(file_.tensors.at(name));
     if (stored == wanted) return value;
     return device_.ExecuteOne(
         {internal::op_names::kCast, {{"dtype", wanted.dtype}}}, {value});
   }
 
   Device& device_;
-  const DecodedCheckpoint& file_;
+  StoredCheckpoint& file_;
   const Target& target_;
 };
 
@@ -257,100 +287,194 @@ struct Loaded {
   OptimizerState state;
 };
 
+using LoadFunction = absl::FunctionRef<absl::StatusOr<Loaded>(
+    const std::optional<CheckpointMetadata>&, const Loader&)>;
+
+// Gives every process what the first reads of the file. `version` is set there.
+absl::StatusOr<StoredCheckpoint> Fetch(ParallelDevice& device, const Path& path,
+                                       const TrainingState& state,
+                                       const IoOptions& io,
+                                       std::string& version) {
+  const auto wanted = [&](const std::string& name) {
+    return state.variables.contains(name) ||
+           (state.optimizer != nullptr && name.starts_with(kOptimizerPrefix));
+  };
+  const auto read = [&]() -> absl::StatusOr<StoredCheckpoint> {
+    if (device.first_rank() != 0) return StoredCheckpoint();
+    PARDEV_ASSIGN_OR_RETURN(internal::SafetensorsReader reader,
+                            internal::SafetensorsReader::Open(path, io));
+    version = reader.version();
+    absl::StatusOr<StoredCheckpoint> file =
+        internal::ReadCheckpoint(reader, *device.replica_devices()[0], wanted);
+    if (!file.ok()) reader.DropCache();
+    return file;
+  };
+  absl::StatusOr<StoredCheckpoint> file = internal::CatchExceptions(read);
+  PARDEV_RETURN_IF_ERROR(
+      internal::ShareExistence(device, path, !absl::IsNotFound(file.status()))
+          .status());
+  PARDEV_RETURN_IF_ERROR(ShareStatus(device, file.status()));
+  PARDEV_RETURN_IF_ERROR(internal::ShareCheckpoint(device, *file));
+  return file;
+}
+
 // Has every process `load` the file, and changes the variables if all could.
-absl::Status Restore(ParallelDevice& device, const Path& path,
-                     const Named& variables, Optimizer* optimizer,
-                     absl::FunctionRef<absl::StatusOr<Loaded>(
-                         const DecodedCheckpoint&, const Loader&)>
-                         load) {
-  Target target = {variables};
+// Gives the first process the file's version.
+absl::StatusOr<std::string> RestoreWith(ParallelDevice& device,
+                                        const Path& path,
+                                        const TrainingState& state,
+                                        const IoOptions& io,
+                                        LoadFunction load) {
+  Target target = {state.variables};
   Loaded loaded;
-  {
-    PARDEV_ASSIGN_OR_RETURN(const internal::HostBytes whole,
-                            internal::FetchSafetensors(device, path));
-    PARDEV_RETURN_IF_ERROR(Together(device, [&]() -> absl::Status {
-      PARDEV_RETURN_IF_ERROR(CheckState(device, optimizer, target));
-      PARDEV_ASSIGN_OR_RETURN(const DecodedCheckpoint file,
-                              internal::DecodeCheckpoint(whole.bytes()));
-      PARDEV_ASSIGN_OR_RETURN(loaded, load(file, Loader(device, file, target)));
-      return absl::OkStatus();
-    }));
-  }
+  std::string version;
+  PARDEV_ASSIGN_OR_RETURN(StoredCheckpoint file,
+                          Fetch(device, path, state, io, version));
+  PARDEV_RETURN_IF_ERROR(Together(device, [&]() -> absl::Status {
+    PARDEV_RETURN_IF_ERROR(CheckState(device, state.optimizer, target));
+    PARDEV_ASSIGN_OR_RETURN(const std::optional<CheckpointMetadata> metadata,
+                            internal::DecodeMetadata(file.header.metadata));
+    PARDEV_ASSIGN_OR_RETURN(loaded,
+                            load(metadata, Loader(device, file, target)));
+    return absl::OkStatus();
+  }));
   Tensors handles;
-  for (const auto& [name, variable] : variables) handles.push_back(variable);
-  if (target.optimizer == nullptr) {
-    return internal::AssignVariables(device, handles, loaded.values);
-  }
-  return target.optimizer->ImportState(device, loaded.state, handles,
-                                       loaded.values);
+  for (const auto& [name, handle] : state.variables) handles.push_back(handle);
+  PARDEV_RETURN_IF_ERROR(
+      target.optimizer == nullptr
+          ? internal::AssignVariables(device, handles, loaded.values)
+          : target.optimizer->ImportState(device, loaded.state, handles,
+                                          loaded.values));
+  return version;
 }
 
 }  // namespace
 
-absl::Status SaveCheckpoint(ParallelDevice& device, const Path& file,
-                            const TrainingState& state,
-                            const Progress& progress) {
-  PARDEV_ASSIGN_OR_RETURN(
-      const Safetensors contents,
-      NamingFile(file, [&] { return Snapshot(device, state, progress); }));
-  // Outside an execution, whose timeout is not meant for a disk.
-  return ShareStatus(device, device.first_rank() == 0
-                                 ? WriteSafetensors(file, contents)
-                                 : absl::OkStatus());
+CheckpointFile::CheckpointFile(Path file) : file_(std::move(file)) {}
+
+CheckpointFile::~CheckpointFile() { JoinWriter().IgnoreError(); }
+
+absl::Status CheckpointFile::JoinWriter() {
+  return writer_ == nullptr ? absl::OkStatus()
+                            : writer_->Join(absl::InfiniteDuration());
 }
 
-absl::StatusOr<Progress> RestoreCheckpoint(
-    ParallelDevice& device, const Path& file, const TrainingState& state,
-    const std::function<absl::Status(const Progress&)>& check) {
+absl::Status CheckpointFile::Wait(ParallelDevice& device) {
+  return ShareStatus(device, JoinWriter());
+}
+
+absl::StatusOr<bool> CheckpointFile::Exists(ParallelDevice& device,
+                                            const IoOptions& io) {
+  PARDEV_RETURN_IF_ERROR(Wait(device));
+  return NamingFile(file_, [&]() -> absl::StatusOr<bool> {
+    PARDEV_RETURN_IF_ERROR(Together(device, [&]() -> absl::Status {
+      if (device.first_rank() != 0) return absl::OkStatus();
+      PARDEV_ASSIGN_OR_RETURN(version_, VersionOf(file_, io));
+      return absl::OkStatus();
+    }));
+    return internal::ShareExistence(device, file_, version_ != "");
+  });
+}
+
+absl::StatusOr<Progress> CheckpointFile::Restore(
+    ParallelDevice& device, const TrainingState& state,
+    const std::function<absl::Status(const Progress&)>& check,
+    const IoOptions& io) {
+  PARDEV_RETURN_IF_ERROR(Wait(device));
   Progress progress;
-  const auto load = [&](const DecodedCheckpoint& decoded,
+  const auto load = [&](const std::optional<CheckpointMetadata>& metadata,
                         const Loader& loader) -> absl::StatusOr<Loaded> {
-    if (!decoded.metadata.has_value()) {
+    if (!metadata.has_value()) {
       return absl::InvalidArgumentError(
           "not a checkpoint: it has no format version, step or data position, "
           "so it can only be loaded as weights");
     }
-    progress = decoded.metadata->progress;
+    progress = metadata->progress;
     if (check) PARDEV_RETURN_IF_ERROR(check(progress));
     Loaded loaded;
     PARDEV_ASSIGN_OR_RETURN(loaded.values,
                             loader.Values(/*convert=*/false, {}));
     if (state.optimizer != nullptr) {
-      PARDEV_ASSIGN_OR_RETURN(loaded.state, loader.State());
+      PARDEV_ASSIGN_OR_RETURN(loaded.state, loader.State(*metadata));
     }
     return loaded;
   };
-  PARDEV_RETURN_IF_ERROR(NamingFile(file, [&] {
-    return Restore(device, file, state.variables, state.optimizer, load);
-  }));
+  PARDEV_ASSIGN_OR_RETURN(version_, NamingFile(file_, [&] {
+                            return RestoreWith(device, file_, state, io, load);
+                          }));
   return progress;
+}
+
+absl::Status CheckpointFile::StartSave(ParallelDevice& device,
+                                       const TrainingState& state,
+                                       const Progress& progress,
+                                       std::function<absl::Status()> on_saved,
+                                       const IoOptions& io) {
+  PARDEV_RETURN_IF_ERROR(Wait(device));
+  return NamingFile(file_, [&]() -> absl::Status {
+    PARDEV_ASSIGN_OR_RETURN(Snapshot snapshot,
+                            TakeSnapshot(device, state, progress));
+    auto write = [this, io, snapshot = std::move(snapshot),
+                  on_saved = std::move(on_saved)](
+                     const std::stop_token& /*stop*/) mutable -> absl::Status {
+      PARDEV_ASSIGN_OR_RETURN(
+          version_, WriteCheckpoint(file_, std::move(snapshot), {version_, io}));
+      return on_saved ? on_saved() : absl::OkStatus();
+    };
+    return Together(device, [&]() -> absl::Status {
+      if (device.first_rank() != 0) return absl::OkStatus();
+      if (writer_ == nullptr) {
+        PARDEV_ASSIGN_OR_RETURN(writer_,
+                                DeviceThread::Create({.name = "pardev:save"}));
+      }
+      return writer_->StartExecute(std::move(write));
+    });
+  });
+}
+
+absl::Status SaveCheckpoint(ParallelDevice& device, const Path& file,
+                            const TrainingState& state,
+                            const Progress& progress) {
+  PARDEV_ASSIGN_OR_RETURN(
+      Snapshot snapshot,
+      NamingFile(file, [&] { return TakeSnapshot(device, state, progress); }));
+  // Outside an execution, whose timeout is not meant for a disk.
+  return ShareStatus(
+      device, device.first_rank() == 0
+                  ? WriteCheckpoint(file, std::move(snapshot), {}).status()
+                  : absl::OkStatus());
+}
+
+absl::StatusOr<Progress> RestoreCheckpoint(
+    ParallelDevice& device, const Path& file, const TrainingState& state,
+    const std::function<absl::Status(const Progress&)>& check) {
+  return CheckpointFile(file).Restore(device, state, check);
 }
 
 absl::Status LoadWeights(ParallelDevice& device, const Path& file,
                          const Named& variables,
                          absl::Span<const std::string> ignored) {
-  const auto load = [&](const DecodedCheckpoint& /*decoded*/,
+  const auto load = [&](const std::optional<CheckpointMetadata>& /*metadata*/,
                         const Loader& loader) -> absl::StatusOr<Loaded> {
     PARDEV_ASSIGN_OR_RETURN(Tensors values,
                             loader.Values(/*convert=*/true, ignored));
     return Loaded{std::move(values)};
   };
-  return NamingFile(
-      file, [&] { return Restore(device, file, variables, nullptr, load); });
+  return NamingFile(file, [&] {
+    return RestoreWith(device, file, {variables}, {}, load).status();
+  });
 }
 
 absl::StatusOr<bool> CheckpointExists(ParallelDevice& device,
                                       const Path& file) {
-  return NamingFile(file,
-                    [&] { return internal::FirstProcessSees(device, file); });
+  return CheckpointFile(file).Exists(device);
 }
 
 absl::Status CheckCheckpointWritable(ParallelDevice& device, const Path& file) {
   const auto probe = [&]() -> absl::Status {
     if (device.first_rank() != 0) return absl::OkStatus();
-    internal::AtomicFile dropped;
-    PARDEV_RETURN_IF_ERROR(dropped.Open(file));
-    return dropped.Append({std::byte{0}});
+    PARDEV_ASSIGN_OR_RETURN(FileSystem* const system, FileSystemFor(file));
+    return system->CheckWritable(file, {});
   };
   return NamingFile(file, [&] { return Together(device, probe); });
 }

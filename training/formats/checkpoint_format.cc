@@ -2,14 +2,15 @@
 
 #include <zlib.h>
 
-#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/numbers.h"
@@ -18,12 +19,14 @@
 #include "absl/strings/string_view.h"
 #include "absl/strings/strip.h"
 #include "absl/types/span.h"
+#include "io/buffers.h"
+#include "io/checksum.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
-#include "pardev/parallel_device/tensor.h"
-#include "pardev/training/safetensors.h"
+#include "pardev/parallel_device/device.h"
 #include "training/formats/safetensors_header.h"
-#include "training/formats/tensor_bytes.h"
+#include "training/formats/safetensors_reader.h"
+#include "training/formats/snapshot.h"
 
 namespace pardev::internal {
 namespace {
@@ -61,13 +64,13 @@ class Checksum {
     }
   }
 
-  // In the order of their names.
+  // In the order of their names. `crc` is that of its `size` bytes alone.
   void AddTensor(const std::string& name, const std::string& type,
-                 const Shape& shape, absl::Span<const std::byte> bytes) {
+                 const Shape& shape, uint32_t crc, uint64_t size) {
     AddText(name);
     AddText(type);
     AddText(absl::StrJoin(shape, ","));
-    Add(bytes.data(), bytes.size());
+    crc_ = crc32_combine(crc_, crc, static_cast<z_off_t>(size));
   }
 
   std::string ToString() const {
@@ -75,14 +78,11 @@ class Checksum {
   }
 
  private:
-  void AddText(const std::string& text) { Add(text.c_str(), text.size() + 1); }
-
-  void Add(const void* data, size_t size) {
-    // Given a null pointer, zlib starts again.
-    if (size > 0) crc_ = crc32_z(crc_, static_cast<const Bytef*>(data), size);
+  void AddText(const std::string& text) {
+    crc_ = ExtendCrc32(crc_, AsBytes({text.c_str(), text.size() + 1}));
   }
 
-  uLong crc_ = 0;
+  uint32_t crc_ = 0;
 };
 
 absl::StatusOr<std::string> TextAt(const Texts& texts, const char* key) {
@@ -102,17 +102,26 @@ absl::StatusOr<int64_t> CountAt(const Texts& texts, const char* key) {
       absl::StrCat("corrupt: its ", key, " is ", Excerpt(text)));
 }
 
-absl::Status Verify(const DecodedCheckpoint& file, const Texts& texts) {
-  // First, since a later format may have another checksum.
+// Damage to one of these keys must not make it pass for plain weights.
+bool IsCheckpoint(const Texts& texts) {
+  return texts.contains(kVersionKey) || texts.contains(kChecksumKey);
+}
+
+absl::Status CheckFormat(const Texts& texts) {
   PARDEV_ASSIGN_OR_RETURN(const int64_t version, CountAt(texts, kVersionKey));
-  if (version > kVersion) {
-    return absl::UnimplementedError(absl::StrCat(
-        "its format version ", version, " is newer than ", kVersion,
-        ", the last that this release reads; upgrade pardev"));
-  }
+  if (version <= kVersion) return absl::OkStatus();
+  return absl::UnimplementedError(
+      absl::StrCat("its format version ", version, " is newer than ", kVersion,
+                   ", the last that this release reads; upgrade pardev"));
+}
+
+absl::Status Verify(const SafetensorsHeader& header,
+                    const std::map<std::string, uint32_t>& crcs) {
+  const Texts& texts = header.metadata;
   Checksum checksum(texts);
-  for (const auto& [name, entry] : file.entries) {
-    checksum.AddTensor(name, entry.type, entry.shape, file.BytesOf(entry));
+  for (const auto& [name, entry] : header.entries) {
+    checksum.AddTensor(name, entry.type, entry.shape, crcs.at(name),
+                       entry.end - entry.begin);
   }
   PARDEV_ASSIGN_OR_RETURN(const std::string stored,
                           TextAt(texts, kChecksumKey));
@@ -123,7 +132,11 @@ absl::Status Verify(const DecodedCheckpoint& file, const Texts& texts) {
                    Excerpt(checksum.ToString())));
 }
 
-absl::StatusOr<CheckpointMetadata> ParseMetadata(const Texts& texts) {
+}  // namespace
+
+absl::StatusOr<std::optional<CheckpointMetadata>> DecodeMetadata(
+    const Texts& texts) {
+  if (!IsCheckpoint(texts)) return std::nullopt;
   CheckpointMetadata metadata;
   for (const auto& [key, count] : CountsOf(metadata)) {
     PARDEV_ASSIGN_OR_RETURN(*count, CountAt(texts, key));
@@ -137,10 +150,7 @@ absl::StatusOr<CheckpointMetadata> ParseMetadata(const Texts& texts) {
   return metadata;
 }
 
-}  // namespace
-
-absl::StatusOr<Safetensors> EncodeCheckpoint(
-    std::map<std::string, Tensor> tensors, const CheckpointMetadata& metadata) {
+absl::StatusOr<Texts> EncodeMetadata(const CheckpointMetadata& metadata) {
   Texts texts = {{kVersionKey, absl::StrCat(kVersion)},
                  {kOptimizerKey, metadata.optimizer}};
   for (const auto& [key, count] : CountsOf(metadata)) {
@@ -153,38 +163,42 @@ absl::StatusOr<Safetensors> EncodeCheckpoint(
   for (const auto& [name, value] : metadata.progress.notes) {
     texts[kNotePrefix + name] = value;
   }
-  Checksum checksum(texts);
-  for (const auto& named : tensors) {
-    PARDEV_ASSIGN_OR_RETURN(const TensorSpec spec, named.second->spec());
-    const auto add = [&](absl::Span<const std::byte> bytes) {
-      checksum.AddTensor(named.first,
-                         std::string(SafetensorsTypeName(spec.dtype)),
-                         spec.shape, bytes);
-      return absl::OkStatus();
-    };
-    PARDEV_RETURN_IF_ERROR(WithBytesOf(*named.second, add));
-  }
-  texts[kChecksumKey] = checksum.ToString();
-  return Safetensors{std::move(tensors), std::move(texts)};
+  return texts;
 }
 
-absl::StatusOr<DecodedCheckpoint> DecodeCheckpoint(
-    absl::Span<const std::byte> file) {
-  const auto read = [&](uint64_t offset, absl::Span<std::byte> bytes) {
-    std::copy_n(file.data() + offset, bytes.size(), bytes.data());
-    return absl::OkStatus();
-  };
-  PARDEV_ASSIGN_OR_RETURN(SafetensorsHeader header,
-                          ReadSafetensorsHeader(file.size(), read));
-  DecodedCheckpoint decoded = {.entries = std::move(header.entries),
-                               .data = file.subspan(header.data_offset)};
-  // Damage to one of these keys must not make it pass for plain weights.
-  if (header.metadata.contains(kVersionKey) ||
-      header.metadata.contains(kChecksumKey)) {
-    PARDEV_RETURN_IF_ERROR(Verify(decoded, header.metadata));
-    PARDEV_ASSIGN_OR_RETURN(decoded.metadata, ParseMetadata(header.metadata));
+void AddChecksum(Snapshot& snapshot) {
+  Checksum checksum(snapshot.metadata);
+  for (const auto& [name, value] : snapshot.values) {
+    checksum.AddTensor(name, std::string(SafetensorsTypeName(value.spec.dtype)),
+                       value.spec.shape, ExtendCrc32(0, value.bytes),
+                       value.bytes.size());
   }
-  return decoded;
+  snapshot.metadata[kChecksumKey] = checksum.ToString();
+}
+
+absl::StatusOr<StoredCheckpoint> ReadCheckpoint(
+    SafetensorsReader& reader, Device& device,
+    absl::FunctionRef<bool(const std::string&)> wanted) {
+  StoredCheckpoint file = {reader.header()};
+  SafetensorsReader::Specs specs;
+  for (const auto& [name, entry] : file.header.entries) {
+    const absl::StatusOr<TensorSpec> spec = entry.Spec(name);
+    if (spec.ok() && wanted(name)) specs[name] = *spec;
+  }
+  if (!IsCheckpoint(file.header.metadata)) {
+    PARDEV_ASSIGN_OR_RETURN(file.tensors, reader.Read(device, specs));
+    return file;
+  }
+  // First, since a later format may have another checksum.
+  PARDEV_RETURN_IF_ERROR(CheckFormat(file.header.metadata));
+  std::map<std::string, uint32_t> crcs;
+  const auto sum = [&](const std::string& name,
+                       absl::Span<const std::byte> bytes) {
+    crcs[name] = ExtendCrc32(0, bytes);
+  };
+  PARDEV_ASSIGN_OR_RETURN(file.tensors, reader.Read(device, specs, sum));
+  PARDEV_RETURN_IF_ERROR(Verify(file.header, crcs));
+  return file;
 }
 
 }  // namespace pardev::internal

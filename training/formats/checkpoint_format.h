@@ -3,19 +3,19 @@
 #ifndef PARDEV_TRAINING_FORMATS_CHECKPOINT_FORMAT_H_
 #define PARDEV_TRAINING_FORMATS_CHECKPOINT_FORMAT_H_
 
-#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
 
-#include "absl/status/status.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "absl/types/span.h"
+#include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/tensor.h"
 #include "pardev/training/checkpoint.h"
-#include "pardev/training/safetensors.h"
 #include "training/formats/safetensors_header.h"
+#include "training/formats/safetensors_reader.h"
+#include "training/formats/snapshot.h"
 
 namespace pardev::internal {
 
@@ -29,24 +29,25 @@ struct CheckpointMetadata {
   int64_t skipped_steps = 0;
 };
 
-// Adds the version and the checksum. Blocks until the tensors are ready.
-absl::StatusOr<Safetensors> EncodeCheckpoint(
-    std::map<std::string, Tensor> tensors, const CheckpointMetadata& metadata);
+// All keys but the checksum.
+absl::StatusOr<std::map<std::string, std::string>> EncodeMetadata(
+    const CheckpointMetadata& metadata);
+// Plain weights have none.
+absl::StatusOr<std::optional<CheckpointMetadata>> DecodeMetadata(
+    const std::map<std::string, std::string>& texts);
 
-// A safetensors file in memory, which it does not own.
-struct DecodedCheckpoint {
-  absl::Span<const std::byte> BytesOf(const SafetensorsEntry& entry) const {
-    return data.subspan(entry.begin, entry.end - entry.begin);
-  }
+void AddChecksum(Snapshot& snapshot);
 
-  std::map<std::string, SafetensorsEntry> entries;
-  absl::Span<const std::byte> data;
-  std::optional<CheckpointMetadata> metadata;  // Plain weights have none.
+struct StoredCheckpoint {
+  SafetensorsHeader header;
+  std::map<std::string, Tensor> tensors;  // Of some of its entries.
 };
 
-// Checks the structure, and of a checkpoint also the version and the checksum.
-absl::StatusOr<DecodedCheckpoint> DecodeCheckpoint(
-    absl::Span<const std::byte> file);
+// Reads those `wanted` tensors whose type is a DType. Of a checkpoint, checks
+// the version and the checksum, for which it goes through the others too.
+absl::StatusOr<StoredCheckpoint> ReadCheckpoint(
+    SafetensorsReader& reader, Device& device,
+    absl::FunctionRef<bool(const std::string&)> wanted);
 
 }  // namespace pardev::internal
 

@@ -6,19 +6,22 @@
 
 #include <filesystem>
 
+#include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "parallel_device/host_bytes.h"
 #include "pardev/parallel_device/parallel_device.h"
+#include "training/formats/checkpoint_format.h"
 
 namespace pardev::internal {
 
-// Implements CheckpointExists.
-absl::StatusOr<bool> FirstProcessSees(ParallelDevice& device,
-                                      const std::filesystem::path& file);
+// Gives all processes the first one's `seen`. The others look only on their own
+// disks, and it is FAILED_PRECONDITION if one finds there what the first lacks.
+absl::StatusOr<bool> ShareExistence(ParallelDevice& device,
+                                    const std::filesystem::path& file,
+                                    bool seen);
 
-// The bytes of a safetensors file. Any other is refused without reading it all.
-absl::StatusOr<HostBytes> FetchSafetensors(ParallelDevice& device,
-                                           const std::filesystem::path& file);
+// Gives the others the first process's metadata and tensors, each on its first
+// device.
+absl::Status ShareCheckpoint(ParallelDevice& device, StoredCheckpoint& file);
 
 }  // namespace pardev::internal
 

@@ -2,28 +2,23 @@
 
 #include <algorithm>
 #include <bit>
-#include <cerrno>
 #include <cstddef>
 #include <cstdint>
-#include <cstdio>
 #include <filesystem>
 #include <memory>
-#include <string>
-#include <system_error>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
-#include "absl/strings/string_view.h"
 #include "absl/types/span.h"
-#include "io/file.h"
 #include "io/gzip_reader.h"
+#include "io/input_file.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
+#include "pardev/io/file_system.h"
 #include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/tensor.h"
 #include "training/formats/tensor_bytes.h"
@@ -154,20 +149,18 @@ absl::Status CheckClaim(GzipReader& stream, const Header& header,
   PARDEV_ASSIGN_OR_RETURN(const size_t held,
                           Scan(stream, header.data_size, [](Piece) {}));
   PARDEV_RETURN_IF_ERROR(header.Check(held));
-  PARDEV_RETURN_IF_ERROR(stream.Rewind());
+  stream.Rewind();
   return ReadHeader(stream).status();
 }
 
 absl::StatusOr<Tensor> ReadTensor(const std::filesystem::path& file,
-                                  Device& device) {
+                                  Device& device, const IoOptions& io) {
   PARDEV_ASSIGN_OR_RETURN(const std::unique_ptr<GzipReader> stream,
-                          GzipReader::Open(file));
+                          GzipReader::Open(file, io));
   PARDEV_ASSIGN_OR_RETURN(const Header header, ReadHeader(*stream));
 
-  std::error_code not_regular;
-  const size_t file_size = std::filesystem::file_size(file, not_regular);
-  if (not_regular) return ReadPipe(*stream, header, device);
-  PARDEV_RETURN_IF_ERROR(CheckClaim(*stream, header, file_size));
+  if (!stream->size()) return ReadPipe(*stream, header, device);
+  PARDEV_RETURN_IF_ERROR(CheckClaim(*stream, header, *stream->size()));
   return internal::TensorFromBytes(
       device, header.spec, [&](absl::Span<std::byte> bytes) -> absl::Status {
         PARDEV_ASSIGN_OR_RETURN(const size_t got,
@@ -181,33 +174,9 @@ absl::StatusOr<Tensor> ReadTensor(const std::filesystem::path& file,
 }  // namespace
 
 absl::StatusOr<Tensor> ReadIdx(const std::filesystem::path& file,
-                               Device& device) {
-  return internal::NamingFile(file, [&] { return ReadTensor(file, device); });
-}
-
-absl::StatusOr<std::filesystem::path> FindIdx(
-    const std::filesystem::path& folder, absl::string_view name) {
-  std::error_code error;
-  if (!std::filesystem::is_directory(folder, error)) {
-    return absl::ErrnoToStatus(
-        error ? error.value() : ENOTDIR,
-        absl::StrCat("cannot look for ", name, " in ", folder.string()));
-  }
-  for (const std::string& spelling :
-       {std::string(name), absl::StrReplaceAll(name, {{"-idx", ".idx"}})}) {
-    for (const char* suffix : {"", ".gz"}) {
-      std::filesystem::path file = folder / (spelling + suffix);
-      // Some archives unpack to a folder of the file's name, beside the file.
-      const std::filesystem::file_type type =
-          std::filesystem::status(file, error).type();
-      if (type != std::filesystem::file_type::not_found &&
-          type != std::filesystem::file_type::directory) {
-        return file;
-      }
-    }
-  }
-  return absl::NotFoundError(absl::StrCat((folder / std::string(name)).string(),
-                                          " is missing, and so is its .gz"));
+                               Device& device, const IoOptions& io) {
+  return internal::NamingFile(file,
+                              [&] { return ReadTensor(file, device, io); });
 }
 
 }  // namespace pardev

@@ -15,7 +15,9 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
@@ -44,7 +46,10 @@ constexpr std::pair<DType, const char*> kTypeNames[] = {
     {DType::kUint32, "U32"},    {DType::kInt64, "I64"},
     {DType::kUint64, "U64"},    {DType::kFloat16, "F16"},
     {DType::kBFloat16, "BF16"}, {DType::kFloat32, "F32"},
-    {DType::kFloat64, "F64"}};
+    {DType::kFloat64, "F64"}, {DType::kComplex64, "C64"},
+    {DType::kFloat8E4M3Fn, "F8_E4M3"}, {DType::kFloat8E5M2, "F8_E5M2"},
+    {DType::kFloat8E4M3Fnuz, "F8_E4M3FNUZ"}, {DType::kFloat8E5M2Fnuz, "F8_E5M2FNUZ"},
+    {DType::kFloat8E8M0Fnu, "F8_E8M0"}};
 
 template <typename... Parts>
 absl::Status Corrupt(const Parts&... parts) {
@@ -257,6 +262,37 @@ absl::Status CheckEntries(const SafetensorsHeader& header, uint64_t data_size) {
       covered, " bytes of tensors, but ", data_size, " follow it"));
 }
 
+// Says what a file is instead, by its first 8 bytes.
+absl::Status NotSafetensors(uint64_t length) {
+  const absl::string_view start(reinterpret_cast<const char*>(&length),
+                                kLengthSize);
+  constexpr std::pair<absl::string_view, const char*> kKinds[] = {
+      {"PK\3\4", "a zip archive, as numpy.savez and torch.save write"},
+      {"\x93NUMPY", "an array of NumPy's"},
+      {"\x80\2", "a pickle, as torch.save used to write"},
+      {"\x80\4", "a pickle"},
+      {"\x80\5", "a pickle"},
+      {"\x89HDF", "HDF5"},
+      {"PAR1", "Parquet"},
+      {"\x1F\x8B", "gzip"},
+      {"\xEF\xBB\xBF", "text, such as CSV"},
+      {"\xFF\xFE", "text, such as CSV"},
+      {"version ", "a pointer, which `git lfs pull` replaces with the file"}};
+  const char* kind = nullptr;
+  if (std::ranges::all_of(start, [](char c) {
+        return !absl::ascii_iscntrl(c) || absl::ascii_isspace(c);
+      })) {
+    kind = "text, such as CSV";
+  }
+  for (const auto& [magic, name] : kKinds) {
+    if (absl::StartsWith(start, magic)) kind = name;
+  }
+  return absl::InvalidArgumentError(absl::StrCat(
+      "not a safetensors file, or a corrupt one: it begins ",
+      kind != nullptr ? absl::StrCat("like ", kind) : "with " + Excerpt(start),
+      kConversionAdvice));
+}
+
 }  // namespace
 
 absl::StatusOr<TensorSpec> SafetensorsEntry::Spec(
@@ -280,9 +316,7 @@ absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(
   PARDEV_RETURN_IF_ERROR(
       read(0, {reinterpret_cast<std::byte*>(&json_size), kLengthSize}));
   if (json_size == 0 || json_size > kMaxJsonSize) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "not a safetensors file, or a corrupt one: it claims a header of ",
-        json_size, " bytes, not of 1 to ", kMaxJsonSize));
+    return NotSafetensors(json_size);
   }
   if (json_size > file_size - kLengthSize) {
     return absl::DataLossError(
@@ -328,7 +362,7 @@ absl::StatusOr<EncodedSafetensorsHeader> EncodeSafetensorsHeader(
     if (SafetensorsTypeName(spec.dtype).empty()) {
       return absl::UnimplementedError(
           absl::StrCat(Excerpt(name), " is ", DTypeName(spec.dtype),
-                       ", which pardev does not save"));
+                       ", which safetensors cannot hold"));
     }
     Json& entry = root[name];
     entry[kType] = std::string(SafetensorsTypeName(spec.dtype));

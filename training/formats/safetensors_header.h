@@ -23,6 +23,11 @@ namespace pardev::internal {
 static_assert(std::endian::native == std::endian::little,
               "safetensors data is used as it is stored");
 
+// Ends a message that refuses some other kind of file.
+inline constexpr char kConversionAdvice[] =
+    "; to convert it, read its arrays in Python and call "
+    "pardev.save({name: array, ...}, \"NEW.safetensors\")";
+
 struct SafetensorsEntry {
   std::string type;  // As the file spells it, such as "F32".
   Shape shape;

@@ -78,8 +78,8 @@ typedef struct pardev_file_system {
   // Called once for each `open` that succeeded.
   void (*close)(void* file);
 
-  // Gives each name directly in the folder as a result, in any order. That of
-  // a folder ends with '/'.
+  // Gives each name directly in the folder as a result, in any order, once or
+  // more. That of a folder ends with '/'. `url` may end with one too.
   int (*list)(void* context, pardev_fs_call* call, const char* url);
 
   int (*remove)(void* context, pardev_fs_call* call, const char* url);

@@ -79,6 +79,15 @@ class Device : public Executor, public std::enable_shared_from_this<Device> {
   // RESOURCE_EXHAUSTED if there is no room. The default is UNIMPLEMENTED.
   virtual absl::StatusOr<Allocation> Allocate(const TensorSpec& spec);
 
+  // As CopyFromHost, for `bytes` that never change and that `owner` keeps
+  // valid. The tensor may hold `owner` and read them in place. The default
+  // copies.
+  virtual absl::StatusOr<Tensor> BorrowFromHost(
+      const TensorSpec& spec, absl::Span<const std::byte> bytes,
+      const std::shared_ptr<const void>& /*owner*/) {
+    return CopyFromHost(spec, bytes);
+  }
+
   // Blocks until all work so far has finished, and returns any late error.
   virtual absl::Status Synchronize() { return absl::OkStatus(); }
 

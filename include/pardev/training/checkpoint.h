@@ -1,9 +1,11 @@
 // Saves training in one safetensors file, and restores it on any devices.
 // docs/compatibility.md describes the format.
 //
-// Every call blocks, and every error names the file. If `device` spans
-// processes, all of them make the call and all get its outcome. Only the first
-// process reads or writes the file, so no file system need be shared.
+// A file is a path or a URL, as docs/storage.md describes. Every call blocks,
+// and every error names the file. If `device` spans processes, all of them make
+// the call and all get its outcome. Only the first process reads or writes the
+// file, so no file system need be shared; the others wait for it under the
+// device's timeout.
 
 #ifndef PARDEV_TRAINING_CHECKPOINT_H_
 #define PARDEV_TRAINING_CHECKPOINT_H_
@@ -12,11 +14,15 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "pardev/device_thread/device_thread.h"
+#include "pardev/io/file_system.h"
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/tensor.h"
 #include "pardev/training/batches.h"
@@ -45,8 +51,8 @@ struct Progress {
 };
 
 // Creates or replaces `file` with the first replica's values, and returns once
-// it is on the disk. After a failure or a kill the file is whole, as the old
-// checkpoint or the new.
+// it is durable. After a failure or a kill the file is whole, as the old
+// checkpoint or the new. It replaces whatever is there; CheckpointFile does not.
 absl::Status SaveCheckpoint(ParallelDevice& device,
                             const std::filesystem::path& file,
                             const TrainingState& state,
@@ -60,8 +66,7 @@ absl::Status SaveCheckpoint(ParallelDevice& device,
 // file; DATA_LOSS if it is truncated or corrupt; UNIMPLEMENTED if its format is
 // newer; INVALID_ARGUMENT if it is no checkpoint or does not fit `state`.
 //
-// The file is held in host memory, beside the values made from it. Processes
-// wait for the first one's disk under the device's timeout.
+// The new values are held beside the old ones until all are there.
 absl::StatusOr<Progress> RestoreCheckpoint(
     ParallelDevice& device, const std::filesystem::path& file,
     const TrainingState& state,
@@ -76,8 +81,9 @@ absl::Status LoadWeights(ParallelDevice& device,
                          const std::map<std::string, Tensor>& variables,
                          absl::Span<const std::string> ignored = {});
 
-// Whether `file` exists. FAILED_PRECONDITION if another process sees it and the
-// first does not, as when a job comes back with its hosts in another order.
+// Whether `file` exists. A refusal to say is an error. FAILED_PRECONDITION if
+// another process sees it and the first does not, as when a job comes back with
+// its hosts in another order.
 absl::StatusOr<bool> CheckpointExists(ParallelDevice& device,
                                       const std::filesystem::path& file);
 
@@ -85,6 +91,46 @@ absl::StatusOr<bool> CheckpointExists(ParallelDevice& device,
 // Leaves it as it is.
 absl::Status CheckCheckpointWritable(ParallelDevice& device,
                                      const std::filesystem::path& file);
+
+// A checkpoint that is saved in the background, and only over the version that
+// this object last saw: that of its last Exists, Restore or save, and at first
+// no file. So a job cannot overwrite what another has saved meanwhile.
+//
+// For one thread at a time. Each call begins with Wait, and returns its error.
+class CheckpointFile {
+ public:
+  explicit CheckpointFile(std::filesystem::path file);
+  CheckpointFile(const CheckpointFile&) = delete;
+  CheckpointFile& operator=(const CheckpointFile&) = delete;
+  // Blocks until a save has finished, and drops its error.
+  ~CheckpointFile();
+
+  // As CheckpointExists and RestoreCheckpoint.
+  absl::StatusOr<bool> Exists(ParallelDevice& device, const IoOptions& io = {});
+  absl::StatusOr<Progress> Restore(
+      ParallelDevice& device, const TrainingState& state,
+      const std::function<absl::Status(const Progress&)>& check = nullptr,
+      const IoOptions& io = {});
+
+  // Takes a snapshot, and returns while another thread writes it. Training may
+  // go on, at the price of one copy of the state in host memory. Once the file
+  // is durable, that thread of the first process calls `on_saved`, if given.
+  absl::Status StartSave(ParallelDevice& device, const TrainingState& state,
+                         const Progress& progress,
+                         std::function<absl::Status()> on_saved = nullptr,
+                         const IoOptions& io = {});
+
+  // Blocks until the save, if any, has finished. Returns its error or that of
+  // `on_saved`, once: ABORTED if the file was not of the version last seen.
+  absl::Status Wait(ParallelDevice& device);
+
+ private:
+  absl::Status JoinWriter();
+
+  std::filesystem::path file_;
+  std::optional<std::string> version_ = "";
+  std::unique_ptr<DeviceThread> writer_;
+};
 
 }  // namespace pardev
 

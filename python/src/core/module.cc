@@ -27,6 +27,7 @@
 #include "python/src/core/device.h"
 #include "python/src/core/documented_class.h"
 #include "python/src/core/errors.h"
+#include "python/src/core/files.h"
 #include "python/src/core/interpreter.h"
 #include "python/src/core/processes.h"
 #include "python/src/core/replica.h"
@@ -272,6 +273,7 @@ void DefineModule(nb::module_& module) {
   DefineRequest(module);
   DefineReplica(module);
   DefineDevice(module);
+  DefineFiles(module);
   module
       .def(
           "gpu_count", [] { return WithoutGil(GpuCount); },

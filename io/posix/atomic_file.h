@@ -1,13 +1,15 @@
-#ifndef PARDEV_IO_ATOMIC_FILE_H_
-#define PARDEV_IO_ATOMIC_FILE_H_
+#ifndef PARDEV_IO_POSIX_ATOMIC_FILE_H_
+#define PARDEV_IO_POSIX_ATOMIC_FILE_H_
 
 #include <cstddef>
 #include <filesystem>
 #include <string>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "io/file.h"
+#include "io/posix/file.h"
+#include "pardev/io/file_system.h"
 
 namespace pardev::internal {
 
@@ -17,7 +19,9 @@ namespace pardev::internal {
 // The contents have no name until they are on the disk, so a kill leaves
 // nothing behind. For the instant before the rename, and throughout on a file
 // system without unnamed files, they are ".NAME.partial". That file is locked
-// while its writer lives, and the next writer removes it.
+// while its writer lives, and the next writer removes it. Only one writer can
+// have that name, so no other comes between its check of the old file's version
+// and its rename.
 class AtomicFile {
  public:
   enum class Staging { kUnnamedIfPossible, kNamed };
@@ -28,9 +32,9 @@ class AtomicFile {
   // Drops what has not been committed.
   ~AtomicFile();
 
-  // Follows symbolic links, and keeps the permissions of the old file. Refuses
-  // to replace one that is read-only or not regular. ABORTED if another writer
-  // is in the way.
+  // Follows symbolic links, and keeps the old file's permissions, and as far as
+  // it may, its owner and group. Refuses one that is read-only, is not regular,
+  // or could not be renamed over. ABORTED if another writer is in the way.
   absl::Status Open(const std::filesystem::path& path,
                     Staging staging = Staging::kUnnamedIfPossible);
 
@@ -38,10 +42,12 @@ class AtomicFile {
     return file_.Write(bytes);
   }
 
-  // Returns once the contents and their name are on the disk.
-  absl::Status Commit();
+  // Returns the new version, once the contents and their name are on the disk.
+  absl::StatusOr<std::string> Commit(const WriteOptions& options = {});
 
  private:
+  // Empty if there is no file.
+  absl::StatusOr<std::string> VersionAt(const std::string& name) const;
   absl::Status RemoveAbandoned() const;
   absl::Status CreateNamed();
   absl::Status Name();
@@ -56,4 +62,4 @@ class AtomicFile {
 
 }  // namespace pardev::internal
 
-#endif  // PARDEV_IO_ATOMIC_FILE_H_
+#endif  // PARDEV_IO_POSIX_ATOMIC_FILE_H_

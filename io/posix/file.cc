@@ -1,6 +1,5 @@
-#include "io/file.h"
+#include "io/posix/file.h"
 
-#include <fcntl.h>
 #include <sys/stat.h>
 #include <sys/types.h>
 #include <unistd.h>
@@ -8,28 +7,17 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>
-#include <filesystem>
+#include <string>
 
 #include "absl/status/status.h"
-#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
 
 namespace pardev::internal {
 
-absl::StatusOr<File> File::OpenToRead(const std::filesystem::path& path) {
-  File file(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
-  if (!file.is_open()) return absl::ErrnoToStatus(errno, "cannot open");
-  return file;
-}
-
-absl::StatusOr<uint64_t> File::Size() const {
-  struct stat info = {};
-  if (fstat(descriptor(), &info) != 0) {
-    return absl::ErrnoToStatus(errno, "cannot read");
-  }
-  if (S_ISREG(info.st_mode)) return info.st_size;
-  return absl::FailedPreconditionError(
-      S_ISDIR(info.st_mode) ? "is a directory" : "is not a regular file");
+std::string VersionOf(const struct stat& info) {
+  return absl::StrCat(info.st_ino, "-", info.st_size, "-", info.st_mtim.tv_sec,
+                      "-", info.st_mtim.tv_nsec);
 }
 
 absl::Status File::ReadAt(uint64_t offset, absl::Span<std::byte> bytes) const {

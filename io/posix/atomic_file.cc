@@ -1,14 +1,16 @@
-#include "io/atomic_file.h"
+#include "io/posix/atomic_file.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/types.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstddef>
 #include <cstdio>
+#include <ctime>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -17,8 +19,10 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
-#include "io/file.h"
+#include "io/posix/file.h"
+#include "io/transfer.h"
 #include "pardev/device_thread/status_macros.h"
+#include "pardev/io/file_system.h"
 
 namespace pardev::internal {
 namespace {
@@ -49,23 +53,53 @@ absl::StatusOr<std::filesystem::path> FollowLinks(std::filesystem::path path) {
   return absl::ErrnoToStatus(ELOOP, "cannot write");
 }
 
-// The permissions of the file to be replaced, if there is one.
-absl::StatusOr<std::optional<mode_t>> OldMode(
+// The file to be replaced, if there is one.
+absl::StatusOr<std::optional<struct statx>> OldFile(
     const std::filesystem::path& path) {
-  struct stat info = {};
-  if (stat(path.c_str(), &info) != 0) {
+  struct statx info = {};
+  if (statx(AT_FDCWD, path.c_str(), 0, STATX_BASIC_STATS, &info) != 0) {
     if (errno == ENOENT && path.has_filename()) return std::nullopt;
     return SystemError();
   }
-  if (!S_ISREG(info.st_mode)) {
-    return absl::FailedPreconditionError(
-        S_ISDIR(info.st_mode) ? "cannot write: it is a directory"
-                              : "cannot write: it is not a regular file");
-  }
+  const auto refuse = [](const char* cause) {
+    return absl::FailedPreconditionError(absl::StrCat("cannot write: ", cause));
+  };
+  if (S_ISDIR(info.stx_mode)) return refuse("it is a directory");
+  if (!S_ISREG(info.stx_mode)) return refuse("it is not a regular file");
   if (faccessat(AT_FDCWD, path.c_str(), W_OK, AT_EACCESS) != 0) {
     return SystemError();
   }
-  return info.st_mode & kPermissionBits;
+  if ((info.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0) {
+    return refuse("a mount point cannot be replaced; mount its folder instead");
+  }
+  if ((info.stx_attributes & STATX_ATTR_APPEND) != 0) {
+    return refuse("it is append-only");
+  }
+  struct stat folder = {};
+  const uid_t user = geteuid();
+  if (stat((path.parent_path() / ".").c_str(), &folder) == 0 &&
+      (folder.st_mode & S_ISVTX) != 0 && user != 0 && user != folder.st_uid &&
+      user != info.stx_uid) {
+    return refuse("it is another user's, and its folder is sticky");
+  }
+  return info;
+}
+
+// Some file systems have none of this to keep, so failures are ignored.
+void KeepAccess(const std::filesystem::path& path, const struct statx& old,
+                int file) {
+  mode_t mode = old.stx_mode & kPermissionBits;
+  if (fchown(file, old.stx_uid, old.stx_gid) == 0 ||
+      fchown(file, -1, old.stx_gid) == 0) {
+    constexpr char kAcl[] = "system.posix_acl_access";
+    char acl[4096];
+    const ssize_t size = getxattr(path.c_str(), kAcl, acl, sizeof(acl));
+    if (size > 0) fsetxattr(file, kAcl, acl, size, 0);
+  } else {
+    // The writer's own group gets no more than it had.
+    mode &= ~S_IRWXG | ((mode & S_IRWXO) << 3);
+  }
+  fchmod(file, mode);
 }
 
 // The only name of an unnamed file.
@@ -83,7 +117,7 @@ absl::Status AtomicFile::Open(const std::filesystem::path& path,
                               Staging staging) {
   PARDEV_ASSIGN_OR_RETURN(const std::filesystem::path target,
                           FollowLinks(path));
-  PARDEV_ASSIGN_OR_RETURN(const std::optional<mode_t> mode, OldMode(target));
+  PARDEV_ASSIGN_OR_RETURN(const auto old, OldFile(target));
   name_ = target.filename().string();
   partial_name_ = absl::StrCat(".", name_.substr(0, kMaxStem), ".partial");
   const std::filesystem::path folder = target.parent_path() / ".";
@@ -98,14 +132,22 @@ absl::Status AtomicFile::Open(const std::filesystem::path& path,
   if (!file_.is_open() || access(ProcPath(file_).c_str(), F_OK) != 0) {
     PARDEV_RETURN_IF_ERROR(CreateNamed());
   }
-  // Some file systems have no permissions to keep.
-  if (mode.has_value()) fchmod(file_.descriptor(), *mode);
+  if (old.has_value()) KeepAccess(target, *old, file_.descriptor());
   return absl::OkStatus();
 }
 
-absl::Status AtomicFile::Commit() {
+absl::StatusOr<std::string> AtomicFile::Commit(const WriteOptions& options) {
+  // The kernel's own stamps are milliseconds apart, and inodes are reused, so
+  // two files could otherwise have one version.
+  timespec times[2] = {{.tv_nsec = UTIME_OMIT}};
+  clock_gettime(CLOCK_REALTIME, &times[1]);
+  futimens(file_.descriptor(), times);
   if (fsync(file_.descriptor()) != 0) return SystemError();
+  PARDEV_RETURN_IF_ERROR(options.io.Check());
   if (!named_) PARDEV_RETURN_IF_ERROR(Name());
+  PARDEV_ASSIGN_OR_RETURN(const std::string present, VersionAt(name_));
+  PARDEV_RETURN_IF_ERROR(CheckVersion(options.if_version, present));
+  PARDEV_ASSIGN_OR_RETURN(std::string version, VersionAt(partial_name_));
   if (renameat(folder_.descriptor(), partial_name_.c_str(),
                folder_.descriptor(), name_.c_str()) != 0) {
     return SystemError();
@@ -115,7 +157,20 @@ absl::Status AtomicFile::Commit() {
   if (fsync(folder_.descriptor()) != 0 && errno != EINVAL) {
     return absl::ErrnoToStatus(errno, "written, but its folder is not flushed");
   }
-  return absl::OkStatus();
+  return version;
+}
+
+absl::StatusOr<std::string> AtomicFile::VersionAt(
+    const std::string& name) const {
+  // Opening makes a network file system ask its server.
+  const File file(openat(folder_.descriptor(), name.c_str(),
+                         O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+  struct stat info = {};
+  if (fstatat(folder_.descriptor(), name.c_str(), &info, 0) == 0) {
+    return VersionOf(info);
+  }
+  if (errno == ENOENT) return "";
+  return SystemError();
 }
 
 absl::Status AtomicFile::RemoveAbandoned() const {
