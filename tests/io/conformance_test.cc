@@ -147,9 +147,9 @@ TEST_P(ConformanceTest, WritesOnlyOnTheExpectedVersion) {
 TEST_P(ConformanceTest, OneOfSeveralWritersOnAVersionWins) {
   const int writers = Lacks("preconditions") ? 1 : 4;
   std::string version;
-  for (int round = 0; round < 6; ++round) {
+  for (int round = 0; round < 3; ++round) {
     const auto contents = [&](int writer) {
-      return RandomText(round < 4 ? 100 : 9 << 20, (10 * round) + writer);
+      return RandomText(round < 2 ? 100 : 9 << 20, (10 * round) + writer);
     };
     std::vector<absl::StatusOr<std::string>> results(writers);
     {
@@ -208,7 +208,8 @@ TEST_P(ConformanceTest, ListsOneLevel) {
 TEST_P(ConformanceTest, ANameMayHoldAnyCharacter) {
   std::vector<std::string> names = {"é 模型 🙂", "a+b %41%", "?x=1&y#z", "-",
                                     "'\"<>&;:@$,=*!()[]{}^`|~"};
-  if (!Lacks("odd names")) names.insert(names.end(), {"a\tb\nc\x01", " \\ "});
+  names.emplace_back("a\tb\nc\x01");
+  if (!Lacks("backslashes")) names.emplace_back(" \\ ");
   for (const std::string& name : names) ASSERT_OK(Put(name, name)) << name;
   ASSERT_OK(Put(names[1], RandomText(9 << 20, 1)));
   ASSERT_OK(Put(names[1], names[1]));

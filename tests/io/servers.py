@@ -168,7 +168,7 @@ def seaweedfs(folder):
     parts = ["s3", "master", "volume", "filer"]
     flags = [f"-{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
     ports = free_ports(len(flags))
-    server = Server("s3", ports[0])
+    server = Server("s3", ports[0], lacks="backslashes")
     command = [
         *(program("bin/weed"), "server", f"-dir={folder}", "-s3", "-s3.config=s3.json"),
         *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),

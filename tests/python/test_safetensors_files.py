@@ -1,7 +1,9 @@
 """pardev_train and Python's safetensors read each other's files."""
 
+import gzip
 import json
 import os
+import signal
 import subprocess
 import zlib
 from pathlib import Path
@@ -210,3 +212,115 @@ def test_loads_weights_that_python_wrote(tmp_path, data, dtype):
     result = run(data, "--weights", tmp_path / "weights")
     assert (result.returncode, result.stdout) == (1, "")
     assert "weights: with these weights the loss is not finite" in result.stderr
+
+
+def write_idx_set(folder, stem, test="test", labels="idx1-ubyte"):
+    folder.mkdir(parents=True, exist_ok=True)
+    for part, count in ("train", 300), (test, 50):
+        x, y = (array.astype("u1") for array in examples(count))
+        if labels == "idx2-int":
+            y = np.stack([y, 1000 + np.arange(count)], 1).astype(">i4")
+        for name, array in ("images-idx3-ubyte", x), (f"labels-{labels}", y):
+            magic = (0x800 if array.itemsize == 1 else 0xC00) + array.ndim
+            header = np.array([magic, *array.shape], ">u4").tobytes()
+            file = folder / f"{stem}{part}-{name}.gz"
+            file.write_bytes(gzip.compress(header + array.tobytes()))
+
+
+def test_finds_the_idx_sets_that_torchvision_downloads(tmp_path):
+    write_idx_set(tmp_path / "MNIST/raw", "", "t10k")
+    (tmp_path / "MNIST/model.safetensors").touch()
+    loss = last_epoch(tmp_path)["loss"]
+    write_idx_set(tmp_path / "QMNIST/raw", "qmnist-", labels="idx2-int")
+    write_idx_set(tmp_path / "EMNIST/raw", "emnist-digits-")
+    for name in "MNIST", "QMNIST", "EMNIST", "EMNIST/raw":
+        assert last_epoch(tmp_path / name)["loss"] == loss
+
+    write_idx_set(tmp_path / "EMNIST/raw", "emnist-letters-")
+    choices = run(tmp_path).stderr.strip().split("name one of ")[1].split(", ")
+    assert len(choices) == 4
+    assert all(last_epoch(choice)["loss"] == loss for choice in choices)
+    (tmp_path / "QMNIST/raw/qmnist-train-images-idx3-ubyte.gz").unlink()
+    assert "qmnist-train-images-idx3-ubyte is missing" in run(tmp_path / "QMNIST").stderr
+
+
+def test_says_which_formats_it_reads(tmp_path, data):
+    (tmp_path / "images/cats").mkdir(parents=True)
+    (tmp_path / "images/cats/1.png").touch()
+    (tmp_path / "data.csv").write_text("width,label\n1,2\n")
+    for name in "images", "data.csv":
+        message = run(tmp_path / name).stderr
+        assert all(word in message for word in ("train_x", "IDX", "pardev.save"))
+        assert "pardev.save" in run(data, "--weights", tmp_path / name).stderr
+    write_data(data, x=lambda x: x.astype(np.complex64))
+    assert "train_x: holds complex64" in run(data).stderr
+
+
+def test_the_scaling_can_be_turned_off(tmp_path, data):
+    def with_an_outlier(images):
+        x = images.reshape(-1, 16) / 127
+        x[0] *= 1000 if len(x) == 300 else 1
+        return x
+
+    write_data(data, x=with_an_outlier)
+    file = tmp_path / "model"
+    flags = ["--clip", "1", "--epochs", "5"]
+    assert last_epoch(data, *flags)["accuracy"] < 0.7
+    flags += ["--checkpoint", file]
+    assert last_epoch(data, *flags, "--scaling", "none", "--mmap")["accuracy"] == 1
+    assert "scaling was none" in run(data, *flags, "--resume").stderr
+
+
+def test_the_second_of_two_jobs_on_a_new_checkpoint_fails(tmp_path, data):
+    file = tmp_path / "model"
+    command = [TRAIN, "--devices", "cpu:0", "--data", data, "--checkpoint", file]
+    command += ["--resume", "--batch", "1", "--accumulate", "300", "--hidden", "999,999"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes) as slow:
+        assert "does not exist yet" in slow.stderr.readline()
+        slow.send_signal(signal.SIGSTOP)
+        try:
+            last_epoch(data, "--checkpoint", file, "--overwrite")
+            saved = file.read_bytes()
+        finally:
+            slow.send_signal(signal.SIGCONT)
+        assert (slow.wait(), slow.stdout.read()) == (1, "")
+        assert "another job" in slow.stderr.read()
+    assert file.read_bytes() == saved
+
+
+def test_predicts_with_the_model_of_a_checkpoint(tmp_path, data):
+    file, inputs = tmp_path / "model", tmp_path / "inputs"
+    flags = ["--checkpoint", file, "--hidden", "8,5", "--batch-norm", "--epochs", "1"]
+    accuracy = last_epoch(data, *flags, "--lr", "0.002")["accuracy"]
+
+    def predict(examples, *flags):
+        command = [TRAIN, "--predict", examples, *flags]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        return result.stdout.splitlines() if result.returncode == 0 else result.stderr
+
+    lines = predict(data, "--checkpoint", file, "--json")
+    classes = [json.loads(line)["class"] for line in lines]
+    assert np.mean(classes == examples(50)[1]) == pytest.approx(accuracy)
+
+    last_epoch(data, "--checkpoint", file, "--overwrite")
+    model, images = load_file(file), examples(601)[0]
+    x = (images.reshape(-1, 16) - model["input.center"]) * model["input.scale"]
+    x = np.maximum(x @ model["layers.0.weight"] + model["layers.0.bias"], 0)
+    x = np.exp(x @ model["layers.1.weight"] + model["layers.1.bias"])
+    save_file({"anything": images}, inputs)
+    header, *rows = predict(inputs, "--weights", file, "--devices", "cpu:0,cpu:1")
+    table = np.loadtxt(rows, delimiter=",")
+    assert header == "class,p0,p1,p2" and (table[:, 0] == x.argmax(1)).all()
+    np.testing.assert_allclose(table[:, 1:], x / x.sum(1, keepdims=True), rtol=1e-4)
+
+    write_idx_set(tmp_path / "set", "")
+    expected = predict(data, "--weights", file)
+    for place in "set", "set/test-images-idx3-ubyte.gz":
+        assert predict(tmp_path / place, "--weights", file) == expected
+    save_file({"x": np.zeros((2, 15))}, inputs)
+    assert "takes examples of 16 values" in predict(inputs, "--weights", file)
+    assert "--checkpoint or --weights" in predict(inputs)
+    save_file({k: x for k, x in model.items() if k.startswith("layers")}, file)
+    assert "--scaling none" in predict(data, "--weights", file)
+    assert len(predict(data, "--weights", file, "--scaling", "none")) == 51

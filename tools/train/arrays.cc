@@ -4,84 +4,24 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <filesystem>
 #include <limits>
-#include <string>
-#include <system_error>
 #include <type_traits>
-#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/strings/str_cat.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/tensor.h"
-#include "pardev/training/idx.h"
-#include "pardev/training/safetensors.h"
+#include "tools/train/flags.h"
+#include "tools/train/sources.h"
 
 namespace train {
 namespace {
 
-constexpr struct {
-  Array Arrays::* array;
-  const char* tensor_name;
-  const char* idx_name;
-} kSources[] = {{&Arrays::train_x, "train_x", "train-images-idx3-ubyte"},
-                {&Arrays::train_y, "train_y", "train-labels-idx1-ubyte"},
-                {&Arrays::test_x, "test_x", "t10k-images-idx3-ubyte"},
-                {&Arrays::test_y, "test_y", "t10k-labels-idx1-ubyte"}};
-
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-absl::StatusOr<Array> Describe(std::string origin, pardev::Tensor tensor) {
-  Array array = {.origin = std::move(origin), .tensor = std::move(tensor)};
-  PARDEV_ASSIGN_OR_RETURN(array.spec, array.tensor->spec());
-  PARDEV_ASSIGN_OR_RETURN(const int64_t count,
-                          pardev::ElementCount(array.spec.shape));
-  if (!array.spec.shape.empty() && count > 0) {
-    array.rows = array.spec.shape[0];
-    array.width = count / array.rows;
-  }
-  return array;
-}
-
-absl::StatusOr<Arrays> ReadFolder(const std::filesystem::path& folder,
-                                  pardev::Device& host) {
-  Arrays arrays;
-  for (const auto& source : kSources) {
-    PARDEV_ASSIGN_OR_RETURN(const std::filesystem::path file,
-                            pardev::FindIdx(folder, source.idx_name));
-    PARDEV_ASSIGN_OR_RETURN(const pardev::Tensor tensor,
-                            pardev::ReadIdx(file, host));
-    PARDEV_ASSIGN_OR_RETURN(arrays.*source.array, Describe(file, tensor));
-  }
-  return arrays;
-}
-
-absl::StatusOr<Arrays> ReadFile(const std::filesystem::path& file,
-                                pardev::Device& host) {
-  std::vector<std::string> names;
-  for (const auto& source : kSources) names.emplace_back(source.tensor_name);
-  const absl::StatusOr<pardev::Safetensors> contents =
-      pardev::ReadSafetensors(file, host, names);
-  if (absl::IsInvalidArgument(contents.status())) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        contents.status().message(), "; for IDX files, give their folder"));
-  }
-  PARDEV_RETURN_IF_ERROR(contents.status());
-  Arrays arrays;
-  for (const auto& source : kSources) {
-    PARDEV_ASSIGN_OR_RETURN(
-        arrays.*source.array,
-        Describe(absl::StrCat(file.string(), ": ", source.tensor_name),
-                 contents->tensors.at(source.tensor_name)));
-  }
-  return arrays;
-}
 
 bool HasImages(const Array& inputs) { return inputs.spec.shape.size() > 2; }
 
@@ -157,13 +97,8 @@ float Reciprocal(double spread) {
 
 }  // namespace
 
-absl::StatusOr<Arrays> ReadArrays(const std::filesystem::path& path,
-                                  pardev::Device& host) {
-  std::error_code reported_by_the_reader;
-  PARDEV_ASSIGN_OR_RETURN(
-      Arrays arrays, std::filesystem::is_directory(path, reported_by_the_reader)
-                         ? ReadFolder(path, host)
-                         : ReadFile(path, host));
+absl::StatusOr<Arrays> ReadArrays(const DataFlags& data, pardev::Device& host) {
+  PARDEV_ASSIGN_OR_RETURN(Arrays arrays, ReadDataFiles(data, host));
   PARDEV_RETURN_IF_ERROR(CheckPair(arrays.train_x, arrays.train_y));
   PARDEV_RETURN_IF_ERROR(CheckPair(arrays.test_x, arrays.test_y));
   if (arrays.train_x.width != arrays.test_x.width) {

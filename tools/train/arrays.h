@@ -4,7 +4,6 @@
 #define PARDEV_TOOLS_TRAIN_ARRAYS_H_
 
 #include <cstdint>
-#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -14,6 +13,7 @@
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/tensor.h"
+#include "tools/train/flags.h"
 
 namespace train {
 
@@ -38,10 +38,9 @@ struct Arrays {
   Array test_y;
 };
 
-// Reads a folder of IDX files, or a safetensors file, on `host`, a CPU. The
-// arrays are not empty, and their shapes fit together.
-absl::StatusOr<Arrays> ReadArrays(const std::filesystem::path& path,
-                                  pardev::Device& host);
+// Reads them on `host`, a CPU. They are not empty, and their shapes fit
+// together.
+absl::StatusOr<Arrays> ReadArrays(const DataFlags& data, pardev::Device& host);
 
 void ReadRow(const Array& array, int64_t row, std::vector<double>& values);
 

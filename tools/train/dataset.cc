@@ -6,9 +6,9 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <filesystem>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -125,12 +125,23 @@ absl::StatusOr<Scaling> ScalingIn(DType dtype, const Array& inputs) {
   return scaling;
 }
 
+absl::StatusOr<Scaling> ScalingFor(const DataFlags& flags, const Array& inputs) {
+  if (!flags.scales) {
+    PARDEV_RETURN_IF_ERROR(CheckFinite(inputs));
+    return Scaling{DType::kFloat32, std::vector<double>(inputs.width),
+                   std::vector<float>(inputs.width, 1)};
+  }
+  PARDEV_ASSIGN_OR_RETURN(Scaling scaling, ScalingIn(DType::kFloat32, inputs));
+  if (!scaling.IsFarFromZero()) return scaling;
+  return ScalingIn(DType::kFloat64, inputs);
+}
+
 }  // namespace
 
-absl::StatusOr<Dataset> LoadDataset(const std::filesystem::path& path,
+absl::StatusOr<Dataset> LoadDataset(const DataFlags& flags,
                                     bool fingerprints, pardev::Device& host,
                                     pardev::ParallelDevice& device) {
-  PARDEV_ASSIGN_OR_RETURN(const Arrays arrays, ReadArrays(path, host));
+  PARDEV_ASSIGN_OR_RETURN(const Arrays arrays, ReadArrays(flags, host));
   PARDEV_ASSIGN_OR_RETURN(const Labels labels,
                           LabelsOf(arrays.train_y, arrays.test_y));
   Dataset data = {.features = arrays.train_x.width,
@@ -142,12 +153,8 @@ absl::StatusOr<Dataset> LoadDataset(const std::filesystem::path& path,
   PARDEV_ASSIGN_OR_RETURN(data.test, MakeExamples(arrays.test_x, labels.test,
                                                   fingerprints, device));
 
-  PARDEV_ASSIGN_OR_RETURN(Scaling scaling,
-                          ScalingIn(DType::kFloat32, arrays.train_x));
-  if (scaling.IsFarFromZero()) {
-    PARDEV_ASSIGN_OR_RETURN(scaling,
-                            ScalingIn(DType::kFloat64, arrays.train_x));
-  }
+  PARDEV_ASSIGN_OR_RETURN(const Scaling scaling,
+                          ScalingFor(flags, arrays.train_x));
   PARDEV_RETURN_IF_ERROR(CheckFinite(arrays.test_x));
   PARDEV_ASSIGN_OR_RETURN(Tensor center,
                           pardev::MakeTensor<double>(host, scaling.center));
@@ -167,11 +174,16 @@ absl::StatusOr<Batch> GatherBatch(pardev::Replica& replica, const Dataset& data,
                           ops::Gather(replica, examples.labels, indices));
   PARDEV_ASSIGN_OR_RETURN(Tensor x,
                           ops::Gather(replica, examples.inputs, indices));
-  PARDEV_ASSIGN_OR_RETURN(x, ops::Cast(replica, x, data.center->dtype()));
-  PARDEV_ASSIGN_OR_RETURN(x, ops::Sub(replica, x, data.center));
-  PARDEV_ASSIGN_OR_RETURN(x, ops::Cast(replica, x, DType::kFloat32));
-  PARDEV_ASSIGN_OR_RETURN(batch.inputs, ops::Mul(replica, x, data.scale));
+  PARDEV_ASSIGN_OR_RETURN(batch.inputs, ScaleInputs(replica, data, std::move(x)));
   return batch;
+}
+
+absl::StatusOr<Tensor> ScaleInputs(pardev::Replica& replica,
+                                   const Dataset& data, Tensor rows) {
+  PARDEV_ASSIGN_OR_RETURN(rows, ops::Cast(replica, rows, data.center->dtype()));
+  PARDEV_ASSIGN_OR_RETURN(rows, ops::Sub(replica, rows, data.center));
+  PARDEV_ASSIGN_OR_RETURN(rows, ops::Cast(replica, rows, DType::kFloat32));
+  return ops::Mul(replica, rows, data.scale);
 }
 
 }  // namespace train

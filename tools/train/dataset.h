@@ -2,7 +2,6 @@
 #define PARDEV_TOOLS_TRAIN_DATASET_H_
 
 #include <cstdint>
-#include <filesystem>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -11,8 +10,13 @@
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/replica.h"
 #include "pardev/parallel_device/tensor.h"
+#include "tools/train/flags.h"
 
 namespace train {
+
+// Saved with the model, so that it can be applied to other data.
+inline constexpr char kCenterName[] = "input.center";
+inline constexpr char kScaleName[] = "input.scale";
 
 // Parallel tensors, with one copy for all CPUs and one on each GPU.
 struct Examples {
@@ -36,9 +40,8 @@ struct Dataset {
   pardev::Tensor scale;
 };
 
-// Reads and checks the data at `path` on `host`, a CPU. Involves no other
-// process.
-absl::StatusOr<Dataset> LoadDataset(const std::filesystem::path& path,
+// Reads and checks the data on `host`, a CPU. Involves no other process.
+absl::StatusOr<Dataset> LoadDataset(const DataFlags& flags,
                                     bool fingerprints, pardev::Device& host,
                                     pardev::ParallelDevice& device);
 
@@ -51,6 +54,11 @@ struct Batch {
 absl::StatusOr<Batch> GatherBatch(pardev::Replica& replica, const Dataset& data,
                                   const Examples& examples,
                                   absl::Span<const int64_t> rows);
+
+// Makes rows of the data's own type into the model's inputs.
+absl::StatusOr<pardev::Tensor> ScaleInputs(pardev::Replica& replica,
+                                           const Dataset& data,
+                                           pardev::Tensor rows);
 
 }  // namespace train
 

@@ -91,9 +91,20 @@ void AddBackendFlag(CLI::App& app, Flags& flags) {
 
 void AddDataFlags(CLI::App& app, Flags& flags) {
   app.option_defaults()->group("Data");
-  app.add_option("--data", flags.data,
+  app.add_option("--data", flags.data.path,
                  "A folder of IDX files named as MNIST's, or a safetensors "
-                 "file with train_x, train_y, test_x and test_y");
+                 "file with train_x, train_y, test_x and test_y. Any file or "
+                 "folder may be a URL, such as s3://... or gs://...");
+  app.add_flag("--mmap", flags.data.mmap,
+               "Map a local safetensors file, so that processes share it");
+  app.add_option_function<std::string>(
+         "--scaling",
+         [&flags](const std::string& name) {
+           flags.data.scales = name != "none";
+         },
+         "Center the inputs and scale them by their range, or leave them")
+      ->transform(CLI::IsMember({"range", "none"}, CLI::ignore_case))
+      ->default_str("range");
   app.add_option("--batch", flags.batch, "Examples per batch, over all devices")
       ->transform(Integer(1));
   app.add_option("--accumulate", flags.accumulate, "Batches per step")
@@ -149,6 +160,11 @@ void AddCheckpointFlags(CLI::App& app, Flags& flags) {
   app.add_option("--weights", flags.weights,
                  "A safetensors file with the initial weights")
       ->check(FileName());
+  app.add_option("--predict", flags.predict,
+                 "Do not train, but print each of these examples' class and "
+                 "probabilities, by the model in --checkpoint or --weights")
+      ->check(FileName())
+      ->excludes("--overwrite");
 }
 
 absl::StatusOr<std::vector<std::string>> ParseDevices(const std::string& text) {
@@ -202,7 +218,7 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc,
   CLI::App app("Trains a classifier with dense layers on several devices.",
                "pardev_train");
   app.option_defaults()->always_capture_default()->take_last();
-  app.add_flag("--json", flags.json, "Print one JSON object per epoch");
+  app.add_flag("--json", flags.json, "Print one JSON object per epoch, or per prediction");
 
   app.option_defaults()->group("Devices");
   app.add_option(
@@ -245,6 +261,11 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc,
 
   if (flags.timeout == 0) {
     return absl::InvalidArgumentError("--timeout must be positive");
+  }
+  if (!flags.predict.empty() && flags.checkpoint.empty() &&
+      flags.weights.empty()) {
+    return absl::InvalidArgumentError(
+        "--predict needs a model: add --checkpoint or --weights");
   }
   if (flags.batch_norm && flags.batch == 1) {
     return absl::InvalidArgumentError(

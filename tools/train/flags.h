@@ -11,6 +11,12 @@
 
 namespace train {
 
+struct DataFlags {
+  std::string path = "/usr/share/datasets/fashion-mnist";
+  bool mmap = false;
+  bool scales = true;
+};
+
 struct Flags {
   std::vector<std::string> devices;  // Empty for DefaultDevices.
   std::optional<pardev::BackendKind> backend;
@@ -19,7 +25,7 @@ struct Flags {
   bool deterministic = false;
   double timeout = 0;  // In seconds.
 
-  std::string data = "/usr/share/datasets/fashion-mnist";
+  DataFlags data;
   int batch = 128;
   int accumulate = 1;
   int epochs = 3;
@@ -41,6 +47,7 @@ struct Flags {
   bool resume = false;
   bool overwrite = false;
   std::string weights;
+  std::string predict;
 
   bool json = false;
 };

@@ -6,9 +6,11 @@
 #include <cstdint>
 #include <cstdlib>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -26,6 +28,7 @@
 #include "tools/tell_peers.h"
 #include "tools/train/dataset.h"
 #include "tools/train/flags.h"
+#include "tools/train/predict.h"
 #include "tools/train/report.h"
 #include "tools/train/settings.h"
 #include "tools/train/signals.h"
@@ -74,13 +77,14 @@ absl::StatusOr<EpochOutcome> TrainEpoch(const TrainingRun& run,
   return outcome;
 }
 
-// Keeps the last good checkpoint if training has diverged.
+// Keeps the last good checkpoint if training has diverged. `on_saved` is as for
+// Storage::StartSave.
 absl::Status SaveIfFinite(const TrainingRun& run, const EpochOutcome& outcome,
-                          int epoch) {
+                          int epoch, std::function<absl::Status()> on_saved) {
   // The epoch's loss was taken before its last step, which may be the bad one.
   PARDEV_ASSIGN_OR_RETURN(const double latest, run.trainer.SampleLoss());
   if (std::isfinite(outcome.mean_loss) && std::isfinite(latest)) {
-    return run.storage.Save(outcome.end);
+    return run.storage.StartSave(outcome.end, std::move(on_saved));
   }
   return absl::OutOfRangeError(absl::StrCat(
       "the loss ", std::isfinite(outcome.mean_loss) ? "after" : "of", " epoch ",
@@ -89,6 +93,7 @@ absl::Status SaveIfFinite(const TrainingRun& run, const EpochOutcome& outcome,
 
 // A signal that came after the last step still decides the exit status.
 absl::StatusOr<int> FinalStatus(const TrainingRun& run) {
+  PARDEV_RETURN_IF_ERROR(run.storage.Wait());
   StopCatchingSignals();
   int signal = 0;
   PARDEV_RETURN_IF_ERROR(run.device.Run([&](pardev::Replica& replica) {
@@ -99,6 +104,21 @@ absl::StatusOr<int> FinalStatus(const TrainingRun& run) {
   return signal == 0 ? EXIT_SUCCESS : kSignalExitBase + signal;
 }
 
+// Whoever sees an epoch's line can count on its checkpoint, unless the run then
+// ends for a loss that is not finite.
+absl::Status SaveAndPrint(const TrainingRun& run, const EpochOutcome& outcome,
+                          EpochReport report) {
+  PARDEV_ASSIGN_OR_RETURN(report.accuracy, run.trainer.Evaluate());
+  PARDEV_RETURN_IF_ERROR(run.storage.Wait());
+  const auto print = [report, &flags = run.flags] {
+    if (!flags.checkpoint.empty()) ProgressBar::Erase();
+    return PrintEpoch(report, flags.json);
+  };
+  absl::Status status = SaveIfFinite(run, outcome, report.epoch, print);
+  if (absl::IsOutOfRange(status) && run.speaks()) status.Update(print());
+  return pardev::ShareStatus(run.device, status);
+}
+
 // Returns the exit status.
 absl::StatusOr<int> TrainEpochs(const TrainingRun& run, Cursor cursor) {
   while (cursor.position.epoch < run.flags.epochs) {
@@ -107,7 +127,8 @@ absl::StatusOr<int> TrainEpochs(const TrainingRun& run, Cursor cursor) {
                             TrainEpoch(run, cursor, report));
     cursor = outcome.end;
     if (outcome.signal != 0) {
-      PARDEV_RETURN_IF_ERROR(SaveIfFinite(run, outcome, report.epoch));
+      PARDEV_RETURN_IF_ERROR(SaveIfFinite(run, outcome, report.epoch, absl::OkStatus));
+      PARDEV_RETURN_IF_ERROR(run.storage.Wait());
       if (run.speaks()) {
         PrintMessage(absl::StrCat("stopped in epoch ", report.epoch,
                                   ", after step ", cursor.step, ", and saved ",
@@ -118,11 +139,7 @@ absl::StatusOr<int> TrainEpochs(const TrainingRun& run, Cursor cursor) {
       PARDEV_RETURN_IF_ERROR(run.device.Barrier());
       return kSignalExitBase + outcome.signal;
     }
-    // Whoever sees an epoch's line can count on its checkpoint.
-    absl::Status status = SaveIfFinite(run, outcome, report.epoch);
-    PARDEV_ASSIGN_OR_RETURN(report.accuracy, run.trainer.Evaluate());
-    if (run.speaks()) status.Update(PrintEpoch(report, run.flags.json));
-    PARDEV_RETURN_IF_ERROR(pardev::ShareStatus(run.device, status));
+    PARDEV_RETURN_IF_ERROR(SaveAndPrint(run, outcome, report));
   }
   return FinalStatus(run);
 }
@@ -170,6 +187,7 @@ absl::StatusOr<int> Main(int argc, const char* const* argv) try {
     return pardev::tools::TellPeers(parsed.status(), argc, argv);
   const std::optional<Flags>& flags = *parsed;
   if (!flags.has_value()) return EXIT_SUCCESS;
+  if (!flags->predict.empty()) return Predict(*flags);
   pardev::ParallelDeviceOptions options = {
       .deterministic = flags->deterministic,
       .backend = flags->backend,

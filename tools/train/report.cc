@@ -65,6 +65,10 @@ ProgressBar::~ProgressBar() {
   if (shown_percent_ >= 0) std::cerr << kEraseLine;
 }
 
+void ProgressBar::Erase() {
+  if (isatty(STDERR_FILENO) != 0) std::cerr << kEraseLine;
+}
+
 void ProgressBar::Update(int64_t done, int64_t total) {
   const int64_t percent = 100 * done / total;
   if (!visible_ || percent == shown_percent_) return;

@@ -34,6 +34,9 @@ class ProgressBar {
 
   void Update(int64_t done, int64_t total);
 
+  // Makes way for a line that another thread prints.
+  static void Erase();
+
  private:
   int epoch_;
   int epochs_;

@@ -57,7 +57,7 @@ Settings SettingsOf(const Flags& flags, const Dataset& data) {
           {"--clip", ExactText(flags.clip)},
           {"--data", data.train.fingerprint},
           {"--data's scaling",
-           data.shares_one_scale ? "that of images" : "by feature"},
+           !flags.data.scales ? "none" : data.shares_one_scale ? "that of images" : "by feature"},
           {"--dropout", ExactText(flags.dropout)},
           {"--hidden", absl::StrJoin(flags.hidden, ",")},
           {"--lr", ExactText(flags.learning_rate)},

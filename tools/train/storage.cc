@@ -2,8 +2,10 @@
 
 #include <cmath>
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -24,10 +26,6 @@
 namespace train {
 namespace {
 
-// Saved so that another program can apply the model.
-constexpr char kCenter[] = "input.center";
-constexpr char kScale[] = "input.scale";
-
 constexpr char kLossSum[] = "loss_sum";
 
 }  // namespace
@@ -38,9 +36,9 @@ absl::StatusOr<Storage> Storage::Create(const Flags& flags, const Dataset& data,
   Storage storage(flags, trainer, device);
   storage.settings_ = SettingsOf(flags, data);
   storage.state_ = {trainer.model().variables(), &trainer.optimizer()};
-  PARDEV_ASSIGN_OR_RETURN(storage.state_.variables[kCenter],
+  PARDEV_ASSIGN_OR_RETURN(storage.state_.variables[kCenterName],
                           pardev::ops::MakeVariable(device, data.center));
-  PARDEV_ASSIGN_OR_RETURN(storage.state_.variables[kScale],
+  PARDEV_ASSIGN_OR_RETURN(storage.state_.variables[kScaleName],
                           pardev::ops::MakeVariable(device, data.scale));
   return storage;
 }
@@ -52,8 +50,7 @@ absl::StatusOr<Cursor> Storage::Start() const {
     PARDEV_RETURN_IF_ERROR(pardev::CheckCheckpointWritable(device_, file));
   }
   if (!file.empty() && !flags_.overwrite) {
-    PARDEV_ASSIGN_OR_RETURN(const bool exists,
-                            pardev::CheckpointExists(device_, file));
+    PARDEV_ASSIGN_OR_RETURN(const bool exists, file_->Exists(device_));
     if (exists && flags_.resume) return Resume();
     if (exists) {
       return absl::AlreadyExistsError(absl::StrCat(
@@ -65,6 +62,9 @@ absl::StatusOr<Cursor> Storage::Start() const {
       PrintMessage(
           absl::StrCat(file, " does not exist yet; starting at epoch 1"));
     }
+  } else if (!file.empty()) {
+    // Only what is there now may be overwritten.
+    PARDEV_RETURN_IF_ERROR(file_->Exists(device_).status());
   }
   if (!flags_.weights.empty()) PARDEV_RETURN_IF_ERROR(LoadWeights());
   return Cursor();
@@ -73,7 +73,7 @@ absl::StatusOr<Cursor> Storage::Start() const {
 absl::Status Storage::LoadWeights() const {
   PARDEV_RETURN_IF_ERROR(pardev::LoadWeights(device_, flags_.weights,
                                              trainer_.model().variables(),
-                                             {kCenter, kScale}));
+                                             {kCenterName, kScaleName}));
   PARDEV_ASSIGN_OR_RETURN(const double loss, trainer_.SampleLoss());
   if (std::isfinite(loss)) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
@@ -82,11 +82,12 @@ absl::Status Storage::LoadWeights() const {
 
 absl::Status Storage::CheckNotTheData() const {
   std::error_code absent;
-  if (!std::filesystem::equivalent(flags_.checkpoint, flags_.data, absent)) {
+  if (flags_.checkpoint != flags_.data.path &&
+      !std::filesystem::equivalent(flags_.checkpoint, flags_.data.path, absent)) {
     return absl::OkStatus();
   }
   return absl::InvalidArgumentError(
-      absl::StrCat("--checkpoint and --data are both ", flags_.data));
+      absl::StrCat("--checkpoint and --data are both ", flags_.data.path));
 }
 
 absl::StatusOr<Cursor> Storage::Resume() const {
@@ -103,9 +104,7 @@ absl::StatusOr<Cursor> Storage::Resume() const {
     PARDEV_ASSIGN_OR_RETURN(changes, ChangesSince(saved.notes, settings_));
     return absl::OkStatus();
   };
-  PARDEV_RETURN_IF_ERROR(
-      pardev::RestoreCheckpoint(device_, flags_.checkpoint, state_, check)
-          .status());
+  PARDEV_RETURN_IF_ERROR(file_->Restore(device_, state_, check).status());
   if (device_.first_rank() == 0 && cursor.position.epoch < flags_.epochs) {
     PrintMessage(absl::StrCat("resuming ", flags_.checkpoint, " in epoch ",
                               cursor.position.epoch + 1, ", after step ",
@@ -115,11 +114,15 @@ absl::StatusOr<Cursor> Storage::Resume() const {
   return cursor;
 }
 
-absl::Status Storage::Save(const Cursor& cursor) const {
-  if (flags_.checkpoint.empty()) return absl::OkStatus();
+absl::Status Storage::StartSave(const Cursor& cursor,
+                                std::function<absl::Status()> on_saved) const {
+  if (flags_.checkpoint.empty()) {
+    return pardev::ShareStatus(
+        device_, device_.first_rank() == 0 ? on_saved() : absl::OkStatus());
+  }
   pardev::Progress progress = {cursor.step, cursor.position, settings_};
   progress.notes[kLossSum] = ExactText(cursor.loss_sum);
-  return pardev::SaveCheckpoint(device_, flags_.checkpoint, state_, progress);
+  return file_->StartSave(device_, state_, progress, std::move(on_saved));
 }
 
 }  // namespace train

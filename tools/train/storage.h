@@ -4,6 +4,9 @@
 #ifndef PARDEV_TOOLS_TRAIN_STORAGE_H_
 #define PARDEV_TOOLS_TRAIN_STORAGE_H_
 
+#include <functional>
+#include <memory>
+
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "pardev/parallel_device/parallel_device.h"
@@ -26,8 +29,13 @@ class Storage {
   // where to start.
   absl::StatusOr<Cursor> Start() const;
 
-  // Does nothing without --checkpoint.
-  absl::Status Save(const Cursor& cursor) const;
+  // Saves in the background, after any earlier save. The first process then
+  // calls `on_saved`, on another thread, or without --checkpoint at once.
+  absl::Status StartSave(const Cursor& cursor,
+                         std::function<absl::Status()> on_saved) const;
+
+  // Blocks until the last save has finished, and returns its error.
+  absl::Status Wait() const { return file_->Wait(device_); }
 
  private:
   Storage(const Flags& flags, const Trainer& trainer,
@@ -43,6 +51,8 @@ class Storage {
   pardev::ParallelDevice& device_;
   pardev::TrainingState state_;
   Settings settings_;
+  std::unique_ptr<pardev::CheckpointFile> file_ =
+      std::make_unique<pardev::CheckpointFile>(flags_.checkpoint);
 };
 
 }  // namespace train

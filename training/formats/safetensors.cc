@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
 #include "io/input_file.h"
+#include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/io/file_system.h"
 #include "pardev/parallel_device/device.h"
@@ -44,14 +45,19 @@ absl::Status MissingTensor(const SafetensorsHeader& header,
                                           listed == 0 ? "none" : present));
 }
 
+absl::StatusOr<TensorSpec> SpecIn(const SafetensorsHeader& header,
+                                  const std::string& name) {
+  const auto entry = header.entries.find(name);
+  if (entry == header.entries.end()) return MissingTensor(header, name);
+  return entry->second.Spec(name);
+}
+
 absl::StatusOr<Safetensors> ReadNamed(SafetensorsReader& reader, Device& device,
                                       Names names, bool map) {
   const SafetensorsHeader& header = reader.header();
   SafetensorsReader::Specs specs;
   for (const std::string& name : names) {
-    const auto entry = header.entries.find(name);
-    if (entry == header.entries.end()) return MissingTensor(header, name);
-    PARDEV_ASSIGN_OR_RETURN(specs[name], entry->second.Spec(name));
+    PARDEV_ASSIGN_OR_RETURN(specs[name], SpecIn(header, name));
   }
   Safetensors contents = {.metadata = header.metadata};
   PARDEV_ASSIGN_OR_RETURN(contents.tensors, map ? reader.Map(device, specs)
@@ -78,6 +84,11 @@ std::vector<std::string> SafetensorsFile::names() const {
     names.push_back(name);
   }
   return names;
+}
+
+absl::StatusOr<TensorSpec> SafetensorsFile::spec(const std::string& name) const {
+  return internal::NamingFile(file_,
+                              [&] { return SpecIn(reader_->header(), name); });
 }
 
 const std::map<std::string, std::string>& SafetensorsFile::metadata() const {

@@ -14,6 +14,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "pardev/collectives/tensor_spec.h"
 #include "pardev/io/file_system.h"
 #include "pardev/parallel_device/device.h"
 #include "pardev/parallel_device/tensor.h"
@@ -44,6 +45,8 @@ class SafetensorsFile {
                                               const IoOptions& io = {});
 
   std::vector<std::string> names() const;
+  // Fails as Read does for that name.
+  absl::StatusOr<TensorSpec> spec(const std::string& name) const;
   const std::map<std::string, std::string>& metadata() const;
   // For WriteOptions::if_version.
   const std::string& version() const;

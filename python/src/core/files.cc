@@ -21,6 +21,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "device_thread/errors.h"
 #include "io/checksum.h"
 #include "io/input_file.h"
 #include "pardev/device_thread/status_macros.h"
@@ -37,6 +38,7 @@
 #include "python/src/core/helper_thread.h"
 #include "python/src/core/interpreter.h"
 #include "python/src/core/tensor.h"
+#include "training/formats/safetensors_header.h"
 #include "training/formats/snapshot.h"
 #include "training/formats/tensor_bytes.h"
 
@@ -70,7 +72,13 @@ class Writer {
   void Take(const nb::dict& arrays, Texts metadata, bool copy) {
     std::map<std::string, Operand> operands;
     for (const auto& [name, value] : arrays) {
-      operands[nb::cast<std::string>(name)] = ReadOperand(value);
+      const auto text = nb::cast<std::string>(name);
+      try {
+        operands[text] = ReadOperand(value);
+      } catch (const nb::python_error& error) {
+        if (!error.matches(Helper("Error"))) throw;
+        Raise(internal::WithContext(StatusOf(error), internal::Excerpt(text)));
+      }
     }
     stop_ = {};
     snapshot_ = ValueOrRaise(WithoutGil([&]() -> absl::StatusOr<Snapshot> {
