@@ -15,7 +15,10 @@ def flipped(data):
 
 
 class FaultProxy(LoopbackServer):
-    """`choose` takes a Request, and returns None, a fault's name or a Reply."""
+    """`choose` takes a Request, and returns None, a fault's name or a Reply.
+
+    It may also return a function that does so.
+    """
 
     def __init__(self, upstream, tls=None):
         super().__init__(self.relay, tls)
@@ -63,6 +66,8 @@ class FaultProxy(LoopbackServer):
     def relay(self, request):
         self.requests.append((request.method, request.target, request.headers))
         fault = self.choose(request)
+        if callable(fault):
+            fault = fault(request)
         if isinstance(fault, Reply):
             return fault
         if fault == "503":

@@ -77,6 +77,15 @@ TEST_F(SpanningCheckpointTest, AFailureToWriteReachesAll) {
   EXPECT_OK(SaveCheckpoint(device(), file(), StateOf(3, 1), {}));
 }
 
+TEST_F(SpanningCheckpointTest, ABackgroundSavesOutcomeReachesAll) {
+  CheckpointFile checkpoint(file());
+  ASSERT_OK(checkpoint.StartSave(device(), StateOf(3, 1), {}));
+  ASSERT_OK(checkpoint.Wait(device()));
+  ASSERT_OK(SaveCheckpoint(device(), file(), StateOf(3, 2), {}));
+  ASSERT_OK(checkpoint.StartSave(device(), StateOf(3, 1), {}));
+  EXPECT_ERROR(checkpoint.Wait(device()), kAborted, "another job");
+}
+
 TEST_F(SpanningCheckpointTest, AFileThatOnlyAnotherProcessSeesIsAnError) {
   EXPECT_FALSE(Must(CheckpointExists(device(), file())));
   if (IsLast()) folder().Write("saved", "");

@@ -1,6 +1,7 @@
 #include "pardev/training/checkpoint.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -16,6 +17,7 @@
 #include "gtest/gtest.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/hosts/eager/ops.h"
+#include "pardev/io/file_system.h"
 #include "pardev/parallel_device/host_values.h"
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/parallel_device/replica.h"
@@ -335,6 +337,79 @@ TEST_F(CheckpointTest, AFullDiskLeavesTheLastCheckpointAndNothingElse) {
     EXPECT_EQ(folder().Read("saved"), bytes);
     EXPECT_EQ(folder().List(), Names{"saved"});
   }
+}
+
+// The local file system, under a scheme of its own, whose writes wait.
+struct GatedFiles final : FileSystem {
+  static std::string PathOf(const std::string& url) {
+    return url.substr(url.find("://") + 3);
+  }
+
+  absl::StatusOr<std::unique_ptr<FileReader>> Open(
+      const std::string& url, const IoOptions& io) override {
+    return local.Open(PathOf(url), io);
+  }
+  absl::StatusOr<Names> List(const std::string& url,
+                             const IoOptions& io) override {
+    return local.List(PathOf(url), io);
+  }
+  absl::Status Delete(const std::string& url, const IoOptions& io) override {
+    return local.Delete(PathOf(url), io);
+  }
+  absl::StatusOr<std::string> Write(const std::string& url,
+                                    WriteBuffers contents,
+                                    const WriteOptions& options) override {
+    is_open.wait(false);
+    return local.Write(PathOf(url), contents, options);
+  }
+
+  FileSystem& local = *Must(FileSystemFor("/"));
+  std::atomic<bool> is_open = false;
+};
+
+TEST_F(CheckpointTest, TrainingGoesOnWhileASnapshotIsSaved) {
+  const auto gate = std::make_shared<GatedFiles>();
+  ASSERT_OK(RegisterFileSystem("gated", gate));
+  ParallelDevice& device = Parallel(2);
+  Fit fit(device);
+  fit.Train(2);
+  const Contents saved = fit.Read();
+  std::atomic<bool> told = false;
+  CheckpointFile checkpoint("gated://" + file().string());
+  ASSERT_OK(checkpoint.StartSave(device, fit.state(), fit.progress(), [&] {
+    told = std::filesystem::exists(file());
+    return absl::UnknownError("of on_saved");
+  }));
+  fit.Train(2);
+  EXPECT_NE(fit.Read(), saved);
+  EXPECT_FALSE(told);
+  gate->is_open = true;
+  gate->is_open.notify_all();
+  EXPECT_ERROR(checkpoint.Wait(device), kUnknown, "of on_saved");
+  EXPECT_TRUE(told);
+  EXPECT_EQ(Must(checkpoint.Restore(device, fit.state())).step, 2);
+  EXPECT_EQ(fit.Read(), saved);
+}
+
+TEST_F(CheckpointTest, AStaleJobCannotOverwriteItsSuccessor) {
+  ParallelDevice& device = Parallel(1);
+  Fit fit(device);
+  const auto save = [&](CheckpointFile& job, int64_t step) {
+    PARDEV_RETURN_IF_ERROR(job.StartSave(device, fit.state(), {step}));
+    return job.Wait(device);
+  };
+  CheckpointFile first(file());
+  CheckpointFile second(file());
+  ASSERT_OK(save(first, 1));
+  ASSERT_OK(save(first, 2));
+  EXPECT_ERROR(save(second, 3), kAborted, "/saved: not written", "created");
+  EXPECT_EQ(Must(second.Restore(device, fit.state())).step, 2);
+  ASSERT_OK(save(second, 4));
+  EXPECT_ERROR(save(first, 5), kAborted, "replaced");
+  EXPECT_EQ(Must(RestoreCheckpoint(device, file(), fit.state())).step, 4);
+  EXPECT_TRUE(Must(first.Exists(device)));
+  EXPECT_OK(save(first, 6));
+  EXPECT_EQ(folder().List(), Names{"saved"});
 }
 
 TEST_F(CheckpointTest, LooksAtAPathWithoutChangingIt) {

@@ -4,9 +4,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <random>
 #include <string>
 #include <thread>
 #include <vector>
@@ -139,6 +141,20 @@ TEST_F(IdxTest, RefusesAShortFileBeforeItAsksForMemory) {
                "only 1048575");
   EXPECT_ERROR(ReadIdx(folder().WriteGzip("c", whole), *device),
                kResourceExhausted, "/c");
+}
+
+TEST_F(IdxTest, ReadsAGzipFileThatIsLargerThanItsBuffer) {
+  // Copies of one member, which does not shrink, come to 65 MiB.
+  std::string noise(1 << 20, '\0');
+  std::ranges::generate(noise, std::minstd_rand());
+  const std::string member = Gzip(noise);
+  std::string bytes = Gzip(IdxBytes(kIdxUint8, {65, 1 << 20}, ""));
+  for (int i = 0; i < 65; ++i) bytes += member;
+  const Tensor tensor = Must(Read(bytes));
+  for (int i = 0; i < 65; ++i) {
+    const char* const row = static_cast<const char*>(tensor->data()) + (i << 20);
+    ASSERT_TRUE(noise == std::string(row, 1 << 20)) << i;
+  }
 }
 
 TEST_F(IdxTest, ReadsAPipe) {

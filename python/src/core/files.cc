@@ -7,7 +7,9 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstddef>
+#include <future>
 #include <map>
 #include <memory>
 #include <optional>
@@ -16,6 +18,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
@@ -53,8 +56,16 @@ template <typename Work>
 auto Transfer(Timeout timeout, Work work) {
   const absl::Time deadline =
       absl::Now() + ReadTimeout(timeout).value_or(absl::InfiniteDuration());
+  std::promise<void> promise;
+  // After a signal the program may exit, which would pull TLS from under a
+  // transfer. So give that the moment that it needs to stop.
+  const absl::Cleanup linger = [ended = promise.get_future()] {
+    WithoutGil([&] { ended.wait_for(std::chrono::milliseconds(200)); });
+  };
   return ValueOrRaise(CallOnHelperThread(
-      [deadline, work = std::move(work)](std::stop_token stop) mutable {
+      [deadline, work = std::move(work),
+       promise = std::move(promise)](std::stop_token stop) mutable {
+        const absl::Cleanup tell = [&] { promise.set_value(); };
         return work(IoOptions{deadline, std::move(stop)});
       },
       /*must_run=*/true));
