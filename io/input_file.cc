@@ -1,6 +1,7 @@
 #include "io/input_file.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -32,18 +33,20 @@ std::vector<ReadPart> PartsOf(absl::Span<const InputFile::Range> ranges,
                               int connections) {
   uint64_t total = 0;
   for (const InputFile::Range& range : ranges) total += range.bytes.size();
+  // Parts end where those of an upload did, which spares the server work.
   const uint64_t limit =
-      std::clamp((total / connections) + 1, kSmallestPart, kPartBytes);
+      std::clamp(std::bit_floor(total / connections), kSmallestPart, kPartBytes);
   std::vector<ReadPart> parts;
   for (auto [offset, bytes] : ranges) {
     while (!bytes.empty()) {
-      if (parts.empty() || parts.back().size == limit ||
+      if (parts.empty() || offset % limit == 0 ||
           parts.back().offset + parts.back().size != offset) {
         parts.push_back({offset});
       }
       ReadPart& part = parts.back();
       const size_t count =
-          part.buffers.emplace_back(bytes.subspan(0, limit - part.size)).size();
+          part.buffers.emplace_back(bytes.subspan(0, limit - (offset % limit)))
+              .size();
       part.size += count;
       offset += count;
       bytes.remove_prefix(count);

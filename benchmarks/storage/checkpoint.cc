@@ -17,6 +17,7 @@
 #include "absl/strings/str_cat.h"
 #include "benchmarks/harness.h"
 #include "pardev/collectives/dtype.h"
+#include "pardev/hosts/eager/context.h"
 #include "pardev/hosts/eager/ops.h"
 #include "pardev/parallel_device/tensor.h"
 #include "pardev/training/fused_optimizer.h"
@@ -53,8 +54,10 @@ double PeakMib() {
 // Half of the state is weights, and half SGD's velocity.
 void Measure(const std::string& mode, const std::string& url, int64_t mib,
              int rounds) {
-  const Cpus cpus(1);
-  ParallelDevice& device = *cpus.device;
+  // As in pardev_train.
+  const auto context = Check(Context::Create({.cache_limit = SIZE_MAX}));
+  const auto owner = Check(context->CreateParallelDevice("parallel:0", {"cpu:0"}));
+  ParallelDevice& device = *owner;
   const TensorSpec spec = {DType::kFloat32, {(mib << 20) / (8 * kVariables)}};
   TrainingState state;
   Tensors variables;

@@ -44,6 +44,8 @@ def medians(rounds: int, cases: dict[str, Callable[[], object]]) -> dict[str, fl
 def peers(url: str, size: int) -> dict[str, Callable[[], object]]:
     """Each holds all of the file in memory. Only Run:ai's makes tensors of it."""
     os.environ.update(
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         AWS_REGION="us-east-1",
         AWS_EC2_METADATA_DISABLED="true",
         RUNAI_STREAMER_MEMORY_LIMIT="-1",

@@ -196,7 +196,7 @@ absl::StatusOr<int> Main(int argc, const char* const* argv) try {
     PARDEV_ASSIGN_OR_RETURN(options.processes, pardev::ProcessGroup::World());
   }
   PARDEV_ASSIGN_OR_RETURN(const std::unique_ptr<pardev::Context> context,
-                          pardev::Context::Create());
+                          pardev::Context::Create(ContextFor(*flags)));
   const std::vector<std::string> devices =
       flags->devices.empty()
           ? DefaultDevices(flags->batch, options.processes.size())

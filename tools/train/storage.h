@@ -4,11 +4,13 @@
 #ifndef PARDEV_TOOLS_TRAIN_STORAGE_H_
 #define PARDEV_TOOLS_TRAIN_STORAGE_H_
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "pardev/hosts/eager/context.h"
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/training/checkpoint.h"
 #include "tools/train/dataset.h"
@@ -17,6 +19,13 @@
 #include "tools/train/trainer.h"
 
 namespace train {
+
+// With --checkpoint, a snapshot's memory is kept for the next, whose copy then
+// takes no page faults.
+inline pardev::ContextOptions ContextFor(const Flags& flags) {
+  if (flags.checkpoint.empty()) return {};
+  return {.cache_limit = SIZE_MAX};
+}
 
 class Storage {
  public:

@@ -1,5 +1,8 @@
 #include "pardev/training/checkpoint.h"
 
+#include <sys/resource.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <filesystem>
@@ -57,6 +60,8 @@ using internal::Snapshot;
 using internal::StoredCheckpoint;
 using Named = std::map<std::string, Tensor>;
 using Path = std::filesystem::path;
+
+constexpr int kWriterNiceness = 10;
 
 // Does `work` in this process, and gives all processes any failure.
 absl::Status Together(ParallelDevice& device,
@@ -417,6 +422,8 @@ absl::Status CheckpointFile::StartSave(ParallelDevice& device,
     auto write = [this, io, snapshot = std::move(snapshot),
                   on_saved = std::move(on_saved)](
                      const std::stop_token& /*stop*/) mutable -> absl::Status {
+      // For this thread, and those that it starts: training comes first.
+      setpriority(PRIO_PROCESS, gettid(), kWriterNiceness);
       PARDEV_ASSIGN_OR_RETURN(
           version_, WriteCheckpoint(file_, std::move(snapshot), {version_, io}));
       return on_saved ? on_saved() : absl::OkStatus();
