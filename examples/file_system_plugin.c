@@ -56,7 +56,8 @@ static int Open(void* context, pardev_fs_call* call, const char* url,
   File* file = *Find(url);
   if (file != NULL) ++file->users;
   pthread_mutex_unlock(&mutex);
-  if (file == NULL) return call->fail(call, PARDEV_FS_NOT_FOUND, "no such file");
+  if (file == NULL)
+    return call->fail(call, PARDEV_FS_NOT_FOUND, "no such file");
   *handle = file;
   *size = file->size;
   call->add_result(call, file->version);

@@ -121,7 +121,9 @@ class CachedReader final : public FileReader {
  public:
   CachedReader(std::shared_ptr<Cache> cache, std::string url,
                std::unique_ptr<FileReader> base)
-      : cache_(std::move(cache)), url_(std::move(url)), base_(std::move(base)) {}
+      : cache_(std::move(cache)),
+        url_(std::move(url)),
+        base_(std::move(base)) {}
 
   const FileInfo& info() const override { return base_->info(); }
 

@@ -43,8 +43,9 @@ absl::StatusOr<std::unique_ptr<GzipReader>> GzipReader::Open(
         TEMP_FAILURE_RETRY(open(url.c_str(), O_RDONLY | O_CLOEXEC)));
     if (!pipe->is_open()) return absl::ErrnoToStatus(errno, "cannot open");
     reader->capacity_ = kPipeBuffer;
-    reader->source_ = [pipe](uint64_t /*offset*/, absl::Span<std::byte> bytes)
-        -> absl::StatusOr<size_t> {
+    reader->source_ =
+        [pipe](uint64_t /*offset*/,
+               absl::Span<std::byte> bytes) -> absl::StatusOr<size_t> {
       const ssize_t got = TEMP_FAILURE_RETRY(
           read(pipe->descriptor(), bytes.data(), bytes.size()));
       if (got < 0) return absl::ErrnoToStatus(errno, "cannot read");
@@ -55,8 +56,9 @@ absl::StatusOr<std::unique_ptr<GzipReader>> GzipReader::Open(
     PARDEV_ASSIGN_OR_RETURN(*file, InputFile::Open(url, io));
     reader->size_ = file->size();
     reader->capacity_ = std::min(kFileBuffer, file->size() + 2);
-    reader->source_ = [file, io](uint64_t offset, absl::Span<std::byte> bytes)
-        -> absl::StatusOr<size_t> {
+    reader->source_ =
+        [file, io](uint64_t offset,
+                   absl::Span<std::byte> bytes) -> absl::StatusOr<size_t> {
       bytes = bytes.subspan(0, file->size() - offset);
       PARDEV_RETURN_IF_ERROR(file->Read({{offset, bytes}}, io));
       return bytes.size();

@@ -34,8 +34,8 @@ std::vector<ReadPart> PartsOf(absl::Span<const InputFile::Range> ranges,
   uint64_t total = 0;
   for (const InputFile::Range& range : ranges) total += range.bytes.size();
   // Parts end where those of an upload did, which spares the server work.
-  const uint64_t limit =
-      std::clamp(std::bit_floor(total / connections), kSmallestPart, kPartBytes);
+  const uint64_t limit = std::clamp(std::bit_floor(total / connections),
+                                    kSmallestPart, kPartBytes);
   std::vector<ReadPart> parts;
   for (auto [offset, bytes] : ranges) {
     while (!bytes.empty()) {

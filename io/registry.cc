@@ -37,8 +37,8 @@ struct Scheme {
 std::atomic<const Scheme*>& Schemes() {
   static std::atomic<const Scheme*> first = [] {
     auto* local = new Scheme{"file", internal::MakePosixFileSystem()};
-    auto* gcs = new Scheme{"gs", WithBlockCache(internal::MakeGcsFileSystem()),
-                           local};
+    auto* gcs =
+        new Scheme{"gs", WithBlockCache(internal::MakeGcsFileSystem()), local};
     return new Scheme{"s3", WithBlockCache(internal::MakeS3FileSystem()), gcs};
   }();
   return first;

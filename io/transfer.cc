@@ -120,8 +120,8 @@ absl::Status Retry(int attempts, const IoOptions& io,
     absl::Status status = attempt();
     if (!absl::IsUnavailable(status)) return status;
     if (made >= attempts) {
-      return absl::UnavailableError(
-          absl::StrCat(status.message(), " (attempt ", made, " of ", made, ")"));
+      return absl::UnavailableError(absl::StrCat(status.message(), " (attempt ",
+                                                 made, " of ", made, ")"));
     }
     // At random, lest all the processes of a job come back at once.
     std::random_device random;

@@ -56,7 +56,8 @@ void Measure(const std::string& mode, const std::string& url, int64_t mib,
              int rounds) {
   // As in pardev_train.
   const auto context = Check(Context::Create({.cache_limit = SIZE_MAX}));
-  const auto owner = Check(context->CreateParallelDevice("parallel:0", {"cpu:0"}));
+  const auto owner =
+      Check(context->CreateParallelDevice("parallel:0", {"cpu:0"}));
   ParallelDevice& device = *owner;
   const TensorSpec spec = {DType::kFloat32, {(mib << 20) / (8 * kVariables)}};
   TrainingState state;

@@ -122,7 +122,9 @@ def slow_link(listener: socket.socket) -> None:
 @contextlib.contextmanager
 def through_a_slow_link() -> Iterator[None]:
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        link = multiprocessing.get_context("fork").Process(None, slow_link, "", [listener])
+        link = multiprocessing.get_context("fork").Process(
+            None, slow_link, "", [listener]
+        )
         link.start()
         os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{listener.getsockname()[1]}"
         try:

@@ -76,8 +76,9 @@ absl::StatusOr<ObjectInfo> InfoIn(const HttpResponse& response) {
 uint64_t Persisted(const HttpResponse& response) {
   const std::string range = response.Header("range");
   uint64_t last = 0;
-  return absl::SimpleAtoi(absl::StripPrefix(range, "bytes=0-"), &last) ? last + 1
-                                                                      : 0;
+  return absl::SimpleAtoi(absl::StripPrefix(range, "bytes=0-"), &last)
+             ? last + 1
+             : 0;
 }
 
 class GcsObject final : public RemoteObject {
@@ -127,7 +128,8 @@ class GcsObject final : public RemoteObject {
       bool unsure = false;
       const auto attempt = [&]() -> absl::Status {
         if (std::exchange(unsure, true)) {
-          PARDEV_ASSIGN_OR_RETURN(response, PutChunk(session, upload, 0, 0, io));
+          PARDEV_ASSIGN_OR_RETURN(response,
+                                  PutChunk(session, upload, 0, 0, io));
           if (response.code != kResumeIncomplete) return absl::OkStatus();
           sent = Persisted(response);
         }
@@ -193,8 +195,8 @@ class GcsObject final : public RemoteObject {
           SendAsItIs(std::move(own), token.text, io);
       const absl::Status& error = response.status();
       if (absl::IsUnauthenticated(error) && from_tool && !refused) continue;
-      if (token.failure.empty() ||
-          !(absl::IsUnauthenticated(error) || absl::IsPermissionDenied(error))) {
+      if (token.failure.empty() || !(absl::IsUnauthenticated(error) ||
+                                     absl::IsPermissionDenied(error))) {
         return response;
       }
       return absl::Status(
@@ -237,9 +239,9 @@ class GcsObject final : public RemoteObject {
 
   // Returns the session's URL, which lets anyone write: a secret.
   absl::StatusOr<std::string> Begin(const Upload& upload, const IoOptions& io) {
-    std::string url =
-        absl::StrCat(Objects("/upload"), "?uploadType=resumable&name=",
-                     PercentEncode(address().key));
+    std::string url = absl::StrCat(
+        Objects("/upload"),
+        "?uploadType=resumable&name=", PercentEncode(address().key));
     if (const auto& version = upload.if_version) {
       absl::StrAppend(&url, "&ifGenerationMatch=",
                       version->empty() ? "0" : PercentEncode(*version));

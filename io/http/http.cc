@@ -39,12 +39,13 @@ constexpr size_t kLongestBody = size_t{64} << 20;
 constexpr size_t kIdleConnections = 64;
 constexpr int kPollMs = 20;
 
-#define PARDEV_CURL_FUNCTIONS(X)                                          \
-  X(easy_cleanup) X(easy_getinfo) X(easy_init) X(easy_reset)              \
-  X(easy_setopt) X(easy_strerror) X(global_init) X(multi_add_handle)      \
-  X(multi_cleanup) X(multi_info_read) X(multi_init) X(multi_perform)      \
-  X(multi_poll) X(multi_remove_handle) X(multi_wakeup) X(slist_append)    \
-  X(slist_free_all) X(version_info)
+#define PARDEV_CURL_FUNCTIONS(X)                                              \
+  X(easy_cleanup)                                                             \
+  X(easy_getinfo) X(easy_init) X(easy_reset) X(easy_setopt) X(easy_strerror)  \
+      X(global_init) X(multi_add_handle) X(multi_cleanup) X(multi_info_read)  \
+          X(multi_init) X(multi_perform) X(multi_poll) X(multi_remove_handle) \
+              X(multi_wakeup) X(slist_append) X(slist_free_all)               \
+                  X(version_info)
 
 struct Curl {
 #define PARDEV_CURL_MEMBER(name) decltype(&curl_##name) name;
@@ -272,8 +273,9 @@ class Exchange {
       case CURLE_PEER_FAILED_VERIFICATION:
       case CURLE_SSL_CACERT_BADFILE:
         return Failure(absl::StatusCode::kFailedPrecondition,
-                       absl::StrCat(cause, "; for a private certificate "
-                                           "authority, set SSL_CERT_FILE"));
+                       absl::StrCat(cause,
+                                    "; for a private certificate "
+                                    "authority, set SSL_CERT_FILE"));
       case CURLE_NOT_BUILT_IN:
       case CURLE_UNKNOWN_OPTION:
       case CURLE_UNSUPPORTED_PROTOCOL:

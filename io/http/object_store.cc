@@ -120,13 +120,13 @@ absl::StatusOr<Upload> PlanUpload(WriteBuffers contents,
     upload.parts.push_back({cursor.Take(part_size)});
   } while (upload.parts.size() * part_size < size);
   // Summing is bound by memory, and would only take cores from training.
-  PARDEV_RETURN_IF_ERROR(ParallelFor(
-      upload.parts.size(), std::min(threads, 2), options.io,
-      [&](size_t index, const IoOptions& /*io*/) {
-        Upload::Part& part = upload.parts[index];
-        for (const auto buffer : part.buffers) part.crc.Add(buffer);
-        return absl::OkStatus();
-      }));
+  PARDEV_RETURN_IF_ERROR(
+      ParallelFor(upload.parts.size(), std::min(threads, 2), options.io,
+                  [&](size_t index, const IoOptions& /*io*/) {
+                    Upload::Part& part = upload.parts[index];
+                    for (const auto buffer : part.buffers) part.crc.Add(buffer);
+                    return absl::OkStatus();
+                  }));
   for (const Upload::Part& part : upload.parts) upload.crc.Add(part.crc);
   std::random_device random;
   for (int word = 0; word < 4; ++word) {

@@ -127,7 +127,8 @@ class S3Object final : public RemoteObject {
     // checksum may be one of theirs.
     const bool whole = !absl::StrContains(info.file.version, '-') ||
                        response->Header("x-amz-checksum-type") == "FULL_OBJECT";
-    if (whole) info.file.crc32c = Crc32c::FromBase64(response->Header(kChecksum));
+    if (whole)
+      info.file.crc32c = Crc32c::FromBase64(response->Header(kChecksum));
     if (!info.file.crc32c) {
       info.file.crc32c = Crc32c::FromBase64(response->Header(kOwnChecksum));
     }
@@ -256,15 +257,16 @@ class S3Object final : public RemoteObject {
   HttpRequest Signed(HttpRequest request, const AwsKeys& keys,
                      const std::string& region) const {
     const std::string& bucket = address().bucket;
-    const std::string host = absl::StrCat(
-        "s3.", region, ".amazonaws.com", region.starts_with("cn-") ? ".cn" : "");
+    const std::string host =
+        absl::StrCat("s3.", region, ".amazonaws.com",
+                     region.starts_with("cn-") ? ".cn" : "");
     // The certificate of a bucket's own host does not cover a name with dots.
     if (!endpoint_.empty() || bucket.find_first_of("._") != std::string::npos ||
         bucket != absl::AsciiStrToLower(bucket)) {
       const std::string base = endpoint_.empty() ? host : endpoint_;
-      request.url = absl::StrCat(absl::StrContains(base, "://") ? "" : "https://",
-                                 absl::StripSuffix(base, "/"), "/", bucket,
-                                 request.url);
+      request.url =
+          absl::StrCat(absl::StrContains(base, "://") ? "" : "https://",
+                       absl::StripSuffix(base, "/"), "/", bucket, request.url);
     } else {
       request.url = absl::StrCat("https://", bucket, ".", host, request.url);
     }
@@ -275,7 +277,8 @@ class S3Object final : public RemoteObject {
     request.aws_secret = keys.secret;
     // The CRC32C, which is signed, covers the body.
     request.headers["x-amz-content-sha256"] = "UNSIGNED-PAYLOAD";
-    if (!keys.token.empty()) request.headers["x-amz-security-token"] = keys.token;
+    if (!keys.token.empty())
+      request.headers["x-amz-security-token"] = keys.token;
     return request;
   }
 
@@ -283,9 +286,11 @@ class S3Object final : public RemoteObject {
                               const std::string& code, const AwsKeys& keys) {
     const absl::Status error = ErrorFor(
         response,
-        code.empty() ? "" : absl::StrCat(code, ": ", Field(response, "Message")),
+        code.empty() ? ""
+                     : absl::StrCat(code, ": ", Field(response, "Message")),
         {keys.id, keys.secret, keys.token, Field(response, "UploadId")});
-    if (code == "PreconditionFailed") return absl::AbortedError(error.message());
+    if (code == "PreconditionFailed")
+      return absl::AbortedError(error.message());
     if (code == "ConditionalRequestConflict" || code == "NoSuchUpload" ||
         code == "InvalidPart") {
       return absl::DataLossError(error.message());
@@ -342,8 +347,9 @@ class S3Object final : public RemoteObject {
     std::vector<std::string> etags(upload.parts.size());
     const auto put = [&](size_t i, const IoOptions& own) -> absl::Status {
       PARDEV_ASSIGN_OR_RETURN(
-          etags[i], PutPart(absl::StrCat(Path(), "?partNumber=", i + 1, "&", id),
-                            {}, upload.parts[i], own));
+          etags[i],
+          PutPart(absl::StrCat(Path(), "?partNumber=", i + 1, "&", id), {},
+                  upload.parts[i], own));
       return absl::OkStatus();
     };
     PARDEV_RETURN_IF_ERROR(
@@ -364,8 +370,9 @@ class S3Object final : public RemoteObject {
     const std::string body = text.str();
     PARDEV_ASSIGN_OR_RETURN(
         const HttpResponse response,
-        Send({"POST", absl::StrCat(Path(), "?", id), condition, {AsBytes(body)}},
-             io));
+        Send(
+            {"POST", absl::StrCat(Path(), "?", id), condition, {AsBytes(body)}},
+            io));
     std::string version = Unquoted(Field(response, "ETag"));
     if (version.empty()) return absl::DataLossError("the reply has no ETag");
     std::move(abort).Cancel();

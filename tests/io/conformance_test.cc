@@ -231,7 +231,8 @@ TEST_P(ConformanceTest, MapsAVersionOrSaysThatItCannot) {
   ASSERT_OK(region);
   file.reset();
   ASSERT_OK(Put("a", "new"));
-  EXPECT_EQ(std::string(reinterpret_cast<const char*>(region->get()), 3), "old");
+  EXPECT_EQ(std::string(reinterpret_cast<const char*>(region->get()), 3),
+            "old");
 }
 
 TEST_P(ConformanceTest, AStoppedCallOrAProbeChangesNothing) {

@@ -78,7 +78,10 @@ class FakeGcs(LoopbackServer):
 
     def access(self, request, name, query):
         resource, data = self.objects.get(name, (None, b""))
-        if not resource or query.get("generation") not in (None, resource["generation"]):
+        if not resource or query.get("generation") not in (
+            None,
+            resource["generation"],
+        ):
             return error(404, f"No such object: {self.bucket}/{name}")
         if request.method == "DELETE":
             del self.objects[name]
@@ -109,7 +112,8 @@ class FakeGcs(LoopbackServer):
         page = {
             "items": [self.objects[name][0] for name, folder in rest[:2] if not folder],
             "prefixes": [name for name, folder in rest[:2] if folder],
-            "nextPageToken": rest[2:] and base64.b64encode(rest[1][0].encode()).decode(),
+            "nextPageToken": rest[2:]
+            and base64.b64encode(rest[1][0].encode()).decode(),
         }
         return Reply(200, json.dumps({k: v for k, v in page.items() if v}).encode())
 

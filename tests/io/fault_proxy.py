@@ -50,7 +50,10 @@ class FaultProxy(LoopbackServer):
         connection = http.client.HTTPConnection("127.0.0.1", self.upstream, timeout=60)
         with contextlib.closing(connection):
             connection.putrequest(
-                request.method, request.target, skip_host=True, skip_accept_encoding=True
+                request.method,
+                request.target,
+                skip_host=True,
+                skip_accept_encoding=True,
             )
             for name, value in request.headers.items():
                 connection.putheader(name, value)

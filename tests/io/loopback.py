@@ -46,7 +46,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(memoryview(reply.body)[: reply.sent])
 
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = serve  # noqa: N815
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = serve
 
 
 class LoopbackServer(http.server.ThreadingHTTPServer):

@@ -29,7 +29,12 @@ def as_lists(arrays):
 
 def test_saves_arrays_of_any_layout_as_the_reference_reads_them(file):
     table = np.arange(12.0).reshape(3, 4)
-    arrays = {"t": table.T, "big": table.astype(">i4"), "é": 3, "none": np.zeros((0, 2))}
+    arrays = {
+        "t": table.T,
+        "big": table.astype(">i4"),
+        "é": 3,
+        "none": np.zeros((0, 2)),
+    }
     arrays |= {"flags": [True, False], "z": np.complex64(1 + 2j)}
     pardev.save(arrays, file, metadata={"k": '"\n'})
     expected = {name: np.asarray(x).tolist() for name, x in arrays.items()}
@@ -92,7 +97,10 @@ def test_says_what_another_kind_of_file_is(file, raises_error):
 
 
 def test_reads_shards_by_their_index_or_their_folder(tmp_path, raises_error):
-    shards = {"m-1.safetensors": {"a": 1, "old": 0}, "m-2.safetensors": {"b": 2, "c": 3}}
+    shards = {
+        "m-1.safetensors": {"a": 1, "old": 0},
+        "m-2.safetensors": {"b": 2, "c": 3},
+    }
     for name, arrays in shards.items():
         pardev.save(arrays, tmp_path / name)
     with raises_error("FAILED_PRECONDITION", "m-1.safetensors, m-2.safetensors"):
@@ -182,7 +190,9 @@ def test_a_load_needs_little_more_memory_than_its_arrays(file, run_script):
 def test_a_plugin_adds_a_scheme(raises_error):
     with raises_error("UNIMPLEMENTED", "no file system serves mem://"):
         pardev.load("mem://a")
-    pardev.load_file_system_plugin(ROOT / "build/release/examples/libfile_system_plugin.so")
+    pardev.load_file_system_plugin(
+        ROOT / "build/release/examples/libfile_system_plugin.so"
+    )
     pardev.save({"a": [1, 2]}, "mem://run/a.safetensors")
     assert as_lists(pardev.load("mem://run", mmap=True)) == {"a": [1, 2]}
 

@@ -153,7 +153,9 @@ def test_damage_is_an_error_and_is_not_cached(proxy, url, raises_error):
         assert stored(url) == 7
 
 
-def test_an_object_that_is_replaced_during_a_read_is_not_mixed(proxy, url, raises_error):
+def test_an_object_that_is_replaced_during_a_read_is_not_mixed(
+    proxy, url, raises_error
+):
     pardev.save(state(1, LARGE), url)
     once = threading.Lock()
 
@@ -343,7 +345,9 @@ def test_an_error_shows_no_secret(server, proxy, url, monkeypatch):
         return Reply(403, xml.encode())
 
     for kind in lambda request: True, has_data:
-        proxy.choose = lambda request, kind=kind: echo(request) if kind(request) else None
+        proxy.choose = lambda request, kind=kind: (
+            echo(request) if kind(request) else None
+        )
         with pytest.raises(pardev.Error, match="HTTP 403") as caught:
             pardev.save(state(1), url)
         shown = "".join(traceback.format_exception(caught.value))
@@ -363,12 +367,19 @@ def test_asks_a_tool_for_keys_and_again_when_they_expire(
 ):
     # Stand-ins, whose first answer has expired. Nothing else is on PATH.
     lines = {
-        "aws": "echo AWS_ACCESS_KEY_ID=$key; echo AWS_SECRET_ACCESS_KEY=" + servers.SECRET,
+        "aws": "echo AWS_ACCESS_KEY_ID=$key; echo AWS_SECRET_ACCESS_KEY="
+        + servers.SECRET,
         "gcloud": "echo $token",
     }
     endpoint = os.environ["STORAGE_EMULATOR_HOST"]
-    monkeypatch.setenv("CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE", f"{endpoint}/storage/v1/")
-    for name in "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "GOOGLE_OAUTH_ACCESS_TOKEN":
+    monkeypatch.setenv(
+        "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE", f"{endpoint}/storage/v1/"
+    )
+    for name in (
+        "AWS_ACCESS_KEY_ID",
+        "AWS_SECRET_ACCESS_KEY",
+        "GOOGLE_OAUTH_ACCESS_TOKEN",
+    ):
         monkeypatch.delenv(name)
     monkeypatch.delenv("STORAGE_EMULATOR_HOST")
     with pytest.raises(pardev.Error, match=r"is unset, and `.*` cannot be run"):
@@ -432,7 +443,10 @@ def train(server, url):
     folder = url.rsplit("/", 1)[0]
     for part, count in ("train", 300), ("t10k", 50):
         labels = (np.arange(count) % 3).astype(np.uint8)
-        files = {"images-idx3": np.eye(4, dtype=np.uint8)[labels, None], "labels-idx1": labels}
+        files = {
+            "images-idx3": np.eye(4, dtype=np.uint8)[labels, None],
+            "labels-idx1": labels,
+        }
         for name, array in files.items():
             header = np.array([0x800 + array.ndim, *array.shape], ">u4").tobytes()
             data = gzip.compress(header + array.tobytes())

@@ -241,7 +241,9 @@ def test_finds_the_idx_sets_that_torchvision_downloads(tmp_path):
     assert len(choices) == 4
     assert all(last_epoch(choice)["loss"] == loss for choice in choices)
     (tmp_path / "QMNIST/raw/qmnist-train-images-idx3-ubyte.gz").unlink()
-    assert "qmnist-train-images-idx3-ubyte is missing" in run(tmp_path / "QMNIST").stderr
+    assert (
+        "qmnist-train-images-idx3-ubyte is missing" in run(tmp_path / "QMNIST").stderr
+    )
 
 
 def test_says_which_formats_it_reads(tmp_path, data):
@@ -274,7 +276,15 @@ def test_the_scaling_can_be_turned_off(tmp_path, data):
 def test_the_second_of_two_jobs_on_a_new_checkpoint_fails(tmp_path, data):
     file = tmp_path / "model"
     command = [TRAIN, "--devices", "cpu:0", "--data", data, "--checkpoint", file]
-    command += ["--resume", "--batch", "1", "--accumulate", "300", "--hidden", "999,999"]
+    command += [
+        "--resume",
+        "--batch",
+        "1",
+        "--accumulate",
+        "300",
+        "--hidden",
+        "999,999",
+    ]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **pipes) as slow:
         assert "does not exist yet" in slow.stderr.readline()

@@ -152,7 +152,8 @@ TEST_F(IdxTest, ReadsAGzipFileThatIsLargerThanItsBuffer) {
   for (int i = 0; i < 65; ++i) bytes += member;
   const Tensor tensor = Must(Read(bytes));
   for (int i = 0; i < 65; ++i) {
-    const char* const row = static_cast<const char*>(tensor->data()) + (i << 20);
+    const char* const row =
+        static_cast<const char*>(tensor->data()) + (i << 20);
     ASSERT_TRUE(noise == std::string(row, 1 << 20)) << i;
   }
 }

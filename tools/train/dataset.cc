@@ -125,7 +125,8 @@ absl::StatusOr<Scaling> ScalingIn(DType dtype, const Array& inputs) {
   return scaling;
 }
 
-absl::StatusOr<Scaling> ScalingFor(const DataFlags& flags, const Array& inputs) {
+absl::StatusOr<Scaling> ScalingFor(const DataFlags& flags,
+                                   const Array& inputs) {
   if (!flags.scales) {
     PARDEV_RETURN_IF_ERROR(CheckFinite(inputs));
     return Scaling{DType::kFloat32, std::vector<double>(inputs.width),
@@ -138,8 +139,8 @@ absl::StatusOr<Scaling> ScalingFor(const DataFlags& flags, const Array& inputs) 
 
 }  // namespace
 
-absl::StatusOr<Dataset> LoadDataset(const DataFlags& flags,
-                                    bool fingerprints, pardev::Device& host,
+absl::StatusOr<Dataset> LoadDataset(const DataFlags& flags, bool fingerprints,
+                                    pardev::Device& host,
                                     pardev::ParallelDevice& device) {
   PARDEV_ASSIGN_OR_RETURN(const Arrays arrays, ReadArrays(flags, host));
   PARDEV_ASSIGN_OR_RETURN(const Labels labels,
@@ -174,7 +175,8 @@ absl::StatusOr<Batch> GatherBatch(pardev::Replica& replica, const Dataset& data,
                           ops::Gather(replica, examples.labels, indices));
   PARDEV_ASSIGN_OR_RETURN(Tensor x,
                           ops::Gather(replica, examples.inputs, indices));
-  PARDEV_ASSIGN_OR_RETURN(batch.inputs, ScaleInputs(replica, data, std::move(x)));
+  PARDEV_ASSIGN_OR_RETURN(batch.inputs,
+                          ScaleInputs(replica, data, std::move(x)));
   return batch;
 }
 

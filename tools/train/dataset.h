@@ -41,8 +41,8 @@ struct Dataset {
 };
 
 // Reads and checks the data on `host`, a CPU. Involves no other process.
-absl::StatusOr<Dataset> LoadDataset(const DataFlags& flags,
-                                    bool fingerprints, pardev::Device& host,
+absl::StatusOr<Dataset> LoadDataset(const DataFlags& flags, bool fingerprints,
+                                    pardev::Device& host,
                                     pardev::ParallelDevice& device);
 
 struct Batch {

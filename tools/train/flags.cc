@@ -218,7 +218,8 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc,
   CLI::App app("Trains a classifier with dense layers on several devices.",
                "pardev_train");
   app.option_defaults()->always_capture_default()->take_last();
-  app.add_flag("--json", flags.json, "Print one JSON object per epoch, or per prediction");
+  app.add_flag("--json", flags.json,
+               "Print one JSON object per epoch, or per prediction");
 
   app.option_defaults()->group("Devices");
   app.add_option(

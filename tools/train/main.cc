@@ -127,7 +127,8 @@ absl::StatusOr<int> TrainEpochs(const TrainingRun& run, Cursor cursor) {
                             TrainEpoch(run, cursor, report));
     cursor = outcome.end;
     if (outcome.signal != 0) {
-      PARDEV_RETURN_IF_ERROR(SaveIfFinite(run, outcome, report.epoch, absl::OkStatus));
+      PARDEV_RETURN_IF_ERROR(
+          SaveIfFinite(run, outcome, report.epoch, absl::OkStatus));
       PARDEV_RETURN_IF_ERROR(run.storage.Wait());
       if (run.speaks()) {
         PrintMessage(absl::StrCat("stopped in epoch ", report.epoch,

@@ -56,8 +56,9 @@ Settings SettingsOf(const Flags& flags, const Dataset& data) {
           {"--batch-norm", OnOrOff(flags.batch_norm)},
           {"--clip", ExactText(flags.clip)},
           {"--data", data.train.fingerprint},
-          {"--data's scaling",
-           !flags.data.scales ? "none" : data.shares_one_scale ? "that of images" : "by feature"},
+          {"--data's scaling", !flags.data.scales      ? "none"
+                               : data.shares_one_scale ? "that of images"
+                                                       : "by feature"},
           {"--dropout", ExactText(flags.dropout)},
           {"--hidden", absl::StrJoin(flags.hidden, ",")},
           {"--lr", ExactText(flags.learning_rate)},

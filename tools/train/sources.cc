@@ -77,8 +77,8 @@ absl::StatusOr<Source> Locate(const std::string& path) {
   if (file.ok()) return *std::move(file);
   if (absl::IsNotFound(set.status()) &&
       absl::IsFailedPrecondition(file.status())) {
-    return Advising(set.status(), absl::StrCat("; ", file.status().message(),
-                                               kDataFormats));
+    return Advising(set.status(),
+                    absl::StrCat("; ", file.status().message(), kDataFormats));
   }
   return absl::IsInvalidArgument(file.status())
              ? Advising(file.status(), kDataFormats)

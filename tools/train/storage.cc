@@ -83,7 +83,8 @@ absl::Status Storage::LoadWeights() const {
 absl::Status Storage::CheckNotTheData() const {
   std::error_code absent;
   if (flags_.checkpoint != flags_.data.path &&
-      !std::filesystem::equivalent(flags_.checkpoint, flags_.data.path, absent)) {
+      !std::filesystem::equivalent(flags_.checkpoint, flags_.data.path,
+                                   absent)) {
     return absl::OkStatus();
   }
   return absl::InvalidArgumentError(

@@ -227,7 +227,8 @@ class Loader {
     return values;
   }
 
-  absl::StatusOr<OptimizerState> State(const CheckpointMetadata& metadata) const {
+  absl::StatusOr<OptimizerState> State(
+      const CheckpointMetadata& metadata) const {
     if (metadata.optimizer != KindName(*target_.optimizer)) {
       return Misfit(
           "its optimizer is ",
@@ -404,9 +405,10 @@ absl::StatusOr<Progress> CheckpointFile::Restore(
     }
     return loaded;
   };
-  PARDEV_ASSIGN_OR_RETURN(version_, NamingFile(file_, [&] {
-                            return RestoreWith(device, file_, state, io, load);
-                          }));
+  PARDEV_ASSIGN_OR_RETURN(
+      version_,
+      NamingFile(
+          file_, [&] { return RestoreWith(device, file_, state, io, load); }));
   return progress;
 }
 

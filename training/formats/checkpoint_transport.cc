@@ -36,7 +36,8 @@ constexpr size_t kPieceSize = size_t{4} << 20;
 absl::Status BroadcastBytes(Replica& replica, size_t size,
                             absl::Span<const std::byte> source,
                             absl::Span<std::byte> destination) {
-  const std::vector<std::byte> blank(std::min(size - source.size(), kPieceSize));
+  const std::vector<std::byte> blank(
+      std::min(size - source.size(), kPieceSize));
   for (size_t offset = 0; offset < size; offset += kPieceSize) {
     const size_t count = std::min(kPieceSize, size - offset);
     const std::byte* bytes = source.empty() ? blank.data() : &source[offset];
@@ -62,8 +63,9 @@ absl::StatusOr<SafetensorsHeader> BroadcastHeader(
       PARDEV_ASSIGN_OR_RETURN(specs[name], tensor->spec());
       sizes[1] += *specs[name].ByteSize();
     }
-    PARDEV_ASSIGN_OR_RETURN(EncodedSafetensorsHeader header,
-                            EncodeSafetensorsHeader(specs, file.header.metadata));
+    PARDEV_ASSIGN_OR_RETURN(
+        EncodedSafetensorsHeader header,
+        EncodeSafetensorsHeader(specs, file.header.metadata));
     text = std::move(header.bytes);
     sizes[0] = text.size();
   }

@@ -32,15 +32,15 @@ constexpr int kLevelsSearched = 3;
 constexpr size_t kFoldersSearchedPerLevel = 64;
 
 // The first four are MNIST's own.
-constexpr std::pair<const char*, std::filesystem::path IdxSet::*> kIdxRoles[] = {
-    {"train-images-idx3-ubyte", &IdxSet::train_images},
-    {"train-labels-idx1-ubyte", &IdxSet::train_labels},
-    {"t10k-images-idx3-ubyte", &IdxSet::test_images},
-    {"t10k-labels-idx1-ubyte", &IdxSet::test_labels},
-    {"test-images-idx3-ubyte", &IdxSet::test_images},
-    {"test-labels-idx1-ubyte", &IdxSet::test_labels},
-    {"train-labels-idx2-int", &IdxSet::train_labels},
-    {"test-labels-idx2-int", &IdxSet::test_labels}};
+constexpr std::pair<const char*, std::filesystem::path IdxSet::*> kIdxRoles[] =
+    {{"train-images-idx3-ubyte", &IdxSet::train_images},
+     {"train-labels-idx1-ubyte", &IdxSet::train_labels},
+     {"t10k-images-idx3-ubyte", &IdxSet::test_images},
+     {"t10k-labels-idx1-ubyte", &IdxSet::test_labels},
+     {"test-images-idx3-ubyte", &IdxSet::test_images},
+     {"test-labels-idx1-ubyte", &IdxSet::test_labels},
+     {"train-labels-idx2-int", &IdxSet::train_labels},
+     {"test-labels-idx2-int", &IdxSet::test_labels}};
 
 std::string PlainSpelling(absl::string_view name) {
   return absl::StrReplaceAll(absl::StripSuffix(name, ".gz"),

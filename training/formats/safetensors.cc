@@ -86,7 +86,8 @@ std::vector<std::string> SafetensorsFile::names() const {
   return names;
 }
 
-absl::StatusOr<TensorSpec> SafetensorsFile::spec(const std::string& name) const {
+absl::StatusOr<TensorSpec> SafetensorsFile::spec(
+    const std::string& name) const {
   return internal::NamingFile(file_,
                               [&] { return SpecIn(reader_->header(), name); });
 }

@@ -40,15 +40,24 @@ constexpr char kShape[] = "shape";
 constexpr char kOffsets[] = "data_offsets";
 
 constexpr std::pair<DType, const char*> kTypeNames[] = {
-    {DType::kBool, "BOOL"},     {DType::kInt8, "I8"},
-    {DType::kUint8, "U8"},      {DType::kInt16, "I16"},
-    {DType::kUint16, "U16"},    {DType::kInt32, "I32"},
-    {DType::kUint32, "U32"},    {DType::kInt64, "I64"},
-    {DType::kUint64, "U64"},    {DType::kFloat16, "F16"},
-    {DType::kBFloat16, "BF16"}, {DType::kFloat32, "F32"},
-    {DType::kFloat64, "F64"}, {DType::kComplex64, "C64"},
-    {DType::kFloat8E4M3Fn, "F8_E4M3"}, {DType::kFloat8E5M2, "F8_E5M2"},
-    {DType::kFloat8E4M3Fnuz, "F8_E4M3FNUZ"}, {DType::kFloat8E5M2Fnuz, "F8_E5M2FNUZ"},
+    {DType::kBool, "BOOL"},
+    {DType::kInt8, "I8"},
+    {DType::kUint8, "U8"},
+    {DType::kInt16, "I16"},
+    {DType::kUint16, "U16"},
+    {DType::kInt32, "I32"},
+    {DType::kUint32, "U32"},
+    {DType::kInt64, "I64"},
+    {DType::kUint64, "U64"},
+    {DType::kFloat16, "F16"},
+    {DType::kBFloat16, "BF16"},
+    {DType::kFloat32, "F32"},
+    {DType::kFloat64, "F64"},
+    {DType::kComplex64, "C64"},
+    {DType::kFloat8E4M3Fn, "F8_E4M3"},
+    {DType::kFloat8E5M2, "F8_E5M2"},
+    {DType::kFloat8E4M3Fnuz, "F8_E4M3FNUZ"},
+    {DType::kFloat8E5M2Fnuz, "F8_E5M2FNUZ"},
     {DType::kFloat8E8M0Fnu, "F8_E8M0"}};
 
 template <typename... Parts>

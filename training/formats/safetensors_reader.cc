@@ -81,8 +81,8 @@ absl::StatusOr<std::map<std::string, std::vector<std::string>>> ParseIndex(
     const std::string shard = value.is_string() ? value : "";
     if (shard.empty() || shard[0] == '/' ||
         absl::StrContains("/" + shard + "/", "/../")) {
-      return absl::DataLossError(absl::StrCat(
-          "corrupt index: ", Excerpt(name), " is in no file of its folder"));
+      return absl::DataLossError(absl::StrCat("corrupt index: ", Excerpt(name),
+                                              " is in no file of its folder"));
     }
     shards[shard].push_back(name);
   }
@@ -114,7 +114,8 @@ absl::Status SafetensorsReader::OpenAny(const std::string& url,
     }
     PARDEV_ASSIGN_OR_RETURN(const std::string chosen, ChooseFile(*names));
     return InShard(
-        chosen, OpenAny(url + (url.ends_with('/') ? "" : "/") + chosen, chosen));
+        chosen,
+        OpenAny(url + (url.ends_with('/') ? "" : "/") + chosen, chosen));
   }
   PARDEV_RETURN_IF_ERROR(file.status());
   version_ = file->reader().info().version;
@@ -143,11 +144,11 @@ absl::Status SafetensorsReader::OpenIndexed(InputFile index,
     PARDEV_ASSIGN_OR_RETURN(shard.header, HeaderOf(shard.file, io));
     return absl::OkStatus();
   };
-  const absl::Status opened = ParallelFor(
-      shards_.size(), kShardsOpenedAtOnce, io_,
-      [&](size_t i, const IoOptions& io) {
-        return InShard(shards_[i].name, open(shards_[i], io));
-      });
+  const absl::Status opened =
+      ParallelFor(shards_.size(), kShardsOpenedAtOnce, io_,
+                  [&](size_t i, const IoOptions& io) {
+                    return InShard(shards_[i].name, open(shards_[i], io));
+                  });
   // The index is there, so this must not pass for no file at all.
   if (absl::IsNotFound(opened)) return absl::DataLossError(opened.message());
   PARDEV_RETURN_IF_ERROR(opened);

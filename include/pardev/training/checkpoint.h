@@ -52,7 +52,8 @@ struct Progress {
 
 // Creates or replaces `file` with the first replica's values, and returns once
 // it is durable. After a failure or a kill the file is whole, as the old
-// checkpoint or the new. It replaces whatever is there; CheckpointFile does not.
+// checkpoint or the new. It replaces whatever is there; CheckpointFile does
+// not.
 absl::Status SaveCheckpoint(ParallelDevice& device,
                             const std::filesystem::path& file,
                             const TrainingState& state,

@@ -145,11 +145,13 @@ class Writer {
   // The memory is kept for the next save, whose copy then takes no page faults.
   absl::Status CopyToArena(Snapshot& snapshot) {
     size_t size = 0;
-    for (const auto& [name, value] : snapshot.values) size += value.bytes.size();
+    for (const auto& [name, value] : snapshot.values)
+      size += value.bytes.size();
     if (arena_.tensor.use_count() != 1 || size > arena_size_) {
       arena_ = {};
       PARDEV_ASSIGN_OR_RETURN(Device* const host, DeviceFor(std::nullopt));
-      PARDEV_ASSIGN_OR_RETURN(arena_, host->Allocate(internal::BytesSpec(size)));
+      PARDEV_ASSIGN_OR_RETURN(arena_,
+                              host->Allocate(internal::BytesSpec(size)));
       arena_size_ = size;
     }
     auto* next = static_cast<std::byte*>(arena_.data);
@@ -169,8 +171,9 @@ class Writer {
   std::stop_source stop_;
 };
 
-nb::tuple LoadFile(nb::handle url, std::optional<std::vector<std::string>> names,
-                   bool map, Timeout timeout) {
+nb::tuple LoadFile(nb::handle url,
+                   std::optional<std::vector<std::string>> names, bool map,
+                   Timeout timeout) {
   using Result = std::pair<Safetensors, std::string>;
   auto load = [path = ReadPath(url), names = std::move(names),
                map](const IoOptions& io) -> absl::StatusOr<Result> {
@@ -203,7 +206,8 @@ std::string FileVersion(nb::handle url, Timeout timeout) {
 
 bool SpansProcesses(nb::handle value) {
   const PyTensor* const own = PyTensor::From(value);
-  const auto* const parallel = own ? ParallelTensor::From(own->tensor) : nullptr;
+  const auto* const parallel =
+      own ? ParallelTensor::From(own->tensor) : nullptr;
   return parallel != nullptr && parallel->parallel_device().global_size() !=
                                     parallel->parallel_device().size();
 }
@@ -226,7 +230,8 @@ void DefineFiles(nb::module_& module) {
           "load_file_system_plugin",
           [](nb::handle library) {
             const std::string path = ReadPath(library);
-            RaiseIfError(WithoutGil([&] { return LoadFileSystemPlugin(path); }));
+            RaiseIfError(
+                WithoutGil([&] { return LoadFileSystemPlugin(path); }));
           },
           nb::arg("library"), Docstring("load_file_system_plugin").c_str());
 }
