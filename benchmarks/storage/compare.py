@@ -186,15 +186,13 @@ def time_stall(arrays: dict[str, Any], rounds: int) -> None:
     )
 
 
-def measure_memory(url: str) -> None:
-    program = (
-        "import pardev, sys\n"
-        "peak = lambda: int(open('/proc/self/status').read().split('HWM:')[1].split()[0])\n"
-        "before = peak()\n"
-        "size = sum(x.nbytes for x in pardev.load(sys.argv[1]).values())\n"
-        "print(f'Memory of a load: the tensors + {(peak() - before) / 1024 - size / 2**20:.0f} MiB')"
-    )
-    subprocess.run([sys.executable, "-c", program, url], check=True)
+MEASURE_MEMORY = """
+import pardev, sys
+peak = lambda: int(open("/proc/self/status").read().split("HWM:")[1].split()[0]) << 10
+before = peak()
+size = sum(x.nbytes for x in pardev.load(sys.argv[1]).values())
+print(f"Memory of a load: the tensors {(peak() - before - size) / 2**20:+.0f} MiB")
+"""
 
 
 def main() -> None:
@@ -210,7 +208,7 @@ def main() -> None:
     pardev.save(arrays, url)
     assert all((x == arrays[name]).all() for name, x in pardev.load(url).items())
     os.sync()
-    measure_memory(url)
+    subprocess.run([sys.executable, "-c", MEASURE_MEMORY, url], check=True)
 
     with through_a_slow_link():
         cases: dict[str, Callable[[], object]] = {"16": lambda: pardev.load(url)}
@@ -220,8 +218,8 @@ def main() -> None:
         load_on_one_connection(url)
         slow = time.perf_counter() - began
         print(
-            f"Loading over a slow link: {fast:.2f} s, {slow / fast:.1f}x one connection, "
-            f"and {size / BYTES_PER_SECOND / fast:.1f}x its rate"
+            f"Loading over a slow link: {fast:.2f} s, {slow / fast:.1f}x one "
+            f"connection, and {size / BYTES_PER_SECOND / fast:.1f}x its rate"
         )
         quarter = dict(list(arrays.items())[: max(len(arrays) // 4, 16)])
         time_cancelling(url, quarter, flags.rounds)

@@ -178,7 +178,7 @@ def test_the_exit_waits_for_a_save_and_tells_of_its_failure(file, start_script):
 def test_a_load_needs_little_more_memory_than_its_arrays(file, run_script):
     pardev.save({str(i): np.ones(8 << 20, "u1") for i in range(12)}, file)
     [growth] = run_script(f"""
-        peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+        peak = lambda: int(open("/proc/self/status").read().split("HWM:")[1].split()[0])
         before = peak()
         arrays = pardev.load("{file}", device=device)
         pardev.save(arrays, "{file}")
