@@ -275,6 +275,8 @@ absl::Status RemoteObject::ErrorFor(const HttpResponse& response,
     // Anything shorter is no secret, and would match ordinary words.
     if (secret.size() >= 8) absl::StrReplaceAll({{secret, "***"}}, &detail);
   }
+  if (detail.empty() && response.code == 404)
+    detail = "no such object or bucket";
   std::ranges::replace_if(detail, absl::ascii_iscntrl, ' ');
   return {CodeFor(response.code),
           absl::StrCat("HTTP ", response.code, detail.empty() ? "" : ", ",

@@ -284,7 +284,7 @@ class S3Object final : public RemoteObject {
 
   static absl::Status Explain(const HttpResponse& response,
                               const std::string& code, const AwsKeys& keys) {
-    const absl::Status error = ErrorFor(
+    absl::Status error = ErrorFor(
         response,
         code.empty() ? ""
                      : absl::StrCat(code, ": ", Field(response, "Message")),

@@ -175,11 +175,13 @@ absl::StatusOr<Snapshot> TakeSnapshot(ParallelDevice& device,
   return snapshot;
 }
 
-absl::StatusOr<std::string> WriteCheckpoint(const Path& file, Snapshot snapshot,
+absl::StatusOr<std::string> WriteCheckpoint(const Path& file,
+                                            Snapshot& snapshot,
                                             const WriteOptions& options) {
   return NamingFile(file, [&] {
     internal::AddChecksum(snapshot);
-    return snapshot.Write(file, options);
+    // Frees the variables' memory as soon as it has been written.
+    return std::exchange(snapshot, {}).Write(file, options);
   });
 }
 
@@ -427,7 +429,7 @@ absl::Status CheckpointFile::StartSave(ParallelDevice& device,
       // For this thread, and those that it starts: training comes first.
       setpriority(PRIO_PROCESS, gettid(), kWriterNiceness);
       PARDEV_ASSIGN_OR_RETURN(
-          version_, WriteCheckpoint(file_, std::move(snapshot), {version_, io}));
+          version_, WriteCheckpoint(file_, snapshot, {version_, io}));
       return on_saved ? on_saved() : absl::OkStatus();
     };
     return Together(device, [&]() -> absl::Status {
@@ -448,10 +450,9 @@ absl::Status SaveCheckpoint(ParallelDevice& device, const Path& file,
       Snapshot snapshot,
       NamingFile(file, [&] { return TakeSnapshot(device, state, progress); }));
   // Outside an execution, whose timeout is not meant for a disk.
-  return ShareStatus(
-      device, device.first_rank() == 0
-                  ? WriteCheckpoint(file, std::move(snapshot), {}).status()
-                  : absl::OkStatus());
+  return ShareStatus(device, device.first_rank() == 0
+                                 ? WriteCheckpoint(file, snapshot, {}).status()
+                                 : absl::OkStatus());
 }
 
 absl::StatusOr<Progress> RestoreCheckpoint(

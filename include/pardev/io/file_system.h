@@ -17,7 +17,7 @@
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 
-struct pardev_file_system;
+struct pardev_file_system;  // NOLINT(readability-identifier-naming): of C.
 
 namespace pardev {
 

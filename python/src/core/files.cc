@@ -108,7 +108,7 @@ class Writer {
   }
 
   std::string Digest(const std::string& name) const {
-    const Snapshot::Value& value = snapshot_.values.at(name);
+    const Snapshot::Value& value = snapshot_.value().values.at(name);
     return WithoutGil([&] {
       return absl::StrCat(value.spec.ToString(), " with CRC ",
                           absl::Hex(internal::ExtendCrc32(0, value.bytes)));
@@ -118,7 +118,7 @@ class Writer {
   std::string Write(nb::handle url, std::optional<std::string> if_version,
                     Timeout timeout) {
     auto write = [path = ReadPath(url), if_version = std::move(if_version),
-                  snapshot = std::exchange(snapshot_, {}),
+                  snapshot = std::exchange(snapshot_, std::nullopt).value(),
                   stop = stop_](const IoOptions& io) mutable {
       const std::stop_callback signal(io.stop, [&] { stop.request_stop(); });
       return internal::NamingFile(path, [&] {
@@ -129,7 +129,7 @@ class Writer {
     return Transfer(timeout, std::move(write));
   }
 
-  void Drop() { snapshot_ = {}; }
+  void Drop() { snapshot_.reset(); }
   void Cancel() { stop_.request_stop(); }
 
  private:
@@ -167,7 +167,7 @@ class Writer {
   std::map<std::string, std::shared_ptr<Device>> devices_;
   Allocation arena_;
   size_t arena_size_ = 0;
-  Snapshot snapshot_;
+  std::optional<Snapshot> snapshot_;
   std::stop_source stop_;
 };
 
