@@ -154,6 +154,7 @@ TEST_P(ConformanceTest, OneOfSeveralWritersOnAVersionWins) {
     std::vector<absl::StatusOr<std::string>> results(writers);
     {
       std::vector<std::jthread> threads;
+      threads.reserve(writers);
       for (int i = 0; i < writers; ++i) {
         threads.emplace_back(
             [&, i] { results[i] = Put("a", contents(i), {version}); });
