@@ -5,6 +5,7 @@ Each figure is the median of interleaved rounds.
 
 import argparse
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import socket
@@ -30,7 +31,10 @@ FOLDER = os.environ["PARDEV_TEST_URL"]
 
 
 def medians(rounds: int, cases: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """In seconds, after a round to warm up. Freeing a result is not timed."""
+    """In seconds, after a round to warm up. Freeing a result is not timed.
+
+    Each case gets its memory from the system, as a program's one load does.
+    """
     times: dict[str, list[float]] = {name: [] for name in cases}
     for _ in range(rounds + 1):
         for name, case in cases.items():
@@ -38,6 +42,7 @@ def medians(rounds: int, cases: dict[str, Callable[[], object]]) -> dict[str, fl
             result = case()
             times[name].append(time.perf_counter() - began)
             del result
+            ctypes.CDLL(None).malloc_trim(0)
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
