@@ -39,14 +39,14 @@ constexpr size_t kLongestBody = size_t{64} << 20;
 constexpr size_t kIdleConnections = 64;
 constexpr int kPollMs = 20;
 
-#define PARDEV_CURL_FUNCTIONS(X)                                            \
-  X(easy_cleanup)                                                           \
-  X(easy_getinfo)                                                           \
-  X(easy_init) X(easy_reset) X(easy_setopt) X(easy_strerror) X(global_init) \
-      X(multi_add_handle) X(multi_cleanup) X(multi_info_read) X(multi_init) \
-          X(multi_perform) X(multi_poll) X(multi_remove_handle)             \
-              X(multi_wakeup) X(slist_append) X(slist_free_all)             \
-                  X(version_info)
+// clang-format off
+#define PARDEV_CURL_FUNCTIONS(X)                                       \
+  X(easy_cleanup) X(easy_getinfo) X(easy_init) X(easy_reset)           \
+  X(easy_setopt) X(easy_strerror) X(global_init) X(multi_add_handle)   \
+  X(multi_cleanup) X(multi_info_read) X(multi_init) X(multi_perform)   \
+  X(multi_poll) X(multi_remove_handle) X(multi_wakeup) X(slist_append) \
+  X(slist_free_all) X(version_info)
+// clang-format on
 
 struct Curl {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it is a declaration.
