@@ -12,12 +12,15 @@ from pardev._core import (
     __version__,
     gpu_count,
     index_on_host,
+    load_file_system_plugin,
 )
 from pardev._errors import Error
+from pardev._files import Checkpoint, load, save
 from pardev._replacement import rejoin, share_state
 from pardev._store import Store
 
 __all__ = [
+    "Checkpoint",
     "Error",
     "Execution",
     "FileStore",
@@ -30,6 +33,9 @@ __all__ = [
     "__version__",
     "gpu_count",
     "index_on_host",
+    "load",
+    "load_file_system_plugin",
     "rejoin",
+    "save",
     "share_state",
 ]

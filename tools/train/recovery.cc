@@ -117,6 +117,10 @@ absl::StatusOr<Cursor> Recovery::Start(const Storage& storage,
                                 FallBack(storage, speaks, mark, lost));
         return ProgressOf(cursor, lost ? EndedIn(*lost) : saved);
       }));
+  if (!fell_back) {
+    AwaitReplaced();
+    PARDEV_RETURN_IF_ERROR(storage.Adopt());
+  }
   const Progress& progress = kept_.progress;
   ended_ = EndedIn(progress);
   const Cursor cursor = {progress.step, progress.position,
@@ -165,11 +169,6 @@ std::optional<EpochReport> Recovery::OwedAt(const Cursor& cursor) const {
       cursor.position == pardev::DataPosition{ended_->epoch, 0} &&
       roster_->marks[kPrinted].load() <= ended_->epoch;
   return is_owed ? ended_ : std::nullopt;
-}
-
-bool Recovery::MayRetry(const absl::Status& status) const {
-  // The other is a loss that is not finite, which has its line.
-  return roster_ != nullptr && !status.ok() && !absl::IsOutOfRange(status);
 }
 
 absl::Status Recovery::PrintOnce(const EpochReport& report) const {

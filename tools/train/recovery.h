@@ -33,6 +33,9 @@ class Recovery {
   // The first call. A spare reads the data, and blocks until it has a rank.
   absl::Status Enter();
 
+  // Whether the launcher replaces processes.
+  bool is_possible() const { return roster_ != nullptr; }
+
   // Whether no process has been replaced so far.
   bool is_first_generation() const;
 
@@ -54,10 +57,6 @@ class Recovery {
   // After Start: the epoch that ends at `cursor`, if it has yet to be saved and
   // printed. The same in every process.
   std::optional<EpochReport> OwedAt(const Cursor& cursor) const;
-
-  // Whether a save that has failed with `status` may be made again by the next
-  // generation, so that its epoch must not be printed yet.
-  bool MayRetry(const absl::Status& status) const;
 
   // PrintEpoch, unless some process has printed that epoch.
   absl::Status PrintOnce(const EpochReport& report) const;

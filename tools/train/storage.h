@@ -4,8 +4,13 @@
 #ifndef PARDEV_TOOLS_TRAIN_STORAGE_H_
 #define PARDEV_TOOLS_TRAIN_STORAGE_H_
 
+#include <cstdint>
+#include <functional>
+#include <memory>
+
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "pardev/hosts/eager/context.h"
 #include "pardev/parallel_device/parallel_device.h"
 #include "pardev/training/checkpoint.h"
 #include "tools/train/dataset.h"
@@ -14,6 +19,13 @@
 #include "tools/train/trainer.h"
 
 namespace train {
+
+// With --checkpoint, a snapshot's memory is kept for the next, whose copy then
+// takes no page faults.
+inline pardev::ContextOptions ContextFor(const Flags& flags) {
+  if (flags.checkpoint.empty()) return {};
+  return {.cache_limit = SIZE_MAX};
+}
 
 class Storage {
  public:
@@ -27,10 +39,18 @@ class Storage {
   // resumed whatever they say.
   absl::StatusOr<Cursor> Start(bool is_own = false) const;
 
+  // Lets the next save replace the checkpoint that is there now.
+  absl::Status Adopt() const;
+
   const pardev::TrainingState& state() const { return state_; }
 
-  // Does nothing without --checkpoint.
-  absl::Status Save(const Cursor& cursor) const;
+  // Saves in the background, after any earlier save. The first process then
+  // calls `on_saved`, on another thread, or without --checkpoint at once.
+  absl::Status StartSave(const Cursor& cursor,
+                         std::function<absl::Status()> on_saved) const;
+
+  // Blocks until the last save has finished, and returns its error.
+  absl::Status Wait() const { return file_->Wait(device_); }
 
  private:
   Storage(const Flags& flags, const Trainer& trainer,
@@ -46,6 +66,8 @@ class Storage {
   pardev::ParallelDevice& device_;
   pardev::TrainingState state_;
   Settings settings_;
+  std::unique_ptr<pardev::CheckpointFile> file_ =
+      std::make_unique<pardev::CheckpointFile>(flags_.checkpoint);
 };
 
 }  // namespace train
