@@ -269,7 +269,14 @@ absl::Status Adapter::NotPackedError(TFE_TensorHandle* handle) {
 absl::StatusOr<Tensor> Adapter::Pack(Inputs inputs) {
   Tensors tensors(inputs.size());
   if (inputs.size() != device_->components().size()) {
-    return device_->Pack(tensors);  // For its error.
+    if (std::cmp_not_equal(inputs.size(), device_->size())) {
+      return device_->Pack(tensors);  // For its error.
+    }
+    // One per replica: TensorFlow gives no op inputs on two custom devices.
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      PARDEV_ASSIGN_OR_RETURN(tensors[i], ComponentAt(i).Adopt(inputs[i]));
+    }
+    return ParallelTensor::Create(*device_, std::move(tensors));
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
     auto* plain = dynamic_cast<Component*>(device_->components()[i].get());

@@ -18,7 +18,18 @@ from tensorflow.python.framework import composite_tensor, ops
 from tensorflow.python.util import variable_utils
 
 from pardev._errors import Error, describe
-from pardev.tensorflow import _adapter, _keras, _keras_input, _ops, _patches
+from pardev.tensorflow import (
+    _adapter,
+    _eager,
+    _empty,
+    _intercept,
+    _keras,
+    _keras_input,
+    _ops,
+    _patches,
+    _random,
+    _rows,
+)
 from pardev.tensorflow._types import Nest
 
 _DEFAULT_TIMEOUT = 600.0
@@ -180,12 +191,10 @@ class ParallelDevice:
                 communicator=handle,
                 main_thread=threading.main_thread().ident or 0,
             )
-            _patches.install()
-            _keras_input.install()
+            for module in _patches, _eager, _empty, _keras_input:
+                module.install()
             remote = [c for c in self.components if not c.startswith(f"{host}/")]
-            self._group = _ops.Group(
-                self.name, registration, len(self.components), remote
-            )
+            self._group = _ops.Group(self.name, registration, self.components, remote)
             _devices.append(self)
         self._name = self.name  # As TensorFlow's class has it.
         # Lets tf.function see whether a variable that it created has its value.
@@ -234,6 +243,7 @@ class ParallelDevice:
     def __exit__(self, *exception: object) -> None:
         scope, self._scopes.current = self._scopes.current, None
         scope.__exit__(*exception)
+        _random.retire_parallel_generator()
 
     def cancel(self) -> None:
         """Makes the running ops fail with CancelledError. From any thread."""
@@ -268,7 +278,10 @@ class ParallelDevice:
             )
         pieces = [tf.nest.flatten(part, expand_composites=True) for part in parts]
         packed = [self._group.pack([*piece]) for piece in zip(*pieces, strict=True)]
-        return tf.nest.pack_sequence_as(spec, packed, expand_composites=True)
+        result = tf.nest.pack_sequence_as(spec, packed, expand_composites=True)
+        if isinstance(result, tf.data.Dataset):
+            result._pardev_packed = True
+        return result
 
     def unpack(self, parallel_tensor: Nest) -> list[Nest]:
         """Returns one tensor, or nest, per component, without a copy.
@@ -326,6 +339,10 @@ class ParallelDevice:
     def _collective(
         self, kind: str, x: Nest, reduction: str = "sum", root: int = 0
     ) -> Nest:
+        if (step := _intercept.current.step) and step.shard.device is self:
+            return step.collective(kind, x, reduction, root)
+        if _intercept.current.unsplit:  # Each replica stands for all.
+            return x
         if type(x) is ops.EagerTensor:
             return self._group.collective(kind, [x], reduction, root)[0]
         return self._map_all(
@@ -336,6 +353,7 @@ class ParallelDevice:
         self, function: Callable[[list[tf.Tensor]], list[tf.Tensor]], x: Nest
     ) -> Nest:
         """Calls `function` once, on all leaves of `x` but those that are None."""
+        self._group.check_keys(x)
         leaves = tf.nest.flatten(x)
         with self._group.scope():
             tensors = [tf.convert_to_tensor(v) for v in leaves if v is not None]
@@ -352,33 +370,24 @@ class ParallelDevice:
         rows: ordinary ones, or parallel ones that hold the whole batch on each
         replica, as an iterator in the scope gives. Works inside a tf.function.
         """
-        leaves = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
-        shapes = [tf.TensorShape(getattr(leaf, "shape", ())) for leaf in leaves]
-        if any(shape.rank == 0 for shape in shapes):
-            raise ValueError("split takes arrays or tensors that have rows")
-        rows = {shape[0] for shape in shapes if shape.rank} - {None}
-        if len(rows) > 1:
-            raise ValueError(f"the parts of a batch differ in rows: {sorted(rows)}")
+        _rows.check(batch)
         return tf.nest.map_structure(self._split_one, batch)
 
     def _split_one(self, x: Any) -> Any:
         if x is None:
             return None
-        on_host = tf.executing_eagerly() and getattr(x, "device", "") != self.name
+        on_host = tf.executing_eagerly() and not _rows.is_on(self.name, x)
         if on_host and self.size == len(self.components):
             base, extra = divmod(x.shape[0], self.global_size)
             ranks = range(self.first_rank, self.first_rank + self.size + 1)
             edges = [base * rank + min(rank, extra) for rank in ranks]
             with tf.device(None):
-                runs = [_rows(x, *run) for run in itertools.pairwise(edges)]
-                return self.pack([_to_tensor(run) for run in runs])
+                runs = [_rows.between(x, *run) for run in itertools.pairwise(edges)]
+                return self.pack([_rows.to_tensor(run) for run in runs])
         with self._group.scope():
-            x = _to_tensor(x)
-            rows, rank = tf.shape(x)[0], self.device_ids
-            base, extra = rows // self.global_size, rows % self.global_size
-            begin = base * rank + tf.minimum(rank, extra)
-            end = begin + base + tf.cast(tf.less(rank, extra), tf.int32)
-            return _rows(x, begin, end)
+            x = _rows.to_tensor(x)
+            bounds = _rows.bounds(_rows.count(x), self.device_ids, self.global_size)
+            return _rows.between(x, *bounds)
 
     def average_gradients(self, gradients: Nest, count: Any = None) -> Nest:
         """Averages each gradient over the replicas, weighted by `count`.
@@ -448,9 +457,7 @@ class ParallelDevice:
                 largest = self.all_reduce(
                     tf.reduce_max(tf.concat([distances, [-1.0]], axis=0)), "max"
                 )
-            while largest.device in _ops.groups:  # Through nested devices.
-                largest = unpack(largest)[0]
-            if (difference := float(largest.numpy())) != -1:
+            if (difference := float(_ops.first_replica(largest).numpy())) != -1:
                 drifted.append(Drift(name, difference, variable))
         return drifted
 
@@ -465,15 +472,17 @@ class ParallelDevice:
     def vary_dropout(self, model: Any) -> None:
         """Has the random layers of a Keras model draw differently per replica.
 
+        That holds in the scope, and in training, but not in predict or export.
         Their state stays equal, so it can be saved and does not count as drift.
         """
         _keras.vary_dropout(self, model)
 
     def distribute(self, model: Any) -> None:
-        """Makes a Keras model's fit and evaluate split each batch over the replicas.
+        """Makes a Keras model's fit, evaluate and predict split each batch.
 
-        The model must have been built and compiled in the device's scope. Also
-        does what broadcast_variables and vary_dropout do.
+        They give the results of one device. Create and compile the model in the
+        device's scope; frozen layers may come from outside it. Also does what
+        broadcast_variables and vary_dropout do.
         """
         _keras.distribute(self, model)
 
@@ -490,27 +499,6 @@ def _require_eager(what: str) -> None:
             f"{what} of a ParallelDevice cannot be used inside `tf.function`. Call "
             "the function on the device instead:\n\nwith device:\n  f()"
         )
-
-
-def _rows(x: Any, begin: int | tf.Tensor, end: int | tf.Tensor) -> Any:
-    if not isinstance(x, tf.SparseTensor):
-        return x[begin:end]
-    first, count = tf.cast(begin, tf.int64), tf.cast(end - begin, tf.int64)
-    others = x.dense_shape[1:]
-    rows = tf.sparse.slice(
-        x, tf.concat([[first], 0 * others], 0), tf.concat([[count], others], 0)
-    )
-    if not tf.executing_eagerly():
-        rows.set_shape(tf.TensorShape([None]).concatenate(x.shape[1:]))
-    return rows
-
-
-def _to_tensor(x: Any) -> Any:
-    if isinstance(x, composite_tensor.CompositeTensor) and not isinstance(
-        x, tf.Variable
-    ):
-        return x
-    return tf.convert_to_tensor(x)
 
 
 def _read_variables(nest: Nest) -> Nest:

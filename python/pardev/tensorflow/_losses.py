@@ -12,6 +12,7 @@ from keras.src.losses.loss import reduce_weighted_values
 from pardev.tensorflow._shard import Shard, is_builtin, is_numeric, is_rowwise
 
 _MEANS = ("sum_over_batch_size", "mean")
+AVERAGES = (*_MEANS, "mean_with_sample_weight")
 
 
 def compute(
@@ -26,9 +27,7 @@ def compute(
     """Stands in for `call`, the loss's own. `compiled`: it came from compile."""
     arguments = y_true, y_pred, sample_weight
     builtin = is_builtin(type(loss))
-    # A custom step may go on to divide a sum by its own count of rows.
-    averages = loss.reduction in (*_MEANS, "mean_with_sample_weight")
-    if not compiled and not (builtin and averages and shard.has_rows(y_pred)):
+    if not compiled and not shard.has_rows(y_pred):
         return call(*arguments)
 
     plain = loss.reduction in _MEANS and _mask(y_pred) is None

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, core, execute, record
 from tensorflow.python.framework import op_def_library
 from tensorflow.python.ops import handle_data_util
+from tensorflow.python.util import nest as nest_util
 
 from pardev.tensorflow import _adapter
 
@@ -21,6 +23,26 @@ _TOKEN_SHAPE = [0, 0x7DE7]
 
 # By device name. TensorFlow never unregisters a device.
 groups: dict[str, Group] = {}
+
+
+class ComponentsDifferError(tf.errors.UnimplementedError, TypeError):  # type: ignore[misc]
+    """A tensor cannot be read as one value.
+
+    TensorFlow takes a TypeError to mean that a size is symbolic, and then leaves
+    it to an op, as it must here.
+    """
+
+
+def in_scope(name: str | None = None) -> bool:
+    """Whether ops go to that parallel device, or any. Also while tracing."""
+    device = context.context().device_name
+    return device in groups and name in (None, device)
+
+
+def first_replica(x: Any) -> Any:
+    """The ordinary tensor of this process's first replica."""
+    group = groups.get(getattr(x, "device", ""))
+    return x if group is None else group.replicas(x)[0]
 
 
 def is_token(tensor: tf.Tensor) -> bool:
@@ -38,12 +60,13 @@ class Group:
         self,
         name: str,
         registration: _adapter.Registration,
-        components: int,
+        components: Sequence[str],
         remote: Sequence[str],
     ) -> None:
         self.name = name
         self.registration = registration
-        self.components = components
+        self.components = len(components)
+        self._names = components
         self._remote = remote
         # Tells a kernel which replica it works for, and orders the collectives.
         (self._token,) = self._execute("PardevReplica", [], None, 1)
@@ -83,7 +106,16 @@ class Group:
         return results
 
     def pack(self, components: list[tf.Tensor]) -> tf.Tensor:
-        (packed,) = self._execute("PardevPack", components, None, 1)
+        parts = components
+        if len({part.device for part in parts} & groups.keys()) > 1:
+            # TensorFlow gives no op inputs on two custom devices.
+            with record.stop_recording():
+                parts = [
+                    replica
+                    for name, part in zip(self._names, parts, strict=True)
+                    for replica in self._replicas_on(name, part)
+                ]
+        (packed,) = self._execute("PardevPack", parts, None, 1)
         if record.could_possibly_record():
             record.record_operation(
                 "PardevPack",
@@ -92,6 +124,26 @@ class Group:
                 functools.partial(self._pack_gradient, len(components)),
             )
         return packed
+
+    def _replicas_on(self, name: str, part: tf.Tensor) -> list[tf.Tensor]:
+        if part.device in groups and part.device != name:
+            raise tf.errors.InvalidArgumentError(
+                None, None, f"the tensor to pack for {name} lives on {part.device}"
+            )
+        if name not in groups:
+            return [part]
+        with groups[name].scope():
+            return groups[name].replicas(tf.identity(part))
+
+    def replicas(self, packed: tf.Tensor) -> list[tf.Tensor]:
+        """Unpacks nested devices too."""
+        return [
+            replica
+            for part in self.unpack(packed, self.components)
+            for replica in (
+                groups[part.device].replicas(part) if part.device in groups else [part]
+            )
+        ]
 
     def unpack(self, packed: tf.Tensor, count: int) -> list[tf.Tensor]:
         components = self._execute("PardevUnpack", [packed], None, count)
@@ -138,6 +190,39 @@ class Group:
                 _COLLECTIVE, operands, (*attributes, "group", self.name), outputs
             )
         return outputs
+
+    def uneven_datasets_error(self, lengths: Sequence[int]) -> Exception:
+        short, long = (
+            self.registration.first_rank + lengths.index(extreme(lengths))
+            for extreme in (min, max)
+        )
+        error: Exception = tf.errors.InvalidArgumentError(
+            None,
+            None,
+            f"the dataset of rank {short} ends before that of rank {long}; make them "
+            "equally long, or split one dataset's batches",
+        )
+        return error
+
+    def check_keys(self, nest: Any) -> None:
+        """Fails in all processes unless their dicts in `nest` have the same keys."""
+        replicas = self.registration.global_size
+        if self.registration.size == replicas:
+            return
+        paths = [path for path, _ in nest_util.flatten_with_tuple_paths(nest)]
+        if not any(isinstance(key, str) for path in paths for key in path):
+            return
+        keys = ", ".join("/".join(map(str, path)) for path in paths)
+        with self.scope():
+            own = tf.constant([ord(letter) for letter in f"{{{keys}}}"])
+            everyone = self.collective("all_gather", [own])[0]
+            text, expected = (
+                tf.strings.unicode_encode(letters, "UTF-8")
+                for letters in (everyone, tf.tile(own, [replicas]))
+            )
+            tf.debugging.Assert(
+                text == expected, ["the keys differ between processes; by rank:", text]
+            )
 
     def _trace(
         self,

@@ -19,15 +19,17 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.data.ops import iterator_ops
 from tensorflow.python.eager import backprop, context, core
 from tensorflow.python.framework import ops, tensor_util
-from tensorflow.python.ops import array_ops, gradients_util, nn_ops
+from tensorflow.python.ops import array_ops, gradients_util
 
 from pardev.tensorflow import _adapter, _ops
 
 Original = Callable[..., Any]
 
 _FIRST_MARK = _adapter.FIRST_UNEVEN_MARK
+_DIFFER = "cannot be read as one value"
 
 
 def _shape_tuple(original: Original) -> Original:
@@ -88,20 +90,6 @@ def _shape_slice(original: Original) -> Original:
         return tf.stack([tf.shape(tensor)[axis] for tensor in tensors])
 
     return shape_slice
-
-
-def _get_noise_shape(original: Original) -> Original:
-    """Dropout reads a shape tensor's value, although its op takes the tensor."""
-
-    def get_noise_shape(x: tf.Tensor, noise_shape: Any) -> Any:
-        try:
-            return original(x, noise_shape)
-        except tf.errors.UnimplementedError:
-            if x.device not in _ops.groups:
-                raise
-            return noise_shape
-
-    return get_noise_shape
 
 
 def _constant_value_as_shape(original: Original) -> Original:
@@ -168,9 +156,32 @@ def _status_to_exception(original: Original) -> Original:
     def status_to_exception(status: Any) -> Any:
         if status.code == tf.errors.CANCELLED:
             _adapter.raise_interrupt()
+        if status.code == tf.errors.UNIMPLEMENTED and _DIFFER in status.message:
+            return _ops.ComponentsDifferError(None, None, status.message)
         return original(status)
 
     return status_to_exception
+
+
+def _next_internal(original: Original) -> Original:
+    """One replica's end of input would pass for that of all."""
+
+    def next_internal(iterator: Any) -> Any:
+        group = None
+        if tf.executing_eagerly():
+            group = _ops.groups.get(iterator._iterator_resource.device)
+        if group is None:
+            return original(iterator)
+        with group.scope():
+            element = iterator.get_next_as_optional()
+            found = [bool(x.numpy()) for x in group.replicas(element.has_value())]
+            if all(found):
+                return element.get_value()
+        if not any(found):
+            raise tf.errors.OutOfRangeError(None, None, "End of sequence")
+        raise group.uneven_datasets_error(found)
+
+    return next_internal
 
 
 def _gradients_helper(original: Original) -> Original:
@@ -203,13 +214,13 @@ def install() -> None:
         (backprop, "_fast_fill", _fast_fill),
         (array_ops, "size_internal", _size_internal),
         (pywrap_tfe, "TFE_Py_TensorShapeSlice", _shape_slice),
-        (nn_ops, "_get_noise_shape", _get_noise_shape),
         (tensor_util, "constant_value_as_shape", _constant_value_as_shape),
         (ops.EagerTensor, "__format__", _format),
         (context.Context, "ones_rank_cache", _ones_rank_cache),
         (context, "is_custom_device", _is_custom_device),
         (pywrap_tfe, "TFE_Py_Execute", _raising_interrupts),
         (core, "_status_to_exception", _status_to_exception),
+        (iterator_ops.OwnedIterator, "_next_internal", _next_internal),
         (gradients_util, "_GradientsHelper", _gradients_helper),
     ):
         setattr(owner, name, wrap(getattr(owner, name)))

@@ -11,7 +11,9 @@ import pytest
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("NO_GCE_CHECK", "true")
 
+import keras
 import tensorflow as tf
+from keras.src.utils.naming import reset_uids
 
 from pardev.tensorflow import ParallelDevice
 
@@ -73,6 +75,36 @@ def either(request):
 def compiled(request):
     """A decorator that is tf.function, or does nothing."""
     return tf.function if request.param == "function" else lambda body: body
+
+
+@pytest.fixture
+def compare(three):
+    """Trains on one device and on three. 11 rows make batches of 5, 5 and 1."""
+
+    def start_anew():
+        reset_uids()  # Which number the names of metrics.
+        keras.utils.set_random_seed(1)
+
+    def run(build, *data, on=three, reference=None, tolerance=1e-5, **options):
+        options = {"batch_size": 5, "shuffle": False, "verbose": 0, **options}
+        start_anew()
+        plain = (reference or build)()
+        expected = plain.fit(*data, **options).history
+        start_anew()
+        with on:
+            model = build()
+        on.distribute(model)
+        history = model.fit(*data, **options).history
+        assert history.keys() == expected.keys()
+        for name, values in history.items():
+            assert np.ravel(values) == pytest.approx(
+                np.ravel(expected[name]), rel=10 * tolerance
+            ), name
+        for a, b in zip(model.get_weights(), plain.get_weights(), strict=True):
+            np.testing.assert_allclose(a, b, atol=tolerance, equal_nan=False)
+        return model, plain
+
+    return run
 
 
 @pytest.fixture

@@ -159,6 +159,8 @@ SPANNING = """
             checked(device.device_ids)
         with pytest.raises(tf.errors.InvalidArgumentError, match="no reduction"):
             device.all_reduce(device.device_ids, ["sum", "median"][index])
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"loss.*accuracy"):
+            device.all_reduce([{"loss": 1}, {"accuracy": 2}][index])
         if index == 0:  # What holds no collective is a process's own business.
             assert float(tf.function(lambda: weight + 1)() * 2) == 6
             tf.train.Checkpoint(weight=weight).write(sys.argv[1])
@@ -174,6 +176,80 @@ SPANNING = """
     os.write(1, b"done\\n")
 """
 
+KERAS = """
+    import os
+    import sys
+    from pathlib import Path
+    import keras
+    import numpy as np
+    import pytest
+    import tensorflow as tf
+    from keras import callbacks, layers
+    from pardev.tensorflow import ParallelDevice
+
+    device = ParallelDevice(["CPU:0"], timeout=120)
+    rank, folder = device.first_rank, Path(sys.argv[1])
+    draw = np.random.default_rng(1)
+    x, y = draw.random((16, 8, 8, 1), np.float32), draw.integers(3, size=16)
+
+    def build(seed):
+        keras.utils.set_random_seed(seed)
+        model = keras.Sequential([
+            keras.Input([8, 8, 1]),
+            layers.Conv2D(4, 3),
+            layers.BatchNormalization(synchronized=True),
+            layers.ReLU(),
+            layers.MaxPooling2D(),
+            layers.Flatten(),
+            layers.Dropout(0.3),
+            layers.Dense(3, "softmax"),
+        ])
+        optimizer = keras.optimizers.SGD(0.02, momentum=0.9)
+        model.compile(optimizer, "sparse_categorical_crossentropy")
+        return model
+
+    def fit(model, *hooks, y=y, verbose=0):
+        return model.fit(x, y, 5, 5, verbose, list(hooks), shuffle=False)
+
+    with device:
+        model = build(seed=rank)
+    device.distribute(model)
+    saved, log = folder / "model.weights.h5", folder / "log.csv"
+    checkpoint = callbacks.ModelCheckpoint(saved, save_weights_only=True)
+    fit(model, checkpoint, callbacks.CSVLogger(log, append=True), verbose=2)
+    assert len(log.read_text().splitlines()) == 1 + 5
+    plain = build(seed=0)
+    fit(plain)
+    model.load_weights(saved)
+    for ours, theirs in zip(model.get_weights(), plain.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+    if rank == 1:
+        expected = plain(x)
+        np.testing.assert_allclose(model.predict(x, verbose=0), expected, atol=1e-4)
+
+    def in_the_last_process(action):
+        def after(batch, logs):
+            if rank == 1 and batch == 1:
+                action()
+
+        return callbacks.LambdaCallback(on_train_batch_end=after)
+
+    fit(model, in_the_last_process(lambda: setattr(model, "stop_training", True)))
+    assert int(model.optimizer.iterations.numpy()) == 22
+    with pytest.raises([tf.errors.AbortedError, ZeroDivisionError][rank]):
+        fit(model, in_the_last_process(lambda: 1 / 0))
+    assert int(model.optimizer.iterations.numpy()) == 24
+    with pytest.raises(tf.errors.InvalidArgumentError, match="label value of 7"):
+        fit(model, y=np.where(np.arange(16) == 4, 7, y))
+    with pytest.raises(ValueError, match="same batches"):
+        model.evaluate(x[: 10 + 5 * rank], y[: 10 + 5 * rank], 5, verbose=0)
+    assert device.drifted_variables([model, model.optimizer]) == []
+    before = int(model.optimizer.iterations.numpy())  # A failed step may count.
+    fit(model)
+    assert int(model.optimizer.iterations.numpy()) == before + 20
+    os.write(1, b"done\\n")
+"""
+
 
 def test_remote_components(run_program):
     assert run_program(REMOTE) == "done\n"
@@ -184,7 +260,8 @@ def test_an_asynchronous_context_a_new_one_and_a_fork(run_program):
 
 
 def test_the_example_learns(run_program):
-    output = run_program(EXAMPLE.read_text(), "--epochs=1", "--examples=6001")
+    # The last batch has one row.
+    output = run_program(EXAMPLE.read_text(), "--epochs=1", "--examples=6017")
     assert float(output.split()[-1]) > 0.7
 
 
@@ -198,3 +275,8 @@ def test_a_device_that_spans_processes(
     output = run_program(SPANNING, saved, backend, launcher=launch(launcher, 2))
     assert (tmp_path / "saved.index").exists()
     assert output == "done\n" * 2
+
+
+def test_keras_on_two_processes(run_program, launch, tmp_path):
+    output = run_program(KERAS, tmp_path, launcher=launch("pardev_run", 2))
+    assert (output.count("Epoch 1/5"), output.count("done")) == (1, 2)

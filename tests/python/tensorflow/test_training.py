@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from pardev.tensorflow import _keras
+from pardev.tensorflow import _keras_input
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(11, 4)).astype(np.float32)
@@ -119,6 +119,14 @@ def test_split_a_ragged_batch(device):
     assert [shard.to_list() for shard in shards] == [[[1], [2, 3]], [[4]]]
 
 
+def test_split_ragged_and_sparse_batches_made_in_the_scope(device):
+    with device:
+        batch = tf.ragged.constant([[1], [2, 3], [4]]), tf.sparse.from_dense(X[:3])
+        ragged, sparse = map(device.unpack, device.split(batch))
+    assert [shard.to_list() for shard in ragged] == [[[1], [2, 3]], [[4]]]
+    np.testing.assert_array_equal(tf.sparse.to_dense(sparse[1]), X[2:3])
+
+
 @pytest.mark.parametrize("rows", [4, 2])
 def test_split_a_sparse_batch(three, compiled, rows):
     batch = tf.sparse.from_dense(X[:rows])
@@ -196,23 +204,91 @@ def test_the_gradient_of_a_concatenation_of_uneven_shards(device):
     assert (for_a, for_b) == ([[1], [1, 2]], [[2, 3], [3]])
 
 
-def test_an_eager_cnn_on_uneven_shards(device):
-    def gradients(images, labels):
+def test_sizes_of_uneven_shards_are_values(device):
+    with device:
+        x = device.split(X[:3])
+        device.expect(tf.ones([tf.shape(x)[0], 2]), np.ones([2, 2]), np.ones([1, 2]))
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = x * x
+        with pytest.raises(NotImplementedError, match=r"use a tf\.function"):
+            tape.jacobian(y, x)
+
+
+def test_an_eager_assert_names_the_rank(device):
+    x = device.of([1.0], [2.0, -1.0])
+    with device:
+        tf.debugging.assert_less(x, 3.0)
+        for check in (
+            lambda: tf.debugging.assert_positive(x, "my words"),
+            lambda: tf.assert_greater(x, 0.0, message="my words"),
+            lambda: tf.debugging.Assert(tf.reduce_all(x > 0), ["my words"]),
+        ):
+            with pytest.raises(
+                tf.errors.InvalidArgumentError, match=r"(?s)rank 1.*my words"
+            ):
+                check()
+
+
+def test_a_lookup_in_an_ordinary_table(device, compiled):
+    table = tf.Variable([[1.0], [2.0]])
+
+    @compiled
+    def look_up(ids):
+        with tf.GradientTape() as tape:
+            rows = tf.nn.embedding_lookup(table, ids)
+        return rows, tf.convert_to_tensor(tape.gradient(rows, table))
+
+    with device:
+        rows, gradient = look_up(device.of([1], [0, 0]))
+    assert device.values(rows) == [[[2.0]], [[1.0], [1.0]]]
+    assert device.values(gradient) == [[[0.0], [1.0]], [[2.0], [0.0]]]
+
+
+def test_a_queue_made_in_the_scope(device):
+    with device:
+        queue = tf.queue.FIFOQueue(2, tf.int32)
+        queue.enqueue(device.device_ids + 5)
+        assert device.values(queue.dequeue()) == [5, 6]
+
+
+def test_packing_one_tensor_of_each_inner_device(make, device, three):
+    outer = make([device.name, three.name])
+    packed = outer.pack([device.of(1.0, 2.0), three.of(3.0, 4.0, 5.0)])
+    left, right = outer.unpack(packed * 2)
+    assert (device.values(left), three.values(right)) == ([2, 4], [6, 8, 10])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="lives on"):
+        outer.pack([right, left])
+
+
+def test_packed_datasets_must_be_equally_long(device):
+    packed = device.pack([tf.data.Dataset.range(4), tf.data.Dataset.range(3)])
+    seen = []
+    with pytest.raises(tf.errors.InvalidArgumentError, match="rank 1 ends"), device:
+        seen.extend(map(device.values, packed))
+    assert seen == [[0, 0], [1, 1], [2, 2]]
+
+
+@pytest.mark.parametrize("rows", [5, 1])
+def test_a_cnn_on_uneven_and_empty_shards(device, compiled, rows):
+    def build():
         keras.utils.set_random_seed(1)
         layers = keras.layers
-        model = keras.Sequential(
-            [layers.Conv2D(3, 2), layers.MaxPool2D(), layers.Flatten(), layers.Dense(3)]
-        )
+        stack = layers.Conv2D(3, 2), layers.MaxPool2D(), layers.Flatten()
+        return keras.Sequential([keras.Input([6, 6, 1]), *stack, layers.Dense(3)])
+
+    def gradients(model, images, labels):
         loss_of = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         with tf.GradientTape() as tape:
             loss = loss_of(labels, model(images, training=True))
         return tape.gradient(loss, model.trainable_variables)
 
-    batch = np.random.default_rng(1).random((5, 6, 6, 1), np.float32), Y[:5]
-    expected = gradients(*batch)
+    batch = np.random.default_rng(1).random((rows, 6, 6, 1), np.float32), Y[:rows]
+    expected = gradients(build(), *batch)
     with device:
         images, labels = device.split(batch)
-        averages = device.average_gradients(gradients(images, labels), tf.size(labels))
+        own = compiled(gradients)(build(), images, labels)
+        averages = device.average_gradients(own, tf.size(labels))
     for average, reference in zip(averages, expected, strict=True):
         np.testing.assert_allclose(average.numpy(), reference, atol=1e-6)
 
@@ -318,9 +394,11 @@ def test_fit_without_distribute_repeats_the_work(device):
 
 
 def test_replicas_must_draw_the_same_strings(device):
-    assert _keras._common_batch(device, device.of(["a"], ["a"])).numpy() == [b"a"]
+    assert _keras_input.common_batch(device, device.of(["a"], ["a"])).numpy() == [b"a"]
     with pytest.raises(tf.errors.InvalidArgumentError, match="different batches"):
-        tf.function(lambda x: _keras._common_batch(device, x))(device.of(["a"], ["b"]))
+        tf.function(lambda x: _keras_input.common_batch(device, x))(
+            device.of(["a"], ["b"])
+        )
 
 
 def test_a_gradient_leaves_no_parallel_constant_behind(either):
