@@ -144,6 +144,10 @@ GROUPS = {
         lambda _ours, _peers: [partial(measure, PEERS, "tensorflow")],
         tables.tensorflow,
     ),
+    "keras": Group(
+        lambda _ours, _peers: [partial(measure, PEERS, "keras")],
+        tables.keras,
+    ),
     "train": Group(
         lambda ours, peers: [
             partial(measure, peers, "bare_train"),

@@ -258,6 +258,22 @@ def training(figures: Figures) -> str:
     )
 
 
+def keras(figures: Figures) -> str:
+    def row(model: str) -> list[str]:
+        one, theirs, ours = (
+            figures[f"{owner}_{model.lower()}", RATE]
+            for owner in ("one_device", "mirrored", "pardev")
+        )
+        rates = map(number, (one, theirs, ours))
+        return [model, *rates, ratio(ours, theirs), ratio(ours, one)]
+
+    owners = "One device", "MirroredStrategy", "pardev"
+    return table(
+        ["`fit`, samples/s", *owners, "Over MirroredStrategy", "Over one device"],
+        map(row, ("MLP", "CNN", "LSTM")),
+    )
+
+
 def tensorflow(figures: Figures) -> str:
     def pair(name: str, what: str) -> tuple[float, float]:
         return figures[f"tf_{name}", what], figures[f"pardev_tf_{name}", what]
