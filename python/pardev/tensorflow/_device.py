@@ -339,7 +339,8 @@ class ParallelDevice:
     def _collective(
         self, kind: str, x: Nest, reduction: str = "sum", root: int = 0
     ) -> Nest:
-        if (step := _intercept.current.step) and step.shard.device is self:
+        step = _intercept.current.step  # AutoGraph cannot convert ":=".
+        if step is not None and step.shard.device is self:
             return step.collective(kind, x, reduction, root)
         if _intercept.current.unsplit:  # Each replica stands for all.
             return x

@@ -150,6 +150,7 @@ class Step:
             ],
         )
 
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def collective(
         self,
         kind: str,
