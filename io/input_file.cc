@@ -104,4 +104,20 @@ absl::StatusOr<std::vector<std::string>> ListFolder(const std::string& url,
   return system->List(url, io);
 }
 
+std::string WithoutSecrets(std::string url) {
+  const size_t scheme = url.find("://");
+  if (scheme == std::string::npos) return url;
+  if (const size_t query = url.find('?');
+      url.starts_with("http") && query != std::string::npos) {
+    url.replace(query, std::string::npos, "?...");
+  }
+  // A secret key may hold slashes.
+  const size_t user = scheme + 3;
+  const size_t colon = url.find_first_of(":/", user);
+  const size_t at = url.find('@', colon);
+  if (at != std::string::npos && url[colon] == ':')
+    url.replace(user, at - user, "...");
+  return url;
+}
+
 }  // namespace pardev::internal

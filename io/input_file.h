@@ -53,6 +53,10 @@ class InputFile {
 absl::StatusOr<std::vector<std::string>> ListFolder(const std::string& url,
                                                     const IoOptions& io);
 
+// Hides what a URL that was given by mistake may hold: a password, or the query
+// of a signed link.
+std::string WithoutSecrets(std::string url);
+
 // Calls `function`, which returns a Status or a StatusOr and may throw, and
 // puts `path` before the message of any error.
 template <typename Function>
@@ -61,9 +65,9 @@ auto NamingFile(const std::filesystem::path& path, Function&& function)
   auto result = CatchExceptions(std::forward<Function>(function));
   if (result.ok()) return result;
   if constexpr (requires { result.status(); }) {
-    return WithContext(result.status(), path.string());
+    return WithContext(result.status(), WithoutSecrets(path));
   } else {
-    return WithContext(result, path.string());
+    return WithContext(result, WithoutSecrets(path));
   }
 }
 

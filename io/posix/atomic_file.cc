@@ -110,7 +110,8 @@ std::string ProcPath(const File& file) {
 }  // namespace
 
 AtomicFile::~AtomicFile() {
-  if (named_) unlinkat(folder_.descriptor(), partial_name_.c_str(), 0);
+  if (named_ && IsPartial(file_))
+    unlinkat(folder_.descriptor(), partial_name_.c_str(), 0);
 }
 
 absl::Status AtomicFile::Open(const std::filesystem::path& path,
@@ -136,6 +137,11 @@ absl::Status AtomicFile::Open(const std::filesystem::path& path,
   return absl::OkStatus();
 }
 
+absl::Status AtomicFile::CheckOld(const WriteOptions& options) const {
+  PARDEV_ASSIGN_OR_RETURN(const std::string present, VersionAt(name_));
+  return CheckVersion(options.if_version, present);
+}
+
 absl::StatusOr<std::string> AtomicFile::Commit(const WriteOptions& options) {
   // The kernel's own stamps are milliseconds apart, and inodes are reused, so
   // two files could otherwise have one version.
@@ -145,8 +151,9 @@ absl::StatusOr<std::string> AtomicFile::Commit(const WriteOptions& options) {
   if (fsync(file_.descriptor()) != 0) return SystemError();
   PARDEV_RETURN_IF_ERROR(options.io.Check());
   if (!named_) PARDEV_RETURN_IF_ERROR(Name());
-  PARDEV_ASSIGN_OR_RETURN(const std::string present, VersionAt(name_));
-  PARDEV_RETURN_IF_ERROR(CheckVersion(options.if_version, present));
+  PARDEV_RETURN_IF_ERROR(CheckOld(options));
+  // Where locks do not work, another writer may have taken the name.
+  if (!IsPartial(file_)) return Contended();
   PARDEV_ASSIGN_OR_RETURN(std::string version, VersionAt(partial_name_));
   if (renameat(folder_.descriptor(), partial_name_.c_str(),
                folder_.descriptor(), name_.c_str()) != 0) {
@@ -214,14 +221,16 @@ absl::Status AtomicFile::LockPartial(const File& file) const {
       errno == EWOULDBLOCK) {
     return Contended();
   }
+  return IsPartial(file) ? absl::OkStatus() : Contended();
+}
+
+bool AtomicFile::IsPartial(const File& file) const {
   struct stat opened = {};
   struct stat present = {};
-  if (fstat(file.descriptor(), &opened) != 0 ||
-      fstatat(folder_.descriptor(), partial_name_.c_str(), &present, 0) != 0 ||
-      opened.st_ino != present.st_ino) {
-    return Contended();
-  }
-  return absl::OkStatus();
+  return fstat(file.descriptor(), &opened) == 0 &&
+         fstatat(folder_.descriptor(), partial_name_.c_str(), &present, 0) ==
+             0 &&
+         opened.st_ino == present.st_ino;
 }
 
 }  // namespace pardev::internal

@@ -42,6 +42,9 @@ class AtomicFile {
     return file_.Write(bytes);
   }
 
+  // ABORTED unless the old file has the version that `options` ask for.
+  absl::Status CheckOld(const WriteOptions& options) const;
+
   // Returns the new version, once the contents and their name are on the disk.
   absl::StatusOr<std::string> Commit(const WriteOptions& options = {});
 
@@ -51,6 +54,7 @@ class AtomicFile {
   absl::Status RemoveAbandoned() const;
   absl::Status CreateNamed();
   absl::Status Name();
+  bool IsPartial(const File& file) const;
   absl::Status LockPartial(const File& file) const;
 
   File folder_;

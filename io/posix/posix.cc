@@ -129,6 +129,8 @@ class PosixFileSystem final : public FileSystem {
                                     const WriteOptions& options) override {
     AtomicFile file;
     PARDEV_RETURN_IF_ERROR(file.Open(PathOf(url)));
+    // Early too, so that a stale writer is not in its successor's way for long.
+    PARDEV_RETURN_IF_ERROR(file.CheckOld(options));
     BufferCursor cursor(contents);
     absl::Span<const std::byte> piece;
     do {

@@ -75,9 +75,7 @@ class Checkpoint:
     def exists(self, *, timeout: float | None = None) -> bool:
         """Whether there is a file. A refusal to say is an error."""
         self.wait()
-        self._version = self._together(
-            lambda: _core._version(self._url, timeout) if self._is_first else ""
-        )[0]
+        self._version = self._present_version(timeout)
         return bool(self._version)
 
     def load(
@@ -102,7 +100,12 @@ class Checkpoint:
             specs = {name: (x.shape, x.dtype.name) for name, x in found.items()}
             return specs, metadata, version
 
+        # Each process maps the file itself, so it must not change meanwhile.
+        each_reads = self._spans and mmap
+        before = self._present_version(timeout) if each_reads else ""
         specs, metadata, version = self._together(read)[0]
+        if each_reads and self._present_version(timeout) != before:
+            raise Error("ABORTED", f"{self._url} was replaced while it was read")
         if self._spans and not mmap:
             if not self._is_first:
                 for name, (shape, dtype) in specs.items():
@@ -223,6 +226,11 @@ class Checkpoint:
                         "components' rows, list it in sharded",
                     )
 
+    def _present_version(self, timeout: float | None) -> str | None:
+        return self._together(
+            lambda: _core._version(self._url, timeout) if self._is_first else ""
+        )[0]
+
     def _start(self, timeout: float | None) -> None:
         idle = threading.Event()
 
@@ -236,8 +244,12 @@ class Checkpoint:
                 idle.set()
 
         # Not a daemon, even if this thread is one, so that the exit waits.
-        threading.Thread(target=write, name="pardev:save", daemon=False).start()
-        self._idle = idle
+        thread = threading.Thread(target=write, name="pardev:save", daemon=False)
+        try:
+            thread.start()
+        finally:  # Ctrl-C may end `start` after the thread has been made.
+            if thread in threading.enumerate():
+                self._idle = idle
 
     def _write(self, timeout: float | None) -> None:
         self._version = self._writer.write(self._url, self._version, timeout)

@@ -67,6 +67,13 @@ def test_small_floats_have_the_references_names(file, name, code):
         assert (loaded.dtype, loaded.tolist()) == (array.dtype, [0.5, 2])
 
 
+def test_an_error_hides_the_secrets_of_a_url_that_nothing_serves():
+    for url in "https://localhost/a?Signature=hush", "unknown://me:hu/shush@bucket/a":
+        with pytest.raises(pardev.Error, match="/a") as error:
+            pardev.load(url)
+        assert "hush" not in str(error.value)
+
+
 def test_names_what_it_cannot_save(file, pair, raises_error):
     for arrays, code, cause in [
         ({1: 1}, "INVALID_ARGUMENT", "strings, not 1"),

@@ -161,6 +161,15 @@ def test_the_only_survivor_that_is_ahead_dies_too(train, calm):
     assert "going on after step 6," in job.err
 
 
+def test_a_newcomer_does_not_let_the_job_overwrite_anothers_checkpoint(train):
+    other_job = (
+        '[ $PARDEV_INCARNATION -le 3 ] || { echo x >new; mv new model; }; exec "$@"'
+    )
+    job = train(3, "1:before:7:kill", wrapper=("sh", "-c", other_job, "sh")).finish(1)
+    assert "changed by another job" in job.err
+    assert (job.folder / "model").read_text() == "x\n"
+
+
 def test_several_devices_in_each_process(train, start, data):
     command = [TRAIN, *FLAGS, "--data", data]
     command[command.index("cpu:0")] = "cpu:0,cpu:1"

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <fstream>
 #include <map>
 #include <numeric>
 #include <string>
@@ -309,6 +310,19 @@ TEST_P(AtomicFileTest, LeavesALiveWriterAlone) {
   }
   EXPECT_OK(first.Commit());
   EXPECT_EQ(folder().List(), Names{"a"});
+}
+
+// As a second writer does where locks do not work.
+TEST_P(AtomicFileTest, NeverCommitsOrRemovesAnotherWritersFile) {
+  const std::filesystem::path partial = folder().path() / ".a.partial";
+  {
+    AtomicFile first;
+    ASSERT_OK(first.Open(folder().path() / "a", AtomicFile::Staging::kNamed));
+    std::filesystem::remove(partial);
+    std::ofstream(partial) << "half";
+    EXPECT_ERROR(first.Commit(), kAborted, "something else");
+  }
+  EXPECT_EQ(folder().List(), Names{".a.partial"});
 }
 
 INSTANTIATE_TEST_SUITE_P(

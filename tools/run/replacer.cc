@@ -192,7 +192,7 @@ void Replacer::AnswerRanks() {
     const Process process = ReadProcess(pid).value_or(Process());
     if (process.dying) ReplaceIfKilled(pid, process.wait_status);
   }
-  if (overdue_since_) ReplaceSilent(missing);
+  if (is_open() && overdue_since_) ReplaceSilent(missing);
 }
 
 void Replacer::ReplaceSilent(const std::set<pid_t>& missing) {

@@ -124,8 +124,7 @@ absl::Status SaveAndPrint(const TrainingRun& run, const EpochOutcome& outcome,
   absl::Status status = SaveIfFinite(run, outcome, report.epoch, print);
   if (absl::IsOutOfRange(status) && run.speaks()) status.Update(print());
   PARDEV_RETURN_IF_ERROR(pardev::ShareStatus(run.device, status));
-  // Should the writer die, the survivors must still have this epoch's state.
-  return run.recovery.is_possible() ? run.storage.Wait() : absl::OkStatus();
+  return run.recovery.FinishSave(run.storage);
 }
 
 // Returns the exit status.

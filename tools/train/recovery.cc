@@ -1,6 +1,7 @@
 #include "tools/train/recovery.h"
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -15,6 +16,7 @@
 #include "device_thread/poller.h"
 #include "pardev/device_thread/status_macros.h"
 #include "pardev/training/checkpoint.h"
+#include "pardev/training/processes.h"
 #include "tools/train/settings.h"
 
 namespace train {
@@ -25,9 +27,10 @@ using pardev::internal::distributed::Roster;
 using pardev::internal::distributed::RosterMember;
 
 // The roster's marks. The first is 0 until the job has started, and then 1 more
-// than the last epoch printed. The rest are the line of the epoch last saved,
-// in case all processes die before it is printed.
-enum Mark : uint8_t { kPrinted, kEpoch, kLoss, kSpeed, kSkipped };
+// than the last epoch printed. The next four are the line of the epoch last
+// saved, in case all processes die before it is printed. The last is a hash of
+// the checkpoint's version, or 0 during a save.
+enum Mark : uint8_t { kPrinted, kEpoch, kLoss, kSpeed, kSkipped, kVersion };
 
 std::optional<EpochReport> ReportOf(double epoch, double loss, double speed,
                                     double skipped) {
@@ -83,6 +86,11 @@ absl::Status Recovery::Enter() {
         "--alone leaves the job, so pardev_run cannot replace this process; "
         "drop that flag or --max-replacements");
   }
+  if (!flags_.weights.empty() && flags_.weights == flags_.checkpoint) {
+    return absl::InvalidArgumentError(
+        "a job that replaces processes may need --weights again, so "
+        "--checkpoint must be another file");
+  }
   roster_ = &member->roster();
   rank_ = member->rank();
   return absl::OkStatus();
@@ -121,6 +129,7 @@ absl::StatusOr<Cursor> Recovery::Start(const Storage& storage,
     AwaitReplaced();
     PARDEV_RETURN_IF_ERROR(storage.Adopt());
   }
+  PARDEV_RETURN_IF_ERROR(pardev::ShareStatus(device, CarryVersion(storage)));
   const Progress& progress = kept_.progress;
   ended_ = EndedIn(progress);
   const Cursor cursor = {progress.step, progress.position,
@@ -184,6 +193,7 @@ absl::Status Recovery::PrintOnce(const EpochReport& report) const {
 
 void Recovery::PrepareSave() const {
   if (roster_ == nullptr) return;
+  if (rank_ == 0) roster_->marks[kVersion] = 0;
   if (rank_ == 0 && ended_) {
     roster_->marks[kLoss] = ended_->loss;
     roster_->marks[kSpeed] = ended_->samples_per_second;
@@ -192,6 +202,25 @@ void Recovery::PrepareSave() const {
     roster_->marks[kEpoch] = ended_->epoch;
   }
   AwaitReplaced();
+}
+
+absl::Status Recovery::FinishSave(const Storage& storage) const {
+  if (roster_ == nullptr) return absl::OkStatus();
+  PARDEV_RETURN_IF_ERROR(storage.Wait());
+  return CarryVersion(storage);
+}
+
+absl::Status Recovery::CarryVersion(const Storage& storage) const {
+  if (rank_ != 0) return absl::OkStatus();
+  const auto version =
+      static_cast<double>(std::hash<std::string>()(storage.version()) | 1);
+  const double seen = roster_->marks[kVersion].load();
+  if (seen != 0 && seen != version) {
+    return absl::AbortedError(
+        absl::StrCat(flags_.checkpoint, " has been changed by another job"));
+  }
+  roster_->marks[kVersion] = version;
+  return absl::OkStatus();
 }
 
 void Recovery::AwaitReplaced() const {

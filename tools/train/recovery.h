@@ -33,9 +33,6 @@ class Recovery {
   // The first call. A spare reads the data, and blocks until it has a rank.
   absl::Status Enter();
 
-  // Whether the launcher replaces processes.
-  bool is_possible() const { return roster_ != nullptr; }
-
   // Whether no process has been replaced so far.
   bool is_first_generation() const;
 
@@ -65,8 +62,15 @@ class Recovery {
   // checkpoint, or for the timeout.
   void PrepareSave() const;
 
+  // After each save. Should the writer die, the survivors must still have the
+  // state, so where processes are replaced, this blocks until it has ended.
+  absl::Status FinishSave(const Storage& storage) const;
+
  private:
   void AwaitReplaced() const;
+  // Keeps the checkpoint's version for later generations. ABORTED if another
+  // job has changed it since an earlier one did so.
+  absl::Status CarryVersion(const Storage& storage) const;
   absl::StatusOr<Cursor> FallBack(const Storage& storage, bool speaks,
                                   int64_t mark,
                                   const std::optional<pardev::Progress>& lost);

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -41,6 +42,9 @@ class Storage {
 
   // Lets the next save replace the checkpoint that is there now.
   absl::Status Adopt() const;
+
+  // As CheckpointFile has it.
+  const std::string& version() const { return file_->version(); }
 
   const pardev::TrainingState& state() const { return state_; }
 

@@ -1,9 +1,11 @@
 #include "pardev/training/checkpoint.h"
 
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstddef>
 #include <filesystem>
 #include <functional>
@@ -12,7 +14,6 @@
 #include <optional>
 #include <stop_token>
 #include <string>
-#include <system_error>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -28,6 +29,7 @@
 #include "absl/types/span.h"
 #include "device_thread/errors.h"
 #include "io/input_file.h"
+#include "io/posix/file.h"
 #include "pardev/collectives/dtype.h"
 #include "pardev/collectives/tensor_spec.h"
 #include "pardev/device_thread/device_thread.h"
@@ -185,16 +187,16 @@ absl::StatusOr<std::string> WriteCheckpoint(const Path& file,
   });
 }
 
-// Empty without a file, and unset for a local one that cannot be opened.
-absl::StatusOr<std::optional<std::string>> VersionOf(const Path& file,
-                                                     const IoOptions& io) {
+// Empty without a file. A local one has a version even if it cannot be opened.
+absl::StatusOr<std::string> VersionOf(const Path& file, const IoOptions& io) {
+  PARDEV_RETURN_IF_ERROR(io.Check());
   const auto opened = internal::InputFile::Open(file, io);
   if (opened.ok()) return opened->reader().info().version;
   if (absl::IsNotFound(opened.status())) return "";
   if (!absl::StrContains(file.native(), "://")) {
-    std::error_code error;
-    if (std::filesystem::exists(file, error)) return std::nullopt;
-    if (!error) return "";
+    struct stat info = {};
+    if (stat(file.c_str(), &info) == 0) return internal::VersionOf(info);
+    if (errno == ENOENT || errno == ENOTDIR) return "";
   }
   return opened.status();
 }
@@ -380,7 +382,7 @@ absl::StatusOr<bool> CheckpointFile::Exists(ParallelDevice& device,
       PARDEV_ASSIGN_OR_RETURN(version_, VersionOf(file_, io));
       return absl::OkStatus();
     }));
-    return internal::ShareExistence(device, file_, version_ != "");
+    return internal::ShareExistence(device, file_, !version_.empty());
   });
 }
 

@@ -174,6 +174,11 @@ absl::StatusOr<Tensor> ReadTensor(const std::filesystem::path& file,
 }  // namespace
 
 absl::StatusOr<Tensor> ReadIdx(const std::filesystem::path& file,
+                               Device& device) {
+  return ReadIdx(file, device, {});
+}
+
+absl::StatusOr<Tensor> ReadIdx(const std::filesystem::path& file,
                                Device& device, const IoOptions& io) {
   return internal::NamingFile(file,
                               [&] { return ReadTensor(file, device, io); });

@@ -125,11 +125,15 @@ class CheckpointFile {
   // `on_saved`, once: ABORTED if the file was not of the version last seen.
   absl::Status Wait(ParallelDevice& device);
 
+  // The version last seen, or "" for no file. Only in the first process, and
+  // not between StartSave and Wait.
+  const std::string& version() const { return version_; }
+
  private:
   absl::Status JoinWriter();
 
   std::filesystem::path file_;
-  std::optional<std::string> version_ = "";
+  std::string version_;
   std::unique_ptr<DeviceThread> writer_;
 };
 

@@ -22,7 +22,9 @@ namespace pardev {
 // Every error names the file. DATA_LOSS if it is truncated, corrupt or longer
 // than its header says; INVALID_ARGUMENT if it is not IDX.
 absl::StatusOr<Tensor> ReadIdx(const std::filesystem::path& file,
-                               Device& device, const IoOptions& io = {});
+                               Device& device);
+absl::StatusOr<Tensor> ReadIdx(const std::filesystem::path& file,
+                               Device& device, const IoOptions& io);
 
 // Finds the file that `name`, such as "train-images-idx3-ubyte", stands for in
 // `folder`. It may have ".gz" appended, and ".idx" in place of "-idx".
