@@ -9,6 +9,9 @@ pardev_program(pardev_step_bench SOURCES harness.cc training_step.cc
 pardev_program(pardev_checkpoint_bench SOURCES harness.cc storage/checkpoint.cc
   LIBRARIES pardev::pardev)
 
+pardev_program(pardev_c_bench SOURCES c_calls.cc harness.cc
+  LIBRARIES pardev::c pardev::pardev)
+
 if(MPI_FOUND)
   pardev_program(pardev_mpi_bench SOURCES mpi/main.cc LIBRARIES pardev::pardev MPI::MPI_CXX)
 endif()

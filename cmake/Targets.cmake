@@ -7,12 +7,15 @@ function(pardev_set_options target)
   target_compile_options(${target} PRIVATE
     $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
     $<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${PARDEV_WARNINGS_AS_ERRORS}>>:-Werror>)
+  target_compile_options(${target} PRIVATE
+    $<$<COMPILE_LANGUAGE:C>:-std=c11 -Wall -Wextra -Wno-missing-field-initializers -pedantic>
+    $<$<AND:$<COMPILE_LANGUAGE:C>,$<BOOL:${PARDEV_WARNINGS_AS_ERRORS}>>:-Werror>)
   # An absl::InlinedVector copies its unused storage too, which GCC reports.
   target_compile_options(${target} PRIVATE
     $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized>)
   if(PARDEV_SANITIZER)
     target_compile_options(${target} PUBLIC
-      $<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${PARDEV_SANITIZER}
+      $<$<COMPILE_LANGUAGE:C,CXX>:-fsanitize=${PARDEV_SANITIZER}
         -fno-sanitize-recover=all -fno-omit-frame-pointer>)
     target_link_options(${target} PUBLIC -fsanitize=${PARDEV_SANITIZER})
   endif()
@@ -39,6 +42,12 @@ function(pardev_library name)
   if(PARDEV_INSTALL)
     install(TARGETS ${target} EXPORT pardev)
   endif()
+endfunction()
+
+# Hides all symbols of a shared library but those that the version script names.
+function(pardev_export_only target script)
+  target_link_options(${target} PRIVATE "-Wl,--version-script=${script}")
+  set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS ${script})
 endfunction()
 
 add_library(pardev_sanitizer_settings OBJECT EXCLUDE_FROM_ALL

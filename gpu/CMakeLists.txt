@@ -3,7 +3,8 @@ if(PARDEV_HAS_CUDA)
     SOURCES buffer.cc device.cc driver.cc event.cc kernel_list.cc launch.cc
             launch_counts.cc pinned.cc runtime.cc stream.cc transfer.cc waiting.cc
     PUBLIC pardev::device_thread
-    PRIVATE absl::inlined_vector CUDA::cudart_static)
+    PRIVATE absl::inlined_vector $<BUILD_INTERFACE:CUDA::cudart_static>
+            $<INSTALL_INTERFACE:pardev::cudart>)
   # For the other folders. No installed header needs CUDA's.
   target_include_directories(pardev_cuda SYSTEM PUBLIC
     "$<BUILD_INTERFACE:${CUDAToolkit_INCLUDE_DIRS}>")

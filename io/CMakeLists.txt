@@ -1,7 +1,3 @@
-find_package(nlohmann_json 3.9 CONFIG REQUIRED)
-# Only for its header. The library is loaded at run time.
-pkg_check_modules(pardev_curl REQUIRED libcurl>=7.87)
-
 pardev_library(io
   SOURCES block_cache.cc checksum.cc gzip_reader.cc input_file.cc plugin.cc
           registry.cc transfer.cc gcs/gcs.cc http/credentials.cc http/http.cc

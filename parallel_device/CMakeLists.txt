@@ -1,5 +1,3 @@
-find_package(nlohmann_json 3.9 CONFIG REQUIRED)
-
 pardev_library(parallel_device
   SOURCES caching_allocator.cc device.cc device_collectives.cc execution.cc
           execution_state.cc executor.cc host_bytes.cc host_values.cc

@@ -1,10 +1,11 @@
 # The Python package. The target pardev_python leaves an importable copy in this
 # folder of the build tree.
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
-  OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE
-  COMMAND_ERROR_IS_FATAL ANY)
+if(NOT DEFINED ENV{nanobind_ROOT})
+  execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE
+    COMMAND_ERROR_IS_FATAL ANY)
+endif()
 find_package(nanobind CONFIG REQUIRED)
 
 add_custom_target(pardev_python ALL)
@@ -19,30 +20,36 @@ foreach(file IN LISTS package_files)
     ${CMAKE_CURRENT_BINARY_DIR}/${file} SYMBOLIC)
 endforeach()
 
-# Puts the shared library `target` in `folder` of the package, such as pardev.
-function(pardev_python_library target folder)
-  set_target_properties(${target} PROPERTIES
+# Declares the extension, in `folder` of the build tree and of a wheel. It uses
+# the stable ABI if the wheel's wheel.py-api asks for it.
+function(pardev_python_module name folder)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "SOURCES;LIBRARIES")
+  if(SKBUILD_SABI_COMPONENT)
+    set(abi STABLE_ABI)
+  endif()
+  nanobind_add_module(${name} ${abi} NB_DOMAIN pardev NB_SUPPRESS_WARNINGS NOMINSIZE
+    NOSTRIP ${arg_SOURCES})
+  pardev_set_options(${name})
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES})
+  pardev_export_only(${name} ${PROJECT_SOURCE_DIR}/python/exports.map)
+  set_target_properties(${name} PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/python/${folder})
-  # Each library keeps its copy of pardev to itself.
-  target_link_options(${target} PRIVATE LINKER:--exclude-libs,ALL)
-  add_dependencies(pardev_python ${target})
+  add_dependencies(pardev_python ${name})
   if(SKBUILD)
-    install(TARGETS ${target} LIBRARY DESTINATION ${folder})
+    install(TARGETS ${name} LIBRARY DESTINATION ${folder})
   endif()
 endfunction()
 
-# Declares the extension module `name` in `folder` of the package.
-function(pardev_python_module name folder)
-  cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "SOURCES;LIBRARIES")
-  nanobind_add_module(${name} NB_DOMAIN pardev NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP
-    ${arg_SOURCES})
-  pardev_set_options(${name})
-  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES})
-  pardev_python_library(${name} ${folder})
-endfunction()
-
+# One file holds all three modules, and so one copy of the library.
+# pardev/_extension.py finds the other two there.
 add_subdirectory(src/core)
 add_subdirectory(src/torch)
+target_sources(_core PRIVATE src/tensorflow_adapter.cc)
+target_link_libraries(_core PRIVATE pardev::tensorflow)
 
-pardev_python_module(_adapter pardev/tensorflow
-  SOURCES src/tensorflow_adapter.cc LIBRARIES pardev::tensorflow)
+if(SKBUILD)
+  install(TARGETS pardev_perf pardev_train DESTINATION pardev/bin)
+  foreach(program pardev_perf pardev_train)
+    install(PROGRAMS run_program.py DESTINATION ${SKBUILD_SCRIPTS_DIR} RENAME ${program})
+  endforeach()
+endif()

@@ -3,10 +3,11 @@
 
 root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 
-build_packages=(build-essential cmake ninja-build pkg-config libabsl-dev libhwy-dev
+library_packages=(build-essential cmake ninja-build pkg-config libabsl-dev libhwy-dev
   libhwloc-dev librandom123-dev libcli11-dev nlohmann-json3-dev zlib1g-dev
-  libcurl4-openssl-dev libisal-dev libpugixml-dev libgtest-dev libgmock-dev openssl
-  dataset-fashion-mnist spin libopenmpi-dev openmpi-bin iproute2)
+  libcurl4-openssl-dev libisal-dev libpugixml-dev)
+build_packages=("${library_packages[@]}" libgtest-dev libgmock-dev dataset-fashion-mnist
+  openssl spin libopenmpi-dev openmpi-bin iproute2)
 # shellcheck disable=SC2034 # For the callers, as is the next.
 lint_packages=(clang-format-22 clang-tidy-22 libdnnl-dev shellcheck)
 # shellcheck disable=SC2034

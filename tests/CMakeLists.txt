@@ -1,4 +1,3 @@
-find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
 file(CONFIGURE OUTPUT empty.cc CONTENT "")
@@ -71,6 +70,7 @@ if(TARGET pardev_perf)
 endif()
 add_subdirectory(fuzz)
 add_subdirectory(compatibility)
+add_subdirectory(c_api)
 
 if(TARGET tensorflow_register_device)
   # PASS_REGULAR_EXPRESSION would ignore the exit status.

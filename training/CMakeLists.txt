@@ -1,5 +1,3 @@
-find_package(nlohmann_json 3.9 CONFIG REQUIRED)
-
 pardev_library(training
   SOURCES batch_norm.cc batches.cc bucket_layout.cc buffers.cc
           builtin_gradients.cc drift.cc fused_optimizer.cc

@@ -26,7 +26,6 @@ if(PARDEV_HAS_CUDA)
     cuda/indexing.cu cuda/reduction.cu cuda/training.cu)
 endif()
 
-find_path(PARDEV_RANDOM123_INCLUDE_DIR Random123/philox.h REQUIRED)
 target_include_directories(pardev_eager SYSTEM PRIVATE
   ${PARDEV_RANDOM123_INCLUDE_DIR})
 

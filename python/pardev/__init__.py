@@ -1,6 +1,6 @@
 """Turns several GPUs or CPUs into one device."""
 
-from pardev import _exit  # noqa: F401
+from pardev import _exit, _extension  # noqa: F401
 from pardev._core import (
     Execution,
     FileStore,

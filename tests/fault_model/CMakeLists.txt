@@ -1,5 +1,3 @@
-find_package(CLI11 CONFIG REQUIRED)
-
 pardev_program(fault_model
   SOURCES child.cc kernels.cc main.cc program.cc trial.cc
   LIBRARIES pardev::eager CLI11::CLI11 hwy::hwy)

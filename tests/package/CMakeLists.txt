@@ -27,3 +27,6 @@ endif()
 
 add_executable(custom_device custom_device.cc)
 target_link_libraries(custom_device PRIVATE pardev::pardev)
+
+add_executable(only_collectives only_collectives.cc)
+target_link_libraries(only_collectives PRIVATE pardev::collectives)

@@ -1,5 +1,3 @@
-find_package(nlohmann_json 3.9 CONFIG REQUIRED)
-
 add_library(random_program STATIC random_program.cc)
 pardev_set_options(random_program)
 pardev_set_test_options(random_program)

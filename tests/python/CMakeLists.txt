@@ -1,23 +1,16 @@
-# pardev._core, linked against the double of CUDA for test_gpu.py.
+# The extension, linked against the double of CUDA for test_gpu.py and
+# tensorflow/test_gpu_components.py.
 add_library(pardev_core_on_double MODULE $<TARGET_OBJECTS:_core>)
 target_link_libraries(pardev_core_on_double PRIVATE
-  pardev_gpu_double pardev_host_kernels pardev::eager pardev::training nanobind-static)
+  pardev_gpu_double pardev_host_kernels $<TARGET_PROPERTY:_core,LINK_LIBRARIES>)
 # GNU ld would drop the double, which nothing before it calls.
 target_link_options(pardev_core_on_double PRIVATE LINKER:--no-as-needed)
+pardev_export_only(pardev_core_on_double ${PROJECT_SOURCE_DIR}/python/exports.map)
 set_target_properties(pardev_core_on_double PROPERTIES PREFIX "" OUTPUT_NAME _core
   LINKER_LANGUAGE CXX)
 
-# For tensorflow/test_gpu_components.py: the adapter on the double, and a plugin
-# that gives TensorFlow the double's GPUs.
+# A plugin that gives TensorFlow the double's GPUs.
 if(TARGET tensorflow_register_device AND PARDEV_NCCL_INCLUDE_DIR)
-  add_library(pardev_adapter_on_double MODULE $<TARGET_OBJECTS:_adapter>)
-  target_link_libraries(pardev_adapter_on_double PRIVATE
-    pardev_gpu_double pardev_host_kernels pardev::tensorflow nanobind-static)
-  target_link_options(pardev_adapter_on_double PRIVATE
-    LINKER:--no-as-needed LINKER:--exclude-libs,ALL)
-  set_target_properties(pardev_adapter_on_double PROPERTIES PREFIX ""
-    OUTPUT_NAME _adapter LINKER_LANGUAGE CXX)
-
   set(example ${PROJECT_SOURCE_DIR}/examples/tensorflow_host)
   get_directory_property(root DIRECTORY ${example} DEFINITION root)
   get_directory_property(framework DIRECTORY ${example} DEFINITION framework)

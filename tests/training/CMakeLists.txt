@@ -22,7 +22,6 @@ if(PARDEV_HAS_CUDA)
 endif()
 
 if(PARDEV_BUILD_PROGRAMS)
-  find_package(nlohmann_json CONFIG REQUIRED)
   pardev_test(train_program_test
     SOURCES train_program_test.cc train_resume_test.cc
     LIBRARIES absl::strings nlohmann_json::nlohmann_json ZLIB::ZLIB)

@@ -1,6 +1,3 @@
-find_package(CLI11 CONFIG REQUIRED)
-find_package(nlohmann_json CONFIG REQUIRED)
-
 # The tests link these objects too, to a faulty back end and to their double.
 add_library(pardev_perf_objects OBJECT
   collective.cc main.cc meter.cc options.cc report.cc values.cc
@@ -12,6 +9,9 @@ target_link_libraries(pardev_perf_objects PUBLIC
 set_source_files_properties(options.cc report.cc PROPERTIES COMPILE_OPTIONS -O0)
 
 pardev_program(pardev_perf LIBRARIES pardev_perf_objects)
+if(SKBUILD)
+  return()
+endif()
 install(TARGETS pardev_perf)
 
 # The program takes its collective from these names.

@@ -1,6 +1,3 @@
-find_package(CLI11 CONFIG REQUIRED)
-find_package(nlohmann_json CONFIG REQUIRED)
-
 # The tests link these objects too, against their double of CUDA.
 add_library(pardev_train_objects OBJECT
   arrays.cc dataset.cc flags.cc labels.cc main.cc model.cc report.cc
@@ -12,4 +9,6 @@ target_link_libraries(pardev_train_objects PUBLIC
   ZLIB::ZLIB)
 
 pardev_program(pardev_train LIBRARIES pardev_train_objects)
-install(TARGETS pardev_train)
+if(NOT SKBUILD)
+  install(TARGETS pardev_train)
+endif()

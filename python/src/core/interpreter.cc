@@ -56,6 +56,17 @@ int DestroyDeferred(void* /*unused*/) {
   return 0;
 }
 
+bool HasGil() {
+  // PyGILState_Check alone is true once the interpreter is gone.
+  if (PyGILState_GetThisThreadState() == nullptr) return false;
+#ifdef Py_LIMITED_API
+  // Since Python 3.12 a thread has a current state only while it has the GIL.
+  return PyThreadState_GetDict() != nullptr;
+#else
+  return PyGILState_Check() != 0;
+#endif
+}
+
 PyThreadState* DropGil() {
   PyThreadState* const state = PyEval_SaveThread();
   if (in_replica) gil_claimed.store(false, std::memory_order_release);
@@ -169,9 +180,7 @@ ReplicaGil::~ReplicaGil() {
 }
 
 void DestroyUnderGil(void (*destroy)(void*), void* object) {
-  // PyGILState_Check alone is true once the interpreter is gone.
-  const bool has_gil =
-      PyGILState_GetThisThreadState() != nullptr && PyGILState_Check() != 0;
+  const bool has_gil = HasGil();
   if (has_gil && destruction_depth < kMaxDestructionDepth) {
     ++destruction_depth;
     destroy(object);

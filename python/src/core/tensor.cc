@@ -253,7 +253,8 @@ void DefineOperators(DocumentedClass<PyTensor>& type) {
     type.Method(name, apply, "key"_a.none());
   }
   type.type().attr("__torch_function__") =
-      nb::steal(PyStaticMethod_New(Helper("torch_function").ptr()));
+      nb::module_::import_("builtins")
+          .attr("staticmethod")(Helper("torch_function"));
 }
 
 size_t Length(const PyTensor& self) {

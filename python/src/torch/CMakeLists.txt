@@ -1,5 +1,4 @@
-pardev_python_module(_link pardev/torch
-  SOURCES module.cc ../core/interpreter.cc LIBRARIES pardev::collectives absl::cleanup)
+target_sources(_core PRIVATE module.cc)
 
 # PyTorch finds the back end by its entry points, which the build tree needs too.
 if(NOT SKBUILD)
