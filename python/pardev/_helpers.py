@@ -1,5 +1,7 @@
 """The Python code that pardev._core calls, by these names."""
 
+from numpy import ndarray
+
 from pardev._convert import (
     dtype_name,
     numpy_dtype,
@@ -17,11 +19,18 @@ from pardev._lists import flatten
 from pardev._objects import dump, load, make_room
 from pardev._operators import apply_binary
 from pardev._store import peek
-from pardev._threads import active_threads, current_exceptions, name_this_thread
+from pardev._threads import (
+    Interruption,
+    active_threads,
+    current_exceptions,
+    name_this_thread,
+    unseen,
+)
 from pardev._torch import announce_write, torch_function, watch_generator
 
 __all__ = [
     "Error",
+    "Interruption",
     "active_threads",
     "add_note",
     "announce_write",
@@ -35,6 +44,7 @@ __all__ = [
     "load",
     "make_room",
     "name_this_thread",
+    "ndarray",
     "numpy_dtype",
     "peek",
     "plain_attribute",
@@ -45,6 +55,7 @@ __all__ = [
     "to_numpy",
     "to_one_dtype",
     "torch_function",
+    "unseen",
     "view_for_dlpack",
     "watch_generator",
 ]

@@ -18,3 +18,17 @@ def name_this_thread(local_rank: int) -> threading.Thread:
     thread = _own.thread = threading.current_thread()
     thread.name = f"pardev:{local_rank}"
     return thread
+
+
+unseen: set[int] = set()  # The threads that have yet to raise their Interruption.
+
+
+class Interruption(KeyboardInterrupt):
+    """Becomes a plain KeyboardInterrupt, and notes that it has been raised.
+
+    Python's stable ABI cannot ask a thread whether it has one pending.
+    """
+
+    def __new__(cls) -> KeyboardInterrupt:  # type: ignore[misc]
+        unseen.discard(threading.get_ident())
+        return KeyboardInterrupt()

@@ -23,7 +23,7 @@ assert np.asarray(device.unpack(total)[0]).tolist() == [3]
 store = torch.distributed.HashStore()
 torch.distributed.init_process_group("pardev", store=store, rank=0, world_size=1)
 gathered = torch.zeros(2)
-torch.distributed.all_gather_into_tensor(gathered, torch.tensor([1.0, 2.0]))
+torch.distributed.all_gather_single(gathered, torch.tensor([1.0, 2.0]))
 assert gathered.tolist() == [1, 2]
 torch.distributed.destroy_process_group()
 

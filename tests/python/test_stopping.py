@@ -62,6 +62,24 @@ def test_the_exit_lets_the_replicas_of_a_daemon_thread_clean_up(run_script):
     assert run_script(code) == ["saved"] * 2
 
 
+def test_the_exit_does_not_wait_for_a_replica_that_ignored_its_interrupt(run_script):
+    code = """
+        def step(replica):
+            try:
+                started.wait()
+                while True:
+                    pass
+            except BaseException as error:
+                os.write(1, f"{type(error).__name__} ".encode())
+            while True:
+                pass
+        started = threading.Barrier(3)
+        threading.Thread(target=device.run, args=[step], daemon=True).start()
+        started.wait()
+    """
+    assert run_script(code) == ["KeyboardInterrupt"] * 2
+
+
 def test_cancel_all_does_not_cut_a_finally_short(pair, raises_error):
     saved = []
 

@@ -137,7 +137,7 @@ OpCall ReadOpCall(std::string_view name, nb::handle inputs,
   if (!PyList_Check(inputs.ptr()) && !PyTuple_Check(inputs.ptr())) {
     Raise(absl::InvalidArgumentError(
         absl::StrCat("an op's inputs must be a list, but are of type ",
-                     Py_TYPE(inputs.ptr())->tp_name)));
+                     nb::inst_name(inputs).c_str())));
   }
   OpCall call = {
       .op = {std::string(name)},

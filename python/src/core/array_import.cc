@@ -7,7 +7,6 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -122,13 +121,20 @@ void AskOnGpu(int gpu, Export& result, nb::object& refusal) {
   }
 }
 
+// Not of a subclass.
+bool IsNumPyArray(nb::handle value) {
+  static nb::handle array_type;  // Set under the GIL, and never released.
+  if (!array_type) array_type = Helper("ndarray").release();
+  return value.type().is(array_type);
+}
+
 Export ExportOf(nb::handle value, bool as_destination) {
   Export result = {.producer = nb::borrow(value)};
   nb::object refusal = nb::none();
   if (PyCapsule_CheckExact(value.ptr())) {
     result.capsule = result.producer;
   } else if (!IsPlain(value)) {
-    if (std::string_view(Py_TYPE(value.ptr())->tp_name) != "numpy.ndarray") {
+    if (!IsNumPyArray(value)) {
       const nb::object answer = CallHelper(
           "resolve", {value.ptr(), as_destination ? Py_True : Py_False});
       result.producer = answer[0];

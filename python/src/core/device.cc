@@ -364,7 +364,7 @@ nb::list PyDevice::Unpack(nb::handle value) const {
   if (own == nullptr) {
     Raise(absl::InvalidArgumentError(
         absl::StrCat("expected a tensor of ", device().name(), ", but got a ",
-                     Py_TYPE(value.ptr())->tp_name)));
+                     nb::inst_name(value).c_str())));
   }
   return ToPython(ValueOrRaise(device().Unpack(own->tensor)));
 }

@@ -30,7 +30,7 @@ absl::Status StatusOf(const nb::python_error& error) {
     return {code == absl::StatusCode::kOk ? absl::StatusCode::kUnknown : code,
             absl::string_view(text.c_str(), text.size())};
   } catch (const nb::python_error&) {
-    return absl::UnknownError(Py_TYPE(error.value().ptr())->tp_name);
+    return absl::UnknownError(nb::inst_name(error.value()).c_str());
   }
 }
 

@@ -95,7 +95,7 @@ void InitGroup(ProcessGroup* self, nb::handle store, int index, int size,
   if (!nb::hasattr(store, "set") || !nb::hasattr(store, "get")) {
     Raise(absl::InvalidArgumentError(absl::StrCat(
         "a store needs the methods set and get, which a ",
-        Py_TYPE(store.ptr())->tp_name, " lacks; pardev.FileStore is one")));
+        nb::inst_name(store).c_str(), " lacks; pardev.FileStore is one")));
   }
   const auto join = [store = MakeSharedUnderGil<nb::object>(nb::borrow(store)),
                      index, size,

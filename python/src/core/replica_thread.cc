@@ -35,7 +35,12 @@ ReplicaThread::~ReplicaThread() {
 
 void ReplicaThread::Interrupt() {
   interrupted_ = true;
+#ifdef Py_LIMITED_API
+  if (PySet_Add(Helper("unseen").ptr(), key_.ptr()) != 0) PyErr_Clear();
+  PyThreadState_SetAsyncExc(id_, Helper("Interruption").ptr());
+#else
   PyThreadState_SetAsyncExc(id_, PyExc_KeyboardInterrupt);
+#endif
   // Its finalizer could run Python code, and so let this thread leave.
   if (stop_exception_.is_valid())
     retired_.push_back(std::move(stop_exception_));
@@ -75,7 +80,13 @@ bool ReplicaThread::IsCleaningUp() {
 bool ReplicaThread::IsInNativeWork() {
   clockid_t clock = 0;
   timespec now = {};
-  if (state_->async_exc == nullptr || pthread_getcpuclockid(id_, &clock) != 0 ||
+#ifdef Py_LIMITED_API
+  const bool unseen =
+      interrupted_ && PySet_Contains(Helper("unseen").ptr(), key_.ptr()) == 1;
+#else
+  const bool unseen = state_->async_exc != nullptr;
+#endif
+  if (!unseen || pthread_getcpuclockid(id_, &clock) != 0 ||
       clock_gettime(clock, &now) != 0) {
     return false;
   }

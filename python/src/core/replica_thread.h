@@ -37,7 +37,9 @@ class ReplicaThread {
 
   const decltype(PyThread_get_thread_ident()) id_ = PyThread_get_thread_ident();
   const nanobind::int_ key_{id_};
+#ifndef Py_LIMITED_API
   const PyThreadState* const state_ = PyThreadState_Get();
+#endif
   bool interrupted_ = false;
   nanobind::object stop_exception_;
   std::vector<nanobind::object> retired_;  // Earlier values of that.

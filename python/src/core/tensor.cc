@@ -246,15 +246,25 @@ void DefineOperators(DocumentedClass<PyTensor>& type) {
       return Call(ToNumPy(self).attr(name), {});
     });
   }
-  for (const char* name : {"__getitem__", "__contains__"}) {
-    const auto apply = [name](const PyTensor& self, nb::handle key) {
-      return Call(ToNumPy(self).attr(name), {key.ptr()});
-    };
-    type.Method(name, apply, "key"_a.none());
-  }
+  const auto contains = [](const PyTensor& self, nb::handle key) {
+    return Call(ToNumPy(self).attr("__contains__"), {key.ptr()});
+  };
+  type.Method("__contains__", contains, "key"_a.none());
   type.type().attr("__torch_function__") =
       nb::module_::import_("builtins")
           .attr("staticmethod")(Helper("torch_function"));
+}
+
+// A slot, since a method __getitem__ would fill that of sequences too, and
+// torch.tensor would then take a scalar in a list for one.
+PyObject* GetItem(PyObject* self, PyObject* key) {
+  PyObject* item = nullptr;
+  EnterPython([&] {
+    PyObject* const array = PyObject_CallMethod(self, "numpy", nullptr);
+    if (array != nullptr) item = PyObject_GetItem(array, key);
+    Py_XDECREF(array);
+  });
+  return item;
 }
 
 size_t Length(const PyTensor& self) {
@@ -310,6 +320,7 @@ void DefineTensor(nb::module_& module) {
   static const PyType_Slot slots[] = {
       {Py_bf_getbuffer, reinterpret_cast<void*>(GetBuffer)},
       {Py_bf_releasebuffer, reinterpret_cast<void*>(ReleaseBuffer)},
+      {Py_mp_subscript, reinterpret_cast<void*>(GetItem)},
       {0, nullptr}};
   DocumentedClass<PyTensor> type(module, "Tensor", nb::type_slots(slots),
                                  nb::is_final());
@@ -360,9 +371,6 @@ void DefineTensor(nb::module_& module) {
               "stream"_a = nb::none(), "max_version"_a = nb::none(),
               "dl_device"_a = nb::none(), "copy"_a = nb::none());
   DefineOperators(type);
-  // Indexing needs no more than the mapping slot. With this one, torch.tensor
-  // would take a scalar in a list for a sequence.
-  tensor_type->tp_as_sequence->sq_item = nullptr;
 }
 
 }  // namespace pardev::python
