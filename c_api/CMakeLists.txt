@@ -1,7 +1,7 @@
 # libpardev.so.1, which holds the static libraries and exports only the C ABI.
 add_library(pardev_c SHARED
-  boundary.cc communicator.cc device.cc op.cc parallel_device.cc processes.cc
-  table_device.cc tensor.cc)
+  boundary.cc communicator.cc device.cc file_system.cc op.cc parallel_device.cc
+  processes.cc table_device.cc tensor.cc)
 add_library(pardev::c ALIAS pardev_c)
 pardev_set_options(pardev_c)
 target_compile_definitions(pardev_c PRIVATE PARDEV_VERSION="${PROJECT_VERSION}")
@@ -9,7 +9,7 @@ target_compile_options(pardev_c PRIVATE -fno-semantic-interposition)
 target_include_directories(pardev_c PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(pardev_c PRIVATE pardev::eager absl::cleanup)
+target_link_libraries(pardev_c PRIVATE pardev::eager pardev::io absl::cleanup)
 pardev_export_only(pardev_c ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 # Its threads and exit handlers may outlive a dlclose.
 target_link_options(pardev_c PRIVATE LINKER:-z,nodelete)

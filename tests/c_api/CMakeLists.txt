@@ -1,5 +1,6 @@
 pardev_program(c_api_test
-  SOURCES arguments_test.c communicator_test.c device_test.c main.c
+  SOURCES arguments_test.c communicator_test.c device_test.c file_test.c main.c
+          ${PROJECT_SOURCE_DIR}/examples/file_system_plugin.c
   LIBRARIES pardev::c Threads::Threads)
 target_compile_options(c_api_test PRIVATE -O0)
 set_target_properties(c_api_test PROPERTIES

@@ -32,5 +32,6 @@ void OnBoth(pardev_communicator** ranks,
 void TestArguments(void);
 void TestCommunicators(void);
 void TestDevices(void);
+void TestFiles(void);
 
 #endif  // PARDEV_TESTS_C_API_CHECK_H_

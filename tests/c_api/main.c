@@ -46,6 +46,7 @@ void OnBoth(pardev_communicator** ranks,
 int main(void) {
   TestCommunicators();
   TestDevices();
+  TestFiles();
   TestArguments();
   puts("passed");
   return 0;

@@ -55,11 +55,14 @@ def output(*command, **options):
 
 def declarations():
     """The project's part of the preprocessed header, without needless spaces."""
-    header = ROOT / "include/pardev/c/pardev.h"
-    pieces = re.split(r'(?m)^# \d+ "(.*)".*$', output("cc", "-std=c11", "-E", header))
+    whole = output(
+        "cc", "-std=c11", "-E", "-I.", "pardev/c/pardev.h", cwd=ROOT / "include"
+    )
+    pieces = re.split(r'(?m)^# \d+ "(.*)".*$', whole)
     files = zip(pieces[1::2], pieces[2::2], strict=True)
-    text = " ".join(body for file, body in files if "/pardev/c/" in file)
-    text = re.sub(r"__attribute__.*?plugin\(void\);", "", " ".join(text.split()))
+    text = " ".join(body for file, body in files if "pardev/c/" in file)
+    # A plugin defines this one.
+    text = re.sub(r"__attribute__.*?plugin\(void\); ", "", " ".join(text.split()))
     return "; " + text.replace("( ", "(").replace(") (", ")(")
 
 

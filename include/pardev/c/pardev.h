@@ -20,6 +20,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "pardev/c/file_system.h"
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -38,6 +40,7 @@ typedef struct pardev_context pardev_context;
 typedef struct pardev_device pardev_device;
 typedef struct pardev_error pardev_error;
 typedef struct pardev_execution pardev_execution;
+typedef struct pardev_file pardev_file;
 typedef struct pardev_op pardev_op;
 typedef struct pardev_outputs pardev_outputs;
 typedef struct pardev_processes pardev_processes;
@@ -414,7 +417,7 @@ typedef struct pardev_device_info {
 
 typedef struct pardev_call_options {
   size_t struct_size;
-  double timeout;  // Replaces that of a parallel device.
+  double timeout;  // Replaces a parallel device's. A file's default is none.
 } pardev_call_options;
 
 pardev_error* pardev_device_create(const pardev_device_table* table,
@@ -576,6 +579,42 @@ pardev_error* pardev_replica_all_reduce(pardev_replica* replica,
 // executions have finished. Destroy its groups before the callback returns.
 pardev_error* pardev_replica_communicator(pardev_replica* replica,
                                           pardev_communicator** communicator);
+
+// Files, at a path or a URL. These calls block, and are thread-safe.
+
+typedef struct pardev_file_info {
+  size_t struct_size;
+  uint64_t size;
+  const char* version;  // Lasts as long as the handle.
+} pardev_file_info;
+
+typedef pardev_error* (*pardev_visitor)(void* context, const char* name);
+
+// These add a scheme, for good: by a table, which must last as long as the
+// process, or by a plugin's.
+pardev_error* pardev_file_system_register(const pardev_file_system* table);
+pardev_error* pardev_file_system_load(const char* library);
+// Opens the present version. A read is ABORTED once that is gone.
+pardev_error* pardev_file_open(const char* url,
+                               const pardev_call_options* options,
+                               pardev_file** file);
+pardev_error* pardev_file_get_info(const pardev_file* file,
+                                   pardev_file_info* info);
+pardev_error* pardev_file_read(const pardev_file* file, uint64_t offset,
+                               void* data, size_t size,
+                               const pardev_call_options* options);
+void pardev_file_destroy(pardev_file* file);
+// Writes the file whole or not at all. ABORTED unless its version is
+// `expected`, which is empty for no file, and NULL for any.
+pardev_error* pardev_file_write(const char* url, const void* data, size_t size,
+                                const char* expected,
+                                const pardev_call_options* options);
+pardev_error* pardev_file_delete(const char* url,
+                                 const pardev_call_options* options);
+// Visits the names directly in a folder, in order, until an error.
+pardev_error* pardev_file_list(const char* url, pardev_visitor visit,
+                               void* context,
+                               const pardev_call_options* options);
 
 #ifdef __cplusplus
 }  // extern "C"
