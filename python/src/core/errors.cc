@@ -33,7 +33,7 @@ absl::Status StatusOfException(nb::handle exception) {
     return {code == absl::StatusCode::kOk ? absl::StatusCode::kUnknown : code,
             absl::string_view(text.c_str(), text.size())};
   } catch (const nb::python_error&) {
-    return absl::UnknownError(Py_TYPE(exception.ptr())->tp_name);
+    return absl::UnknownError(nb::inst_name(exception).c_str());
   }
 }
 
