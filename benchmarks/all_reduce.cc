@@ -1,5 +1,6 @@
 // Sums of floats.
 
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -140,6 +141,9 @@ void BenchmarkTiny() {
 
 void BenchmarkTypes() {
   constexpr size_t kBytes = 16 << 20;
+  // Or else only the first type's buffers would be aligned alike, and only then
+  // can both outputs be written past the cache.
+  mallopt(M_MMAP_THRESHOLD, 1 << 20);
   const int iterations = IterationsFor(kBytes);
   const Cpus cpus(2);
   ParallelDevice& device = *cpus.device;

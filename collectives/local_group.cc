@@ -12,7 +12,6 @@
 #include "absl/status/status.h"
 #include "collectives/remote_peers.h"
 #include "device_thread/errors.h"
-#include "pardev/device_thread/cpus.h"
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal {
@@ -21,7 +20,7 @@ LocalGroup::LocalGroup(std::vector<std::string> names)
     : rank_table_(std::move(names)),
       rendezvous_(rank_table_.size()),
       mailboxes_(rank_table_),
-      may_spin_(rank_table_.size() <= UsableCpuCount()),
+      may_spin_(true),
       global_size_(rank_table_.size()) {
   relatives_->groups.push_back(this);
 }

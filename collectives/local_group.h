@@ -71,7 +71,7 @@ class LocalGroup : public std::enable_shared_from_this<LocalGroup> {
   uint64_t CallsEntered() const;
   bool WaitsForOtherProcesses() const;
 
-  // Whether the ranks, if all run, have a CPU each.
+  // False if other processes, which a wait cannot see, need the CPUs.
   bool may_spin() const { return may_spin_; }
 
   // Fails every call that some rank has not entered yet, and returns the cause:

@@ -37,6 +37,7 @@ constexpr int kSpinsPerCheck = 64;
 // A yield to a thread that shares the CPU costs a fraction of a sleep and a
 // wake-up. A wait that outlasts this many is not a short one.
 constexpr int kMaxTurnsGiven = 16;
+constexpr absl::Duration kShortTurn = absl::Microseconds(10);
 
 // The two counts in the high half of Notifier's state.
 constexpr uint64_t kOneWorker = uint64_t{1} << 32;
@@ -96,8 +97,10 @@ bool YieldUnlessCrowded() {
   if (start < crowded_until) return false;
   sched_yield();
   const Clock::time_point end = Clock::now();
-  if (absl::FromChrono(end - start) > kSpinTime)
+  const int rivals = awake_counts.awake_workers.load(std::memory_order_relaxed);
+  if (absl::FromChrono(end - start) > kSpinTime + (rivals * kShortTurn)) {
     crowded_until = end + kCrowdedTime;
+  }
   return true;
 }
 
@@ -127,8 +130,11 @@ bool Backoff::Spin() {
     const bool owns_cpu = policy_ == Policy::kOnOwnCpu;
     if (policy_ == Policy::kNever) return false;
     if (!owns_cpu && (!RunnableThreadsFitCpus() || CpuHasChangedHands())) {
-      return timeout_ > absl::ZeroDuration() &&
-             ++turns_given_ <= kMaxTurnsGiven && YieldUnlessCrowded();
+      if (timeout_ <= absl::ZeroDuration() || turns_given_ == kMaxTurnsGiven) {
+        return false;
+      }
+      ++turns_given_;
+      return YieldUnlessCrowded();
     }
     if (spins_ > 0) {
       const absl::Duration elapsed = stopwatch_.Elapsed();
