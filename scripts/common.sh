@@ -108,6 +108,12 @@ check_skips() {
   [[ -z ${PARDEV_CHECK_SKIPS-} ]] || "$root/scripts/check_skips" "$@"
 }
 
+# Tests import their frameworks many times, which without bytecode takes twice as long.
+cache_bytecode() {
+  unset PYTHONDONTWRITEBYTECODE
+  export PYTHONPYCACHEPREFIX=$root/build/pycache
+}
+
 use_ccache() {
   if command -v ccache >/dev/null; then
     export CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER-ccache}
