@@ -97,6 +97,7 @@ class ExecutionState {
 
   bool finished() const { return unfinished_.load() == 0; }
   bool failed() const { return error_.failed(); }
+  bool uses_collectives() const { return uses_collectives_.load(); }
   int unfinished() const { return unfinished_.load(); }
 
   // Block until finished, or else until `timeout` or a stop request.

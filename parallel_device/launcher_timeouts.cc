@@ -21,6 +21,9 @@ namespace {
 // pending.
 constexpr absl::Duration kListenInterval = absl::Milliseconds(5);
 
+// How late a replica may be to notice its own deadline on a busy machine.
+constexpr absl::Duration kWakeUpTime = absl::Milliseconds(500);
+
 }  // namespace
 
 // How often the watchdog looks at an execution with `timeout`.
@@ -89,9 +92,13 @@ absl::Duration Launcher::ExpireStalled() {
       next_check = std::min(next_check, interval);
       const absl::Duration elapsed = quiet->Elapsed();
       if (elapsed <= state->timeout()) continue;
-      // An extra interval lets a collective's own deadline speak first.
+      // A margin lets a collective's own deadline speak first.
       if (!overdue_at) overdue_at = elapsed;
-      if (elapsed - *overdue_at >= interval &&
+      const absl::Duration margin =
+          state->uses_collectives()
+              ? std::max(interval, std::min(state->timeout() / 2, kWakeUpTime))
+              : interval;
+      if (elapsed - *overdue_at >= margin &&
           (stalled.empty() || stalled[0] != pending_.front().state)) {
         stalled.push_back(state);
       }
