@@ -115,7 +115,7 @@ if(TARGET process_gpu_suite)
   set(hosts ${launch} 2 ${PROJECT_SOURCE_DIR}/scripts/bundle/as_host
     $<TARGET_FILE:process_gpu_test>)
   pardev_process_test(NcclHosts/2 ${hosts}
-    --gtest_filter=NcclHostsTest*:*ValueTest*-*LargerThanTheCache*)
+    --gtest_filter=NcclHostsTest*:*ValueTest.Bitwise*:*ValueTest.IntegerMean*)
   pardev_process_test(NcclHostKilled/2 ${CMAKE_COMMAND} -E env EXPECT_KILL=1 ${hosts}
     --gtest_filter=*AKilledPeer* --gtest_also_run_disabled_tests)
 endif()

@@ -57,7 +57,7 @@ def run_job(launch):
             timeout=200,
         )
         outcome = result.returncode, result.stdout.count("passed")
-        assert outcome == (0, count), result.stderr
+        assert outcome == (0, count), result.stdout + result.stderr
 
     return run
 

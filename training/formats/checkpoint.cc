@@ -488,7 +488,8 @@ absl::Status CheckCheckpointWritable(ParallelDevice& device, const Path& file) {
     PARDEV_ASSIGN_OR_RETURN(FileSystem* const system, FileSystemFor(file));
     return system->CheckWritable(file, {});
   };
-  return NamingFile(file, [&] { return Together(device, probe); });
+  // The first process's name for the file, which is the one that counts.
+  return Together(device, [&] { return NamingFile(file, probe); });
 }
 
 }  // namespace pardev
