@@ -35,8 +35,8 @@ def by_process(body):
     return tf.function(body) if FIRST else body
 
 
-def connected(components, **options):
-    device = ParallelDevice(components, timeout=60, **options)
+def connected(components, timeout=60, **options):
+    device = ParallelDevice(components, timeout=timeout, **options)
     expect(device, device.all_reduce(device.device_ids), 3)
     return device
 
@@ -241,13 +241,6 @@ def test_an_interruption_ends_a_hang_whose_memory_stays_taken(local):
     wait_until(lambda: memory_in_use() <= before)
 
 
-def test_a_timeout_ends_a_hang():
-    device = ParallelDevice(GPUS, timeout=0.5, communicator="self")
-    x = pack(device, [1.0, 2.0, 3.0])
-    with hanging_all_reduces(), pytest.raises(tf.errors.DeadlineExceededError):
-        by_process(device.all_reduce)(x)
-
-
 def test_garbage_from_an_abort_in_another_process_reaches_no_variable(spanning):
     x = pack(spanning, [1.0, 2.0, 3.0])
     with spanning:
@@ -270,3 +263,11 @@ def test_garbage_from_an_abort_in_another_process_reaches_no_variable(spanning):
         step(x)
     expect(spanning, variable, 6)
     expect(spanning, step(x), 6)
+
+
+# Last, since nothing orders its abort against a device that spans processes.
+def test_a_timeout_ends_a_hang():
+    device = connected(GPUS, timeout=4, communicator="self")
+    x = pack(device, [1.0, 2.0, 3.0])
+    with hanging_all_reduces(), pytest.raises(tf.errors.DeadlineExceededError):
+        by_process(device.all_reduce)(x)
