@@ -59,10 +59,6 @@ absl::StatusCode CodeFor(int64_t http) {
   }
 }
 
-absl::Status Doing(const char* what, const absl::Status& status) {
-  return status.ok() ? status : WithContext(status, what);
-}
-
 class ObjectReader final : public FileReader {
  public:
   ObjectReader(std::unique_ptr<RemoteObject> object, FileInfo info)
@@ -102,7 +98,7 @@ class ObjectReader final : public FileReader {
         absl::IsOutOfRange(status)) {
       return ChangedWhileReadError();
     }
-    return Doing("cannot read", status);
+    return WithContext(status, "cannot read");
   }
 
  private:
@@ -150,11 +146,11 @@ absl::StatusOr<std::string> Commit(RemoteObject& object, const Upload& upload,
         if (now.ok() || absl::IsNotFound(now.status())) {
           return StaleWriteError(*upload.if_version);
         }
-        return Doing("cannot tell whether it was written", now.status());
+        return WithContext(now.status(), "cannot tell whether it was written");
       }
     }
     if (version.ok()) return version;
-    if (!again) return Doing("cannot write", status);
+    if (!again) return WithContext(status, "cannot write");
   }
 }
 
@@ -166,7 +162,7 @@ class ObjectStore final : public FileSystem {
       const std::string& url, const IoOptions& io) override {
     PARDEV_ASSIGN_OR_RETURN(auto object, Locate(url));
     absl::StatusOr<ObjectInfo> info = object->Stat(io);
-    PARDEV_RETURN_IF_ERROR(Doing("cannot open", info.status()));
+    PARDEV_RETURN_IF_ERROR(WithContext(info.status(), "cannot open"));
     return std::make_unique<ObjectReader>(std::move(object),
                                           std::move(info->file));
   }
@@ -185,7 +181,7 @@ class ObjectStore final : public FileSystem {
         return absl::DataLossError("cannot list: the server repeats a page");
       }
       absl::StatusOr<std::string> next = folder->ListPage(token, keys, io);
-      PARDEV_RETURN_IF_ERROR(Doing("cannot list", next.status()));
+      PARDEV_RETURN_IF_ERROR(WithContext(next.status(), "cannot list"));
       token = *std::move(next);
     } while (!token.empty());
     if (keys.empty() && !prefix.empty()) {
@@ -203,7 +199,7 @@ class ObjectStore final : public FileSystem {
     PARDEV_ASSIGN_OR_RETURN(const auto object, Locate(url));
     const absl::Status status = object->Delete(io);
     return absl::IsNotFound(status) ? absl::OkStatus()
-                                    : Doing("cannot delete", status);
+                                    : WithContext(status, "cannot delete");
   }
 
   absl::StatusOr<std::string> Write(const std::string& url,
@@ -218,7 +214,7 @@ class ObjectStore final : public FileSystem {
         PARDEV_RETURN_IF_ERROR(CheckVersion(options.if_version,
                                             now.ok() ? now->file.version : ""));
       } else if (!absl::IsPermissionDenied(now.status())) {
-        return Doing("cannot write", now.status());
+        return WithContext(now.status(), "cannot write");
       }
     }
     PARDEV_ASSIGN_OR_RETURN(
@@ -230,7 +226,7 @@ class ObjectStore final : public FileSystem {
   absl::Status CheckWritable(const std::string& url,
                              const IoOptions& io) override {
     PARDEV_ASSIGN_OR_RETURN(const auto object, Locate(url));
-    return Doing("cannot write", object->Probe(io));
+    return WithContext(object->Probe(io), "cannot write");
   }
 
  private:

@@ -226,7 +226,7 @@ class Checkpoint:
                         "components' rows, list it in sharded",
                     )
 
-    def _present_version(self, timeout: float | None) -> str | None:
+    def _present_version(self, timeout: float | None) -> str:
         return self._together(
             lambda: _core._version(self._url, timeout) if self._is_first else ""
         )[0]
