@@ -18,7 +18,7 @@ namespace {
 // the same: a Feistel network, applied until its result is in range.
 //
 // Checkpoints hold positions in it, so it must never change. It is defined in
-// docs/compatibility.md.
+// docs/training.md.
 class Permutation {
  public:
   Permutation(uint64_t size, uint64_t seed, uint64_t epoch)

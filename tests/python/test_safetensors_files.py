@@ -52,7 +52,7 @@ def last_epoch(data, *flags):
 
 
 def checksum(path):
-    """Follows docs/compatibility.md."""
+    """Follows docs/training.md."""
     text = b""
     with safe_open(path, "np") as file:
         for key, value in sorted(file.metadata().items()):

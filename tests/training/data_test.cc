@@ -80,7 +80,7 @@ TEST(BatchesTest, AnEpochHasEveryExampleOnceInOneOrderOnAnyReplicaCount) {
 }
 
 // Checkpoints hold positions in these orders. The values were computed in
-// Python from the definition in docs/compatibility.md.
+// Python from the definition in docs/training.md.
 TEST(BatchesTest, TheOrderNeverChanges) {
   EXPECT_EQ(FirstBatch({10, 10, 0}), (Rows{6, 1, 9, 5, 0, 8, 7, 4, 3, 2}));
   EXPECT_EQ(FirstBatch({60000, 4, 7}, 3), (Rows{833, 39677, 43262, 47380}));

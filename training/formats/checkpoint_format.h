@@ -1,4 +1,4 @@
-// How a checkpoint lies in a safetensors file, as docs/compatibility.md says.
+// How a checkpoint lies in a safetensors file, as docs/training.md says.
 
 #ifndef PARDEV_TRAINING_FORMATS_CHECKPOINT_FORMAT_H_
 #define PARDEV_TRAINING_FORMATS_CHECKPOINT_FORMAT_H_

@@ -1,4 +1,4 @@
-// Groups of processes, on one host or several. docs/hosts.md has the details.
+// Groups of processes, on one host or several. See docs/processes.md.
 
 #ifndef PARDEV_COLLECTIVES_PROCESS_GROUP_H_
 #define PARDEV_COLLECTIVES_PROCESS_GROUP_H_

@@ -1,5 +1,5 @@
 // Saves training in one safetensors file, and restores it on any devices.
-// docs/compatibility.md describes the format.
+// docs/training.md describes the format.
 //
 // A file is a path or a URL, as docs/storage.md describes. Every call blocks,
 // and every error names the file. If `device` spans processes, all of them make

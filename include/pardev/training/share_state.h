@@ -1,5 +1,5 @@
 // Carries training on when a process has been replaced, with no checkpoint.
-// docs/replacement.md has a whole loop.
+// docs/processes.md has a whole loop.
 
 #ifndef PARDEV_TRAINING_SHARE_STATE_H_
 #define PARDEV_TRAINING_SHARE_STATE_H_
