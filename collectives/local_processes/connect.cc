@@ -42,10 +42,13 @@ using MaybeAttachment = absl::StatusOr<std::unique_ptr<Attachment>>;
 // start.
 constexpr absl::Duration kNameReleaseTime = absl::Seconds(1);
 
+// How long a process waits for a branch's memory before it rejoins the others.
+constexpr absl::Duration kHandOverSlice = absl::Milliseconds(100);
+
 // A status as it travels.
 struct Outcome {
-  static Outcome Of(const absl::Status& status) {
-    Outcome outcome = {status.raw_code()};
+  static Outcome Of(const absl::Status& status, bool tries_again) {
+    Outcome outcome = {status.raw_code(), tries_again};
     status.message().copy(outcome.message, sizeof(outcome.message));
     return outcome;
   }
@@ -56,7 +59,8 @@ struct Outcome {
   }
 
   int32_t code;
-  char message[252];
+  uint8_t tries_again;
+  char message[251];
 };
 
 uint64_t RandomName() {
@@ -241,17 +245,18 @@ absl::StatusOr<std::shared_ptr<Coordinator>> MeetByName(
     if (check) PARDEV_RETURN_IF_ERROR(check());
     PARDEV_RETURN_IF_ERROR(WaitWatcher::Ask());
     const absl::Status& status = attachment.status();
+    const bool is_late =
+        absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
     if (absl::IsAlreadyExists(status)) {
       if (absl::FromChrono(Clock::now() - start) > kNameReleaseTime)
         return status;
-    } else if (!absl::IsUnavailable(status)) {
+    } else if (!is_late) {
       return status;
     }
     // The poller would take one long attempt for a stop of this process.
     if (absl::FromChrono(Clock::now() - attempted) >= timeout ||
         !poller.Pause(timeout)) {
-      return absl::IsUnavailable(status) ? LateError(timeout, "process 0")
-                                         : status;
+      return is_late ? LateError(timeout, "process 0") : status;
     }
   }
 }
@@ -298,18 +303,30 @@ absl::StatusOr<Attempt> TryBranch(Coordinator& parent,
   const uint64_t own_name = RandomName();
   MaybeAttachment attachment = nullptr;
   if (leads) attachment = Attach(own_name, *group, timeout);
-  PARDEV_ASSIGN_OR_RETURN(const std::vector<uint64_t> names, parent.FromAll(attachment.ok() ? own_name : 0));
+  PARDEV_ASSIGN_OR_RETURN(const std::vector<uint64_t> names,
+                          parent.FromAll(attachment.ok() ? own_name : 0));
   // If the first process has failed, its reason is the one to report.
-  if (group != nullptr && !leads && names[group->ParentIndexOf(0)] != 0) {
-    attachment = Attach(names[group->ParentIndexOf(0)], *group, timeout);
-  }
-  PARDEV_ASSIGN_OR_RETURN(const std::vector<Outcome> outcomes,
-                          parent.FromAll(Outcome::Of(attachment.status())));
+  bool joins =
+      group != nullptr && !leads && names[group->ParentIndexOf(0)] != 0;
+  // Only the parent's waits can name a process that has stopped or died. So
+  // nobody waits long outside them, and one of them follows any failure.
+  std::vector<Outcome> outcomes;
+  const Clock::time_point start = Clock::now();
+  do {
+    if (joins) {
+      const bool has_time = absl::FromChrono(Clock::now() - start) < timeout;
+      attachment =
+          Attach(names[group->ParentIndexOf(0)], *group, kHandOverSlice);
+      joins = has_time && absl::IsDeadlineExceeded(attachment.status());
+    }
+    PARDEV_ASSIGN_OR_RETURN(
+        outcomes, parent.FromAll(Outcome::Of(attachment.status(), joins)));
+  } while (std::ranges::any_of(outcomes, &Outcome::tries_again));
   for (int process = 0; process < parent.membership().processes(); ++process) {
     const absl::Status status = outcomes[process].status();
-    if (!status.ok())
-      return Attempt{
-          WithContext(status, parent.membership().Describe(process))};
+    if (status.ok()) continue;
+    PARDEV_RETURN_IF_ERROR(parent.FromAll(0).status());
+    return Attempt{WithContext(status, parent.membership().Describe(process))};
   }
   if (group == nullptr) return Attempt();
   if (*attachment == nullptr) return DamageError();

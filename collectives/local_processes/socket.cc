@@ -129,7 +129,10 @@ absl::StatusOr<Descriptor> Fetch(uint64_t name, absl::Duration timeout,
     return absl::PermissionDeniedError(
         "a process of another user has taken this job's socket");
   }
-  if (!AwaitInput(connection, timeout)) return unreachable;
+  if (!AwaitInput(connection, timeout)) {
+    return absl::DeadlineExceededError(
+        "timed out waiting for the first process to hand over its memory");
+  }
   Packet packet;
   const ssize_t received =
       recvmsg(connection.descriptor(), &packet.message, MSG_CMSG_CLOEXEC);

@@ -26,8 +26,8 @@ absl::StatusOr<Descriptor> Listen(uint64_t name);
 void HandOver(const Descriptor& listener, const Descriptor& file,
               const Greeting& greeting);
 
-// Blocks for `timeout` at most. UNAVAILABLE if nobody on this host and in this
-// network namespace hands a file over under `name`.
+// Blocks for `timeout` at most, and is then DEADLINE_EXCEEDED. UNAVAILABLE if
+// nobody on this host and in this network namespace listens under `name`.
 absl::StatusOr<Descriptor> Fetch(uint64_t name, absl::Duration timeout,
                                  Greeting& greeting);
 

@@ -56,6 +56,7 @@ pardev_test(forked_test
   SOURCES children.cc faults_test.cc launch_test.cc resources_test.cc store_test.cc
           transfers_test.cc
   LIBRARIES pardev::eager ZLIB::ZLIB)
+target_link_options(forked_test PRIVATE LINKER:--wrap=accept4)
 
 # It leaves MPI to pardev, and does not link it.
 pardev_program(process_job SOURCES job.cc LIBRARIES pardev::eager)

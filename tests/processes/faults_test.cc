@@ -1,6 +1,7 @@
 // Processes that are killed, stopped or end early, and memory that is damaged.
 // --gtest_random_seed varies the victims and the moments.
 
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -20,6 +21,22 @@
 
 namespace pardev::testing {
 namespace {
+
+// Raised once, when this process is about to hand over a new group's memory.
+std::atomic<int> signal_at_hand_over = 0;
+
+// NOLINTBEGIN(*-reserved-identifier,*-identifier-naming): the linker's names.
+extern "C" int __real_accept4(int, sockaddr*, socklen_t*, int);
+extern "C" int __wrap_accept4(int listener, sockaddr* address, socklen_t* size,
+                              int flags) {
+  if (const int signal = signal_at_hand_over.exchange(0)) {
+    // Lets the process's other thread say that all is well.
+    absl::SleepFor(absl::Milliseconds(30));
+    raise(signal);
+  }
+  return __real_accept4(listener, address, size, flags);
+}
+// NOLINTEND(*-reserved-identifier,*-identifier-naming)
 
 constexpr int kSeveralPieces = 300000;
 
@@ -163,6 +180,43 @@ TEST_P(StopTest, AStoppedProcessIsNamedAndCanCarryOn) {
   job.Signal(trial.victim, SIGSTOP);
   Await([&] { return *trial.failed >= trial.size - 1; });
   job.Signal(trial.victim, SIGCONT);
+}
+
+// Process 1 leads a group with process 2, and process 0 only waits for them.
+absl::Status SplitWithASignal(ParallelDevice& device, int signal) {
+  return device.Run(
+      [&](Replica& replica) {
+        Communicator& peers = *replica.communicator().value();
+        if (peers.rank() == 1) signal_at_hand_over = signal;
+        return peers.Split(peers.rank() == 0 ? 0 : 1).status();
+      },
+      {.timeout = absl::Seconds(2)});
+}
+
+TEST(FaultsTest, AProcessThatStopsBeforeItHandsOverAGroupIsNamed) {
+  const Shared<std::atomic<int>> failed;
+  Job job(3, [&](const ProcessGroup& all) {
+    const auto device = DeviceOver(all);
+    const absl::Status status = SplitWithASignal(*device, SIGSTOP);
+    ++*failed;
+    EXPECT_ERROR(status, kDeadlineExceeded, "waiting for process 1");
+    EXPECT_THAT(status.message(),
+                ::testing::Not(::testing::HasSubstr("process 2")));
+    EXPECT_OK(SplitWithASignal(*device, 0));
+  });
+  Await([&] { return *failed >= 2; });
+  job.Signal(1, SIGCONT);
+}
+
+TEST(FaultsTest, AProcessThatDiesBeforeItHandsOverAGroupIsNamed) {
+  const Shared<std::atomic<int>> failed;
+  Job job(3, [&](const ProcessGroup& all) {
+    EXPECT_ERROR(SplitWithASignal(*DeviceOver(all), SIGKILL), kUnavailable,
+                 "rank 1) has died");
+    ++*failed;
+  });
+  Await([&] { return *failed >= 2; });
+  job.Signal(1, SIGKILL);  // So that its end is expected.
 }
 
 TEST(FaultsTest, AnEndRightAfterTheLastCallFailsNoCall) {
