@@ -446,6 +446,20 @@ class PairSum {
                hn::ShiftLeft<16>(ShiftRounding<16>(du, hn::BitCast(du, odd)))));
   }
 
+  // As many results as fill a vector of the width of `d`.
+  template <class D>
+  HWY_INLINE auto FullResults(D d, size_t i) const {
+    if constexpr (sizeof(T) == sizeof(Wide) || HWY_TARGET == HWY_SCALAR) {
+      return Results(d, i);
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+      return PairedResults(d, i);
+    } else {
+      // Unqualified, since the scalar target lacks it.
+      return Combine(hn::Repartition<Stored, D>(), Results(d, i + hn::Lanes(d)),
+                     Results(d, i));
+    }
+  }
+
   template <bool kStream, class V>
   static HWY_INLINE void Put(V value, Stored* to) {
     // A streaming store writes at least 16 bytes.
@@ -473,15 +487,15 @@ class PairSum {
   template <bool kStreamFirst, bool kStreamLast>
   HWY_INLINE void Lines(size_t begin, size_t end) const {
     const hn::CappedTag<Wide, kCacheLine / sizeof(Wide)> d;
-    for (size_t i = begin; i < end;) {
-      if (kStreamFirst && i + kAhead < end) {
-        __builtin_prefetch(a_ + i + kAhead);
-        __builtin_prefetch(b_ + i + kAhead);
+    const PairSum self = *this;  // Which no store can change.
+    for (size_t line = begin; line < end; line += kPerLine) {
+      if (kStreamFirst && line + kAhead < end) {
+        __builtin_prefetch(self.a_ + line + kAhead);
+        __builtin_prefetch(self.b_ + line + kAhead);
       }
-      if constexpr (std::is_same_v<T, BFloat16> && HWY_TARGET != HWY_SCALAR) {
-        i += Write<kStreamFirst, kStreamLast>(PairedResults(d, i), i);
-      } else {
-        i += Write<kStreamFirst, kStreamLast>(Results(d, i), i);
+      for (size_t i = 0; i < kPerLine;) {
+        i += self.Write<kStreamFirst, kStreamLast>(
+            self.FullResults(d, line + i), line + i);
       }
     }
   }
