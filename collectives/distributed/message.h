@@ -15,7 +15,7 @@ namespace pardev::internal::distributed {
 
 // Raise it with any change to a message, a record of membership.h, the order in
 // which they are sent, or the layout of shared memory.
-inline constexpr uint32_t kProtocolVersion = 2;
+inline constexpr uint32_t kProtocolVersion = 3;
 
 // The most data that may travel with a vote.
 inline constexpr size_t kInlinePayloadBytes = 3072;
