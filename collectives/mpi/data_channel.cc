@@ -44,10 +44,10 @@ struct Fragments {
 
 }  // namespace
 
-// A piece should stay in the cache, though a network needs longer messages.
+// Each piece pays for a handshake, which on one host too costs more than a
+// smaller piece would save by staying in the cache.
 size_t PieceBytes(const Membership& membership) {
-  const size_t least = membership.on_one_host() ? 256 << 10 : 1 << 20;
-  return std::clamp(membership.processes() * size_t{64 << 10}, least,
+  return std::clamp(membership.processes() * size_t{64 << 10}, size_t{1} << 20,
                     size_t{256} << 20);
 }
 

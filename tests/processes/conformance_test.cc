@@ -150,7 +150,7 @@ TEST_F(AnyOrderTest, LargeReductionsGoInPieces) {
 
 TEST_F(AnyOrderTest, LargeCopiesGoInPieces) {
   OnLayouts([](Rank& me) {
-    constexpr int64_t kBlock = 300007;
+    constexpr int64_t kBlock = 600011;
     const int size = me->size();
     const TensorSpec spec = {DType::kUint8, {size * kBlock}};
     const std::vector<Bytes> inputs =
