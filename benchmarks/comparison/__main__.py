@@ -30,6 +30,12 @@ from .measure import (
 ROOT = Path(__file__).resolve().parents[2]
 PEERS = ROOT / "benchmarks/peers/run"
 LAUNCH = ROOT / "tests/mpi/launch"
+# TCP on loopback, and a host name each, by which pardev sizes its messages.
+AS_TWO_HOSTS: tuple[str | Path, ...] = (
+    *("env", "OMPI_MCA_btl=self,tcp", LAUNCH, "2"),
+    *("unshare", "--map-current-user", "--keep-caps", "--uts"),
+    *("sh", "-c", 'hostname "host$$" && exec "$0"'),
+)
 
 
 @dataclass
@@ -110,6 +116,12 @@ GROUPS = {
     "over_mpi": Group(
         lambda ours, _: [
             partial(measure_over_mpi, LAUNCH, "2", ours / "pardev_mpi_bench")
+        ],
+        tables.over_mpi,
+    ),
+    "over_tcp": Group(
+        lambda ours, _: [
+            partial(measure_over_mpi, *AS_TWO_HOSTS, ours / "pardev_mpi_bench")
         ],
         tables.over_mpi,
     ),
