@@ -25,6 +25,11 @@ namespace {
 // one process.
 constexpr int kFewestForNative = 4;
 
+// A peer on this host reads what is packed, and between distant cores that is
+// far quicker from memory than from a cache. Near ones lose by it, but little
+// in a call this large.
+constexpr size_t kBypassCacheBytes = 8 << 20;
+
 struct NativeReduction {
   Handle type;
   Handle operation;
@@ -258,8 +263,16 @@ void Reducer::Pack(Shard slice, std::byte* to) {
     partial_->Combine(sources_, slice.size, to);
     return;
   }
+  const bool bypass_cache =
+      membership_.on_one_host() && call_->bytes >= kBypassCacheBytes;
   for (const std::byte* source : sources_) {
-    std::memcpy(to, source, slice.size * width_);
+    // Of one input, that is a copy.
+    ReduceElements({.dtype = call_->dtype,
+                    .reduction = call_->reduction,
+                    .inputs = {&source, 1},
+                    .outputs = {&to, 1},
+                    .count = static_cast<size_t>(slice.size),
+                    .bypass_cache = bypass_cache});
     to += slice.size * width_;
   }
 }

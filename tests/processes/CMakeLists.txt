@@ -27,10 +27,10 @@ function(pardev_process_suites add program)
       "Failures/2 ${pardev_failures}:SpanningTest*:RandomTest*-${pardev_in_one_process}"
       "Failures/3 ${pardev_failures}:SpanningTest*:RandomTest*-${pardev_in_one_process}"
       "Conformance/2 ${sweeps}"
-      "Conformance/3 ${sweeps}-*Int32Counts*"
+      "Conformance/3 ${sweeps}-*Int32Counts*:*Of8MiB*"
       "Mesh/4 *TheBitsAre*:*GroupsTest*-*ATimeout*:*RandomPrograms*"
       # From four processes on MPI reduces, and from five on a vote takes two steps.
-      "Many/5 AnyOrderTest*:*EachRanksError*:*IsStopped*:*Racing*:*Drops*:RandomTest*-*LargeCopies*"
+      "Many/5 AnyOrderTest*:*EachRanksError*:*IsStopped*:*Racing*:*Drops*:RandomTest*-*LargeCopies*:*Of8MiB*"
       "Training/3 SpanningTrainingTest*"
       "Checkpoints/3 SpanningCheckpointTest*")
     string(REGEX MATCH "^([A-Za-z]+/([0-9]+)) (.*)" job "${job}")

@@ -148,6 +148,13 @@ TEST_F(AnyOrderTest, LargeReductionsGoInPieces) {
   });
 }
 
+TEST_F(AnyOrderTest, AReductionOf8MiBIsPackedPastTheCache) {
+  OnRanks(testing::World().size(), [](Rank& me) {
+    return CheckReductions(me, DType::kInt64, Reduction::kSum, 10391,
+                           Placement::kMixed);
+  });
+}
+
 TEST_F(AnyOrderTest, LargeCopiesGoInPieces) {
   OnLayouts([](Rank& me) {
     constexpr int64_t kBlock = 600011;
