@@ -6,6 +6,7 @@ option(PARDEV_BUILD_PROGRAMS "Build the tools, examples and benchmarks" ${PROJEC
 option(PARDEV_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(PARDEV_INSTALL "Add pardev to what cmake --install installs" ${PROJECT_IS_TOP_LEVEL})
 option(PARDEV_PYTHON "Build the Python package" OFF)
+option(PARDEV_PRECOMPILE_HEADERS "Precompile headers in a sanitized or Debug build" OFF)
 option(PARDEV_WARNINGS_AS_ERRORS "Fail the build on a warning" OFF)
 set(PARDEV_SANITIZER "" CACHE STRING "Value for -fsanitize=, such as thread")
 

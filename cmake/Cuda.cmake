@@ -78,6 +78,7 @@ function(pardev_cuda_kernels target)
   pardev_kernels_as_cxx(sources ${ARGN})
   add_library(${objects} OBJECT EXCLUDE_FROM_ALL ${sources})
   pardev_set_options(${objects})
+  pardev_reuse_headers(${objects})
   set_target_properties(${objects} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   target_include_directories(${objects} PRIVATE
     $<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>)

@@ -21,6 +21,23 @@ function(pardev_set_options target)
   endif()
 endfunction()
 
+# For a target of position-independent code.
+function(pardev_reuse_headers target)
+  if(NOT PARDEV_PRECOMPILE_HEADERS)
+    return()
+  endif()
+  if(NOT TARGET pardev_headers)
+    file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/empty.cc CONTENT "")
+    add_library(pardev_headers OBJECT ${PROJECT_BINARY_DIR}/empty.cc)
+    set_target_properties(pardev_headers PROPERTIES POSITION_INDEPENDENT_CODE ON)
+    pardev_set_options(pardev_headers)
+    target_link_libraries(pardev_headers PRIVATE absl::statusor)
+    target_precompile_headers(pardev_headers PRIVATE
+      ${PROJECT_SOURCE_DIR}/cmake/common_headers.h)
+  endif()
+  target_precompile_headers(${target} REUSE_FROM pardev_headers)
+endfunction()
+
 # Declares one folder's library, pardev::NAME, and adds it to pardev::pardev.
 # Its users see include/ and no other folder.
 function(pardev_library name)
@@ -31,6 +48,7 @@ function(pardev_library name)
   set_target_properties(${target} PROPERTIES
     EXPORT_NAME ${name} POSITION_INDEPENDENT_CODE ON)
   pardev_set_options(${target})
+  pardev_reuse_headers(${target})
   target_compile_options(${target} PRIVATE
     $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
   target_include_directories(${target} PUBLIC

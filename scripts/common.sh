@@ -9,7 +9,7 @@ library_packages=(build-essential cmake ninja-build pkg-config libabsl-dev libhw
 build_packages=("${library_packages[@]}" libgtest-dev libgmock-dev dataset-fashion-mnist
   openssl spin libopenmpi-dev openmpi-bin iproute2)
 # shellcheck disable=SC2034 # For the callers, as is the next.
-lint_packages=(clang-format-22 clang-tidy-22 libdnnl-dev shellcheck)
+lint_packages=(clang-22 clang-format-22 clang-tidy-22 libdnnl-dev shellcheck)
 # shellcheck disable=SC2034
 fuzz_packages=(clang libclang-rt-dev pkg-config libabsl-dev nlohmann-json3-dev zlib1g-dev
   libisal-dev)

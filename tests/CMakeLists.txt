@@ -1,21 +1,23 @@
 include(GoogleTest)
 
+# Test code is not optimized: it compiles several times as fast, and the time
+# goes into the library. UBSan's checks of every pointer would add half to that,
+# so only the library has them. ASan still checks each access.
+set(pardev_test_flags -O0)
+if(PARDEV_SANITIZER MATCHES undefined)
+  list(APPEND pardev_test_flags -fno-sanitize=alignment,null,pointer-overflow,vptr)
+endif()
+
 file(CONFIGURE OUTPUT empty.cc CONTENT "")
 add_library(pardev_test_headers OBJECT ${CMAKE_CURRENT_BINARY_DIR}/empty.cc)
 pardev_set_options(pardev_test_headers)
-target_compile_options(pardev_test_headers PRIVATE -O0)
+target_compile_options(pardev_test_headers PRIVATE ${pardev_test_flags})
 target_link_libraries(pardev_test_headers PRIVATE GTest::gmock absl::statusor)
 target_precompile_headers(pardev_test_headers PRIVATE
-  <algorithm> <any> <atomic> <chrono> <filesystem> <functional> <memory> <mutex>
-  <stop_token> <thread> <variant>
-  <absl/container/fixed_array.h> <absl/container/inlined_vector.h>
-  <absl/functional/function_ref.h> <absl/status/statusor.h>
-  <absl/strings/str_cat.h> <absl/time/time.h> <gmock/gmock.h>)
+  ${PROJECT_SOURCE_DIR}/cmake/common_headers.h <gmock/gmock.h>)
 
-# Test code is not optimized: it compiles several times as fast, and the time
-# goes into the library.
 function(pardev_set_test_options target)
-  target_compile_options(${target} PRIVATE -O0)
+  target_compile_options(${target} PRIVATE ${pardev_test_flags})
   target_precompile_headers(${target} REUSE_FROM pardev_test_headers)
 endfunction()
 

@@ -31,9 +31,9 @@ target_include_directories(pardev_eager SYSTEM PRIVATE
 
 # GCC vectorizes these loops only at -O3. Without contraction, a result does not
 # depend on whether the processor has fused multiply-add.
-set(kernel_options -ffp-contract=off -fno-math-errno)
+set(kernel_options -ffp-contract=off)
 if(NOT PARDEV_SANITIZER)
-  list(APPEND kernel_options $<$<NOT:$<CONFIG:Debug>>:-O3>)
+  list(APPEND kernel_options $<$<NOT:$<CONFIG:Debug>>:-O3 -fno-math-errno>)
 endif()
 set_source_files_properties(${kernel_sources} PROPERTIES
   COMPILE_OPTIONS "${kernel_options}")

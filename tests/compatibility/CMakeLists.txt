@@ -1,6 +1,6 @@
 # Built as a user's program is: pardev_program would let it see private headers.
 add_executable(released_0_1 released_0_1.cc)
-target_compile_options(released_0_1 PRIVATE -O0)
+target_compile_options(released_0_1 PRIVATE ${pardev_test_flags})
 target_link_libraries(released_0_1 PRIVATE pardev::pardev)
 if(PARDEV_SANITIZER)
   target_link_libraries(released_0_1 PRIVATE pardev_sanitizer_settings)

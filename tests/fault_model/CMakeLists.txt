@@ -1,7 +1,7 @@
 pardev_program(fault_model
   SOURCES child.cc kernels.cc main.cc program.cc trial.cc
   LIBRARIES pardev::eager CLI11::CLI11 hwy::hwy)
-set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS "${pardev_test_flags}")
 set_target_properties(fault_model PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 

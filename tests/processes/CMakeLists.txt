@@ -60,7 +60,7 @@ target_link_options(forked_test PRIVATE LINKER:--wrap=accept4)
 
 # It leaves MPI to pardev, and does not link it.
 pardev_program(process_job SOURCES job.cc LIBRARIES pardev::eager)
-target_compile_options(process_job PRIVATE -O0)
+target_compile_options(process_job PRIVATE ${pardev_test_flags})
 set_target_properties(process_job PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 
