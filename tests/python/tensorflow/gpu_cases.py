@@ -26,6 +26,9 @@ double.ShareNccl(os.environ["PARDEV_TEST_FOLDER"].encode())
 tf.config.set_visible_devices(tf.config.list_physical_devices("GPU")[1:], "GPU")
 tf.config.threading.set_inter_op_parallelism_threads(2)
 
+# A shell starts background jobs with SIGINT ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 FIRST = os.environ["RANK"] == "0"
 GPUS = ["GPU:0", "GPU:1", "GPU:2"]
 
