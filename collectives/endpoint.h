@@ -106,7 +106,7 @@ class alignas(kCacheAlignment) Endpoint {
   // follow the first, whatever that returns. See Request for the second.
   absl::Status StartTransfer(Call& call, PendingTransfer& transfer);
   bool WaitFor(const PendingTransfer& transfer, absl::Duration duration);
-  absl::Status Finish(Transfers transfers);
+  absl::Status Finish(Transfers transfers, Clock::time_point* met = nullptr);
 
   // Aborts the group because this rank's call has a bad argument.
   absl::Status Refuse(const Signature& call, const absl::Status& error);
@@ -138,10 +138,12 @@ class alignas(kCacheAlignment) Endpoint {
 
   absl::Status CreateSubgroups(const CallContext& context);
   absl::Status MoveByTransfers(const Call& call, const CallContext& context);
-  absl::Status MoveBetween(const Call* send, const Call* receive);
+  absl::Status MoveBetween(const Call* send, const Call* receive,
+                           Clock::time_point* met = nullptr);
   absl::Status Post(Transfers transfers);
   absl::Status FinishAmongThreads(PendingTransfer& transfer,
-                                  const PendingTransfer& other);
+                                  const PendingTransfer& other,
+                                  Clock::time_point* met);
   bool AwaitMatch(PendingTransfer& transfer, const PendingTransfer& other);
   bool CannotMatch(const PendingTransfer& transfer) const;
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <utility>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
@@ -23,7 +24,7 @@ using TransferState = PendingTransfer::State;
 
 absl::Status Endpoint::Transfer(Call* send, Call* receive) {
   return Observe(
-      receive != nullptr ? *receive : *send, [&](Clock::time_point*) {
+      receive != nullptr ? *receive : *send, [&](Clock::time_point* met) {
         if (send != nullptr) PARDEV_RETURN_IF_ERROR(Admit(*send));
         if (receive != nullptr) {
           PARDEV_RETURN_IF_ERROR(Admit(*receive));
@@ -40,7 +41,7 @@ absl::Status Endpoint::Transfer(Call* send, Call* receive) {
                         absl::InvalidArgumentError(
                             "the output overlaps the data being sent"));
         }
-        return MoveBetween(send, receive);
+        return MoveBetween(send, receive, met);
       });
 }
 
@@ -59,7 +60,8 @@ absl::Status Endpoint::StartTransfer(Call& call, PendingTransfer& transfer) {
   return Post({&transfer});
 }
 
-absl::Status Endpoint::MoveBetween(const Call* send, const Call* receive) {
+absl::Status Endpoint::MoveBetween(const Call* send, const Call* receive,
+                                   Clock::time_point* met) {
   const bool blocking = !group_->rank_table().IsAsynchronous(rank_);
   if (blocking) {
     if (absl::Status status = backend_->BeginTransfer(send, receive);
@@ -75,7 +77,7 @@ absl::Status Endpoint::MoveBetween(const Call* send, const Call* receive) {
   // The receive comes first: the sender has nothing to do but wait.
   const auto transfers = PendingTransfer::WithCalls(receiving, sending);
   absl::Status status = Post(transfers);
-  status.Update(Finish(transfers));
+  status.Update(Finish(transfers, met));
   return status;
 }
 
@@ -138,21 +140,24 @@ bool Endpoint::WaitFor(const PendingTransfer& transfer,
                                                     group_->may_spin());
 }
 
-absl::Status Endpoint::Finish(Transfers transfers) {
+absl::Status Endpoint::Finish(Transfers transfers, Clock::time_point* met) {
   absl::Status status;
   if (RemotePeers* const others = group_->others()) {
     status = CatchExceptions([&] { return others->Finish(transfers); });
     return status.ok() ? status : group_->Abort(status);
   }
   for (PendingTransfer* transfer : transfers) {
-    status.Update(FinishAmongThreads(*transfer, *transfers.back()));
+    status.Update(FinishAmongThreads(*transfer, *transfers.back(),
+                                     std::exchange(met, nullptr)));
   }
   return status;
 }
 
 absl::Status Endpoint::FinishAmongThreads(PendingTransfer& transfer,
-                                          const PendingTransfer& other) {
+                                          const PendingTransfer& other,
+                                          Clock::time_point* met) {
   if (!AwaitMatch(transfer, other)) return group_->status();
+  if (met != nullptr) *met = Clock::now();
   Mailboxes& mailboxes = group_->mailboxes();
   const Call& call = *transfer.call;
   absl::Status status;

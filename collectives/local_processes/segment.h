@@ -133,7 +133,7 @@ class Segment {
   ProcessState& state(int process) const {
     return At<ProcessState>(0)[process];
   }
-  // Whether `from` has used its ring to `to`, which nobody touches before that.
+  // Whether `from` has used its ring to `to`, and so needs polling.
   std::atomic<uint8_t>& is_linked(int from, int to) const {
     return At<std::atomic<uint8_t>>(offsets_.links)[(to * processes()) + from];
   }

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <csignal>
+#include <cstdint>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -69,6 +70,22 @@ TEST_F(TraceTest, ShowsWhoWaitedForTheStraggler) {
   EXPECT_GE(waiter["dur"], waiter["args"]["wait_us"]);
   EXPECT_GT(waiter["args"]["wait_us"], 250000);
   EXPECT_LT(Events("all_reduce", 1)[0]["args"]["wait_us"], 250000);
+}
+
+TEST_F(TraceTest, ATransfersCopyIsNoWait) {
+  const auto device = MakeDevice(2, {.trace_file = path_});
+  const TensorSpec spec = {DType::kUint8, {32 << 20}};
+  ASSERT_OK(device->Run([&](Replica& replica) -> absl::Status {
+    std::vector<uint8_t> data(32 << 20);
+    PARDEV_ASSIGN_OR_RETURN(Communicator* const own, replica.communicator());
+    return replica.rank() == 0 ? own->Send(data.data(), spec, 1)
+                               : own->Receive(data.data(), spec, 0);
+  }));
+  ASSERT_OK(device->Synchronize());
+
+  // No memory moves 32 MiB within 100 microseconds.
+  const json receive = Events("receive", 1).at(0);
+  EXPECT_GT(receive["dur"], receive["args"]["wait_us"].get<double>() + 100);
 }
 
 TEST_F(TraceTest, UsersTextStaysText) {
