@@ -118,9 +118,11 @@ class Coordinator {
   // After either: calls `move` under the lock. It starts to move data on the
   // current channel, and may wait for that with `await`, which polls `done`. An
   // error gives the call up, and the transport may use its memory for ever.
+  // Without `may_give_up`, a wait fails only once a peer has given up or died.
   using AwaitData =
       absl::FunctionRef<absl::Status(absl::FunctionRef<bool()> done)>;
-  absl::Status MoveData(absl::FunctionRef<absl::Status(AwaitData await)> move);
+  absl::Status MoveData(absl::FunctionRef<absl::Status(AwaitData await)> move,
+                        bool may_give_up = true);
 
   // After either: every process's `own`, a plain record.
   template <typename Record>
@@ -198,7 +200,8 @@ class Coordinator {
   absl::Status AwaitWithDeadline(
       Lock& lock, absl::FunctionRef<bool()> done,
       absl::FunctionRef<absl::Status(absl::Duration)> check);
-  absl::Status AwaitCall(Lock& lock, absl::FunctionRef<bool()> done);
+  absl::Status AwaitCall(Lock& lock, absl::FunctionRef<bool()> done,
+                         bool may_give_up = true);
   absl::Status TimeoutError() const;
   absl::Status Vote(Lock& lock, absl::string_view name, const Signature* call,
                     absl::FunctionRef<size_t(std::byte*)> write_payload);

@@ -107,16 +107,18 @@ absl::Status Coordinator::AwaitWithDeadline(
 }
 
 // A wait within the call last voted for.
-absl::Status Coordinator::AwaitCall(Lock& lock,
-                                    absl::FunctionRef<bool()> done) {
+absl::Status Coordinator::AwaitCall(Lock& lock, absl::FunctionRef<bool()> done,
+                                    bool may_give_up) {
   std::optional<absl::Duration> failed_at;
   absl::Duration asked_at;
   const absl::Cleanup end_probe = [&] { straggler_probe_.reset(); };
   return AwaitWithDeadline(lock, done, [&](absl::Duration elapsed) {
     if (absl::Status death = CheckNoDeath(round_, votes_); !death.ok())
       return GiveUp(death);
-    if (const Failure* failure = CurrentFailure()) {
-      if (failure->limit <= votes_) return failure->cause;
+    const Failure* const failure = CurrentFailure();
+    if (failure != nullptr && failure->limit <= votes_) return failure->cause;
+    if (!may_give_up) return absl::OkStatus();
+    if (failure != nullptr) {
       if (!failed_at) failed_at = elapsed;
       if (elapsed - *failed_at > kGrace) return GiveUp(failure->cause);
     } else if (straggler_probe_) {
@@ -198,13 +200,14 @@ absl::Status Coordinator::Commit() {
 }
 
 absl::Status Coordinator::MoveData(
-    absl::FunctionRef<absl::Status(AwaitData await)> move) {
+    absl::FunctionRef<absl::Status(AwaitData await)> move, bool may_give_up) {
   return RenewChannelOnException([&] {
     Lock lock = transport_->Acquire();
     PARDEV_RETURN_IF_ERROR(CheckOpen());
     generation_used_ = generation_;
-    const absl::Status status = move(
-        [&](absl::FunctionRef<bool()> done) { return AwaitCall(lock, done); });
+    const absl::Status status = move([&](absl::FunctionRef<bool()> done) {
+      return AwaitCall(lock, done, may_give_up);
+    });
     return status.ok() ? status : GiveUp(status);
   });
 }

@@ -6,9 +6,11 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <shared_mutex>
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/clock.h"
@@ -26,14 +28,17 @@ namespace {
 
 constexpr int kMessageTag = 0;  // Transfers use the others.
 
+// Held alone for a split, and shared for each MPI_Comm_idup.
+std::shared_mutex turns;
+
 // A split blocks with the session's lock held. So all of its processes first
 // make sure that none is about to enter another, which might be waiting for one
-// of them.
-absl::StatusOr<std::unique_lock<std::mutex>> AwaitTurnToSplit(
+// of them. Nor may any have begun a copy: Open MPI would finish that first,
+// while the split keeps the other processes from beginning theirs.
+absl::StatusOr<std::unique_lock<std::shared_mutex>> AwaitTurnToSplit(
     Coordinator& coordinator) {
-  static std::mutex splitting;
   while (true) {
-    std::unique_lock turn(splitting, std::try_to_lock);
+    std::unique_lock turn(turns, std::try_to_lock);
     PARDEV_ASSIGN_OR_RETURN(const std::vector<uint8_t> ready, coordinator.FromAll<uint8_t>(turn ? 1 : 0));
     if (std::ranges::count(ready, 0) == 0) return turn;
     if (turn) turn.unlock();
@@ -201,9 +206,18 @@ absl::Status MpiTransport::RenewDataCommunicator(int generation,
   return absl::OkStatus();
 }
 
+std::shared_lock<std::shared_mutex> MpiTransport::AwaitTurnToCopy() const {
+  if (is_splitting_) return {};
+  return std::shared_lock(turns);
+}
+
 absl::Status MpiTransport::Perform(
     Coordinator& coordinator, int requests,
     absl::FunctionRef<int(Handle, Handle*)> start) {
+  std::shared_lock<std::shared_mutex> turn;
+  if (data_generation_ < coordinator.generation() || !data_->ready) {
+    turn = AwaitTurnToCopy();
+  }
   return coordinator.MoveData([&](Coordinator::AwaitData await) {
     PARDEV_RETURN_IF_ERROR(
         RenewDataCommunicator(coordinator.generation(), await));
@@ -270,24 +284,39 @@ absl::StatusOr<Handle> MpiTransport::MakeCommunicator(Coordinator& coordinator,
   bool is_copy = group != nullptr && group->processes() == size();
   for (int process = 0; is_copy && process < size(); ++process)
     is_copy = group->ParentIndexOf(process) == process;
-  std::unique_lock<std::mutex> turn;
-  if (!is_copy) {
-    PARDEV_ASSIGN_OR_RETURN(turn, AwaitTurnToSplit(coordinator));
-  }
   auto result = std::make_unique<Handle>();
-  absl::Status status = Perform(
-      coordinator, is_copy ? 1 : 0, [&](Handle channel, Handle* request) {
-        if (is_copy) return library_.comm_idup(channel, result.get(), request);
-        // MPI has no split that does not block. But all processes have just
-        // met.
-        return group == nullptr
-                   ? library_.comm_split(channel, kUndefined, 0, result.get())
-                   : library_.comm_split(channel, group->ParentIndexOf(0),
-                                         group->index(), result.get());
-      });
+  const auto copy = [&] {
+    const auto turn = AwaitTurnToCopy();
+    return Perform(coordinator, 1, [&](Handle channel, Handle* request) {
+      return library_.comm_idup(channel, result.get(), request);
+    });
+  };
+  const absl::Status status =
+      is_copy ? copy() : Split(coordinator, group, result.get());
   if (status.ok()) return *result;
   Abandon(std::move(result));
   return status;
+}
+
+// MPI has no split that does not block, so all must enter it or none. A process
+// may give up in a meeting that the others then complete. So they meet once
+// more, and nobody who has come to that barrier gives up.
+absl::Status MpiTransport::Split(Coordinator& coordinator,
+                                 const Membership* group, Handle* result) {
+  is_splitting_ = true;
+  const absl::Cleanup end = [this] { is_splitting_ = false; };
+  PARDEV_ASSIGN_OR_RETURN(const auto turn, AwaitTurnToSplit(coordinator));
+  const auto split = [&](Coordinator::AwaitData await) {
+    Handle barrier = 0;
+    PARDEV_RETURN_IF_ERROR(library_.Check(
+        library_.ibarrier(data_->handle, &barrier), "splitting"));
+    PARDEV_RETURN_IF_ERROR(AwaitRequests(await, {&barrier, 1}));
+    const int color = group == nullptr ? kUndefined : group->ParentIndexOf(0);
+    const int key = group == nullptr ? 0 : group->index();
+    return library_.Check(
+        library_.comm_split(data_->handle, color, key, result), "splitting");
+  };
+  return coordinator.MoveData(split, /*may_give_up=*/false);
 }
 
 }  // namespace pardev::internal::mpi

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <shared_mutex>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -119,6 +120,11 @@ class MpiTransport final : public distributed::Transport {
 
   absl::StatusOr<Handle> MakeCommunicator(Coordinator& coordinator,
                                           const Membership* group);
+  absl::Status Split(Coordinator& coordinator, const Membership* group,
+                     Handle* result);
+  // Blocks while another thread has the turn to split. Call it without the
+  // lock.
+  std::shared_lock<std::shared_mutex> AwaitTurnToCopy() const;
   bool HasCompleted(Handle& request);
   void RetireSends();
   absl::Status AwaitRequests(Coordinator::AwaitData await,
@@ -143,6 +149,7 @@ class MpiTransport final : public distributed::Transport {
   std::vector<uint64_t> suspicions_heard_;  // The last round, by sender.
   bool unfreeable_ = false;
   bool closed_ = false;
+  bool is_splitting_ = false;
 };
 
 }  // namespace pardev::internal::mpi

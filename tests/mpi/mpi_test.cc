@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "pardev/collectives/process_group.h"
 #include "tests/parallel_device/fixture.h"
@@ -19,6 +20,9 @@ namespace {
 // Whether the MPI back end gets no memory for its buffers on this thread.
 thread_local bool starved = false;
 
+// If positive, this thread stalls before that all-gather, counted from 1.
+thread_local int stalls_at = 0;
+
 }  // namespace
 
 // The linker's --wrap chooses these names.
@@ -26,6 +30,16 @@ thread_local bool starved = false;
 extern "C" void* __real_aligned_alloc(size_t alignment, size_t size);
 extern "C" void* __wrap_aligned_alloc(size_t alignment, size_t size) {
   return starved ? nullptr : __real_aligned_alloc(alignment, size);
+}
+
+extern "C" int MPI_Iallgatherv(const void* sendbuf, int sendcount,
+                               MPI_Datatype sendtype, void* recvbuf,
+                               const int recvcounts[], const int displs[],
+                               MPI_Datatype recvtype, MPI_Comm comm,
+                               MPI_Request* request) {
+  if (stalls_at > 0 && --stalls_at == 0) absl::SleepFor(absl::Seconds(2));
+  return PMPI_Iallgatherv(sendbuf, sendcount, sendtype, recvbuf, recvcounts,
+                          displs, recvtype, comm, request);
 }
 // NOLINTEND(readability-identifier-naming)
 
@@ -62,6 +76,25 @@ TEST_F(MpiTest, ACommunicatorOfTheApplicationsSetsTheOrder) {
   }
   EXPECT_ERROR(ProcessGroup::FromMpiCommunicator(12345), kInvalidArgument,
                "12345");
+}
+
+// Nothing ends MPI_Comm_split, so nobody may enter it once a peer has given up.
+TEST_F(MpiTest, AStallAtAnyStepOfASplitHangsNobody) {
+  ParallelDeviceOptions options = Spanning();
+  options.backend = BackendKind::kMpi;
+  const auto device = MakeDevice(1, options);
+  for (int step = 1; step <= 3; ++step) {
+    const auto split = [step](Replica& replica) {
+      PARDEV_RETURN_IF_ERROR(replica.Barrier());
+      if (replica.rank() == 0) stalls_at = step;
+      const absl::StatusOr<Replica*> group = replica.Split(0, -replica.rank());
+      stalls_at = 0;
+      return group.status();
+    };
+    EXPECT_ERROR(device->Run(split, {.timeout = absl::Milliseconds(300)}),
+                 kDeadlineExceeded);
+    ExpectWorks(*device);
+  }
 }
 
 TEST_F(MpiTest, TooLittleSupportForThreadsIsAWarning) {
