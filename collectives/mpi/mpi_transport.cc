@@ -291,7 +291,7 @@ absl::StatusOr<Handle> MpiTransport::MakeCommunicator(Coordinator& coordinator,
       return library_.comm_idup(channel, result.get(), request);
     });
   };
-  const absl::Status status =
+  absl::Status status =
       is_copy ? copy() : Split(coordinator, group, result.get());
   if (status.ok()) return *result;
   Abandon(std::move(result));

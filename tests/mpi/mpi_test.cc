@@ -37,7 +37,8 @@ extern "C" int MPI_Iallgatherv(const void* sendbuf, int sendcount,
                                const int recvcounts[], const int displs[],
                                MPI_Datatype recvtype, MPI_Comm comm,
                                MPI_Request* request) {
-  if (stalls_at > 0 && --stalls_at == 0) absl::SleepFor(absl::Seconds(2));
+  if (stalls_at == 1) absl::SleepFor(absl::Seconds(2));
+  if (stalls_at > 0) --stalls_at;
   return PMPI_Iallgatherv(sendbuf, sendcount, sendtype, recvbuf, recvcounts,
                           displs, recvtype, comm, request);
 }
