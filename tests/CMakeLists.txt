@@ -1,12 +1,8 @@
 include(GoogleTest)
 
 # Test code is not optimized: it compiles several times as fast, and the time
-# goes into the library. UBSan's checks of every pointer would add half to that,
-# so only the library has them. ASan still checks each access.
+# goes into the library.
 set(pardev_test_flags -O0)
-if(PARDEV_SANITIZER MATCHES undefined)
-  list(APPEND pardev_test_flags -fno-sanitize=alignment,null,pointer-overflow,vptr)
-endif()
 
 file(CONFIGURE OUTPUT empty.cc CONTENT "")
 add_library(pardev_test_headers OBJECT ${CMAKE_CURRENT_BINARY_DIR}/empty.cc)
