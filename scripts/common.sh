@@ -60,6 +60,15 @@ install_cuda() {
   export PATH=$toolkit/bin:$PATH
 }
 
+# Prints the path of the CUDA runtime's licence, or nothing.
+find_cuda_licence() {
+  local bin
+  # nvcc knows its folder. What PATH has may be a script that calls it.
+  bin=$(nvcc --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/^#\$ _HERE_=//p')
+  find "$(dirname "$bin")/" "$root/build/cuda" -maxdepth 4 \
+    \( -name EULA.txt -o -path '*cuda_runtime*/License.txt' \) -print -quit 2>/dev/null || true
+}
+
 # Usage: install_venv FOLDER REQUIREMENTS
 # Makes a Python environment, unless it already has those requirements.
 install_venv() {
