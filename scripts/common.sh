@@ -65,7 +65,7 @@ find_cuda_licence() {
   local bin
   # nvcc knows its folder. What PATH has may be a script that calls it.
   bin=$(nvcc --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/^#\$ _HERE_=//p')
-  find "$(dirname "$bin")/" "$root/build/cuda" -maxdepth 4 \
+  find "$(dirname "${bin:?nvcc does not name its folder}")/" "$root/build/cuda" -maxdepth 4 \
     \( -name EULA.txt -o -path '*cuda_runtime*/License.txt' \) -print -quit 2>/dev/null || true
 }
 
