@@ -9,12 +9,14 @@
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "collectives/distributed/coordinator.h"
 #include "collectives/distributed/join.h"
 #include "collectives/distributed/membership.h"
+#include "collectives/mpi/copier.h"
 #include "collectives/mpi/mpi_transport.h"
 #include "device_thread/errors.h"
 #include "device_thread/fork_guard.h"
@@ -71,7 +73,9 @@ class Bootstrap {
       if (!in_use_) PARDEV_RETURN_IF_ERROR(Start(StartMeeting()));
       const absl::Duration limit =
           meetings_ == 0 ? timeout : std::max(timeout, absl::Seconds(1));
-      PARDEV_ASSIGN_OR_RETURN(const bool met, Await(lock, limit));
+      PARDEV_ASSIGN_OR_RETURN(
+          const bool met,
+          Await(lock, limit, [&] { return mpi_.Test(request_); }));
       if (met) continue;
       return absl::DeadlineExceededError(absl::StrCat(
           "the creation of a device or communicator timed out after ",
@@ -111,8 +115,7 @@ class Bootstrap {
         .nonce = NewNonce(),
         .wants_exit_barrier =
             parent_ == mpi_.world && session_.ClaimExitBarrier()};
-    PARDEV_RETURN_IF_ERROR(
-        Complete(lock, mpi_.comm_idup(parent_, &communicator_, &request_)));
+    PARDEV_ASSIGN_OR_RETURN(communicator_, Copy(lock, parent_));
     mpi_.comm_set_errhandler(communicator_, mpi_.errors_return);
     const auto exchange = [&](absl::Span<std::byte> bytes,
                               absl::Span<const int> parts) {
@@ -124,9 +127,8 @@ class Bootstrap {
         exchange(distributed::BytesOf(sessions),
                  std::vector<int>(size_, sizeof(SessionRecord))));
     if (std::ranges::all_of(sessions, &SessionRecord::wants_exit_barrier)) {
-      PARDEV_RETURN_IF_ERROR(Complete(
-          lock, mpi_.comm_idup(communicator_, &exit_communicator_, &request_)));
-      session_.SetExitBarrier(exit_communicator_);
+      PARDEV_ASSIGN_OR_RETURN(const Handle copy, Copy(lock, communicator_));
+      session_.SetExitBarrier(copy);
     }
     PARDEV_ASSIGN_OR_RETURN(Membership membership,
                             distributed::ExchangeMembership(
@@ -144,24 +146,38 @@ class Bootstrap {
     counts_.assign(parts.begin(), parts.end());
     offsets_.assign(1, 0);
     for (const int count : counts_) offsets_.push_back(offsets_.back() + count);
-    PARDEV_RETURN_IF_ERROR(Complete(
-        lock, mpi_.iallgatherv(mpi_.in_place, 0, mpi_.byte, bytes_.data(),
-                               counts_.data(), offsets_.data(), mpi_.byte,
-                               communicator_, &request_)));
+    PARDEV_RETURN_IF_ERROR(Start(mpi_.iallgatherv(
+        mpi_.in_place, 0, mpi_.byte, bytes_.data(), counts_.data(),
+        offsets_.data(), mpi_.byte, communicator_, &request_)));
+    PARDEV_RETURN_IF_ERROR(Complete(lock, [&] { return mpi_.Test(request_); }));
     std::ranges::copy(bytes_, bytes.begin());
     return absl::OkStatus();
   }
 
-  // Both take the result of the call that has made the request.
+  absl::StatusOr<Handle> Copy(Session::Lock& lock, Handle parent) {
+    Copier& copier = session_.copier();
+    std::shared_ptr<Copier::Copy> copy;
+    in_use_ = true;
+    PARDEV_RETURN_IF_ERROR(Complete(lock, [&]() -> absl::StatusOr<bool> {
+      // A copy that was held back might begin after `parent` is freed.
+      if (copier.paused()) return false;
+      if (copy == nullptr) copy = copier.Start(parent);
+      return copier.Test(*copy);
+    }));
+    return copy->handle;
+  }
+
+  // Takes the result of the call that has made the request.
   absl::Status Start(int result) {
     in_use_ = true;
     broken_ = mpi_.Check(result, "joining the other processes");
     return broken_;
   }
 
-  absl::Status Complete(Session::Lock& lock, int result) {
-    PARDEV_RETURN_IF_ERROR(Start(result));
-    PARDEV_ASSIGN_OR_RETURN(const bool completed, Await(lock, timeout_));
+  using Done = absl::FunctionRef<absl::StatusOr<bool>()>;
+
+  absl::Status Complete(Session::Lock& lock, Done done) {
+    PARDEV_ASSIGN_OR_RETURN(const bool completed, Await(lock, timeout_, done));
     if (completed) return absl::OkStatus();
     return absl::DeadlineExceededError(absl::StrCat(
         "all ", size_,
@@ -170,9 +186,10 @@ class Bootstrap {
   }
 
   // False after `timeout`.
-  absl::StatusOr<bool> Await(Session::Lock& lock, absl::Duration timeout) {
+  absl::StatusOr<bool> Await(Session::Lock& lock, absl::Duration timeout,
+                             Done done) {
     for (Poller poller(Poller::Spin::kNever); poller.elapsed() <= timeout;) {
-      PARDEV_ASSIGN_OR_RETURN(const bool completed, mpi_.Test(request_));
+      PARDEV_ASSIGN_OR_RETURN(const bool completed, done());
       if (completed) {
         in_use_ = false;
         return true;
@@ -194,7 +211,6 @@ class Bootstrap {
   absl::Status broken_;
   absl::Duration timeout_;
   Handle communicator_ = 0;
-  Handle exit_communicator_ = 0;
   Handle request_ = 0;
   bool in_use_ = false;
   std::vector<std::byte> bytes_;

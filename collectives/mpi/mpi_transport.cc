@@ -4,47 +4,30 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
-#include <shared_mutex>
 #include <utility>
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/time/clock.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
 #include "collectives/distributed/message.h"
 #include "collectives/local_processes/connect.h"
+#include "collectives/mpi/copier.h"
 #include "collectives/mpi/data_channel.h"
 #include "collectives/mpi/library.h"
 #include "collectives/mpi/mpi_backend.h"
 #include "collectives/mpi/session.h"
 #include "device_thread/fork_guard.h"
+#include "device_thread/stopwatch.h"
 #include "pardev/device_thread/status_macros.h"
 
 namespace pardev::internal::mpi {
 namespace {
 
 constexpr int kMessageTag = 0;  // Transfers use the others.
-
-// Held alone for a split, and shared for each MPI_Comm_idup.
-std::shared_mutex turns;
-
-// A split blocks with the session's lock held. So all of its processes first
-// make sure that none is about to enter another, which might be waiting for one
-// of them. Nor may any have begun a copy: Open MPI would finish that first,
-// while the split keeps the other processes from beginning theirs.
-absl::StatusOr<std::unique_lock<std::shared_mutex>> AwaitTurnToSplit(
-    Coordinator& coordinator) {
-  while (true) {
-    std::unique_lock turn(turns, std::try_to_lock);
-    PARDEV_ASSIGN_OR_RETURN(const std::vector<uint8_t> ready, coordinator.FromAll<uint8_t>(turn ? 1 : 0));
-    if (std::ranges::count(ready, 0) == 0) return turn;
-    if (turn) turn.unlock();
-    absl::SleepFor(absl::Microseconds(NewNonce() % 2000));
-  }
-}
 
 }  // namespace
 
@@ -146,10 +129,10 @@ void MpiTransport::SayGoodbye() {
 }
 
 void MpiTransport::Close() {
-  if (data_ != nullptr && !data_->ready) Abandon(std::move(data_));
   if (session_.ended()) return;
   // Data of a failed call could reach the next communicator in its place.
-  if (data_ != nullptr && !unfreeable_) library_.comm_free(&data_->handle);
+  if (has_data_communicator() && !unfreeable_)
+    library_.comm_free(&data_->handle);
   SayGoodbye();
   session_.ReleaseClosedTransports();
 }
@@ -188,36 +171,30 @@ absl::Status MpiTransport::AwaitRequests(Coordinator::AwaitData await,
   return error;
 }
 
+absl::Status MpiTransport::AwaitCopy(Coordinator::AwaitData await,
+                                     Copier::Copy& copy) {
+  PARDEV_RETURN_IF_ERROR(
+      await([&] { return session_.copier().Test(copy).value_or(true); }));
+  return copy.made.status();
+}
+
 // Every process makes the same number of copies in the end, so they pair up
 // however often some have stopped waiting for one.
 absl::Status MpiTransport::RenewDataCommunicator(int generation,
                                                  Coordinator::AwaitData await) {
-  while (data_generation_ < generation || !data_->ready) {
-    if (data_ == nullptr || data_->ready) {
-      data_ = std::make_unique<DataCommunicator>();
+  while (data_generation_ < generation || !has_data_communicator()) {
+    if (data_ == nullptr || has_data_communicator()) {
+      data_ = session_.copier().Start(communicator_);
       ++data_generation_;
-      PARDEV_RETURN_IF_ERROR(library_.Check(
-          library_.comm_idup(communicator_, &data_->handle, &data_->request),
-          "making a communicator"));
     }
-    PARDEV_RETURN_IF_ERROR(AwaitRequests(await, {&data_->request, 1}));
-    data_->ready = true;
+    PARDEV_RETURN_IF_ERROR(AwaitCopy(await, *data_));
   }
   return absl::OkStatus();
-}
-
-std::shared_lock<std::shared_mutex> MpiTransport::AwaitTurnToCopy() const {
-  if (is_splitting_) return {};
-  return std::shared_lock(turns);
 }
 
 absl::Status MpiTransport::Perform(
     Coordinator& coordinator, int requests,
     absl::FunctionRef<int(Handle, Handle*)> start) {
-  std::shared_lock<std::shared_mutex> turn;
-  if (data_generation_ < coordinator.generation() || !data_->ready) {
-    turn = AwaitTurnToCopy();
-  }
   return coordinator.MoveData([&](Coordinator::AwaitData await) {
     PARDEV_RETURN_IF_ERROR(
         RenewDataCommunicator(coordinator.generation(), await));
@@ -284,28 +261,80 @@ absl::StatusOr<Handle> MpiTransport::MakeCommunicator(Coordinator& coordinator,
   bool is_copy = group != nullptr && group->processes() == size();
   for (int process = 0; is_copy && process < size(); ++process)
     is_copy = group->ParentIndexOf(process) == process;
-  auto result = std::make_unique<Handle>();
-  const auto copy = [&] {
-    const auto turn = AwaitTurnToCopy();
-    return Perform(coordinator, 1, [&](Handle channel, Handle* request) {
-      return library_.comm_idup(channel, result.get(), request);
-    });
+  if (!is_copy) return Split(coordinator, group);
+  std::shared_ptr<Copier::Copy> copy;
+  PARDEV_RETURN_IF_ERROR(
+      coordinator.MoveData([&](Coordinator::AwaitData await) {
+        copy = session_.copier().Start(data_->handle);
+        return AwaitCopy(await, *copy);
+      }));
+  return copy->handle;
+}
+
+// Every process tries to pause its copies. Unless all can, they resume and try
+// again after a random time. `paused` says whether this one is left paused.
+absl::Status MpiTransport::PauseCopiesEverywhere(Coordinator::AwaitData await,
+                                                 absl::Duration timeout,
+                                                 bool& paused) {
+  Copier& copier = session_.copier();
+  auto all_paused = std::make_unique<int32_t>();
+  std::optional<Handle> request;
+  const Clock::time_point start = Clock::now();
+  std::optional<Clock::time_point> retry_at;
+  // False for as long as the wait is to go on.
+  const auto step = [&]() -> absl::StatusOr<bool> {
+    const Clock::time_point now = Clock::now();
+    // If the last attempt is long past, `await` names the process that is late.
+    if (retry_at && now < *retry_at + std::chrono::milliseconds(500) &&
+        absl::FromChrono(now - start) > timeout) {
+      return absl::DeadlineExceededError(absl::StrCat(
+          "a split timed out after ", absl::FormatDuration(timeout),
+          " waiting for MPI to finish making another group's communicator; "
+          "find what holds that group up, or raise the timeout"));
+    }
+    if (!request) {
+      if (retry_at && now < *retry_at) return false;
+      paused = copier.TryPause();
+      *all_paused = paused ? 1 : 0;
+      PARDEV_RETURN_IF_ERROR(library_.Check(
+          library_.iallreduce(library_.in_place, all_paused.get(), 1,
+                              library_.int32, library_.min, data_->handle,
+                              &request.emplace()),
+          "splitting"));
+    }
+    PARDEV_ASSIGN_OR_RETURN(const bool answered, library_.Test(*request));
+    if (!answered) return false;
+    request.reset();
+    if (*all_paused != 0) return true;
+    if (std::exchange(paused, false)) copier.Resume();
+    retry_at = now + std::chrono::microseconds(NewNonce() % 2000);
+    return false;
   };
-  absl::Status status =
-      is_copy ? copy() : Split(coordinator, group, result.get());
-  if (status.ok()) return *result;
-  Abandon(std::move(result));
-  return status;
+  const absl::Cleanup end = [&] {
+    if (request) Abandon(std::move(all_paused));
+  };
+  absl::StatusOr<bool> result = false;
+  PARDEV_RETURN_IF_ERROR(
+      await([&] { return (result = step()).value_or(true); }));
+  return result.status();
 }
 
 // MPI has no split that does not block, so all must enter it or none. A process
 // may give up in a meeting that the others then complete. So they meet once
 // more, and nobody who has come to that barrier gives up.
-absl::Status MpiTransport::Split(Coordinator& coordinator,
-                                 const Membership* group, Handle* result) {
-  is_splitting_ = true;
-  const absl::Cleanup end = [this] { is_splitting_ = false; };
-  PARDEV_ASSIGN_OR_RETURN(const auto turn, AwaitTurnToSplit(coordinator));
+absl::StatusOr<Handle> MpiTransport::Split(Coordinator& coordinator,
+                                           const Membership* group) {
+  bool paused = false;
+  const absl::Cleanup resume = [&] {
+    const Lock lock = Acquire();
+    if (paused && !session_.ended()) session_.copier().Resume();
+  };
+  const absl::Duration timeout = coordinator.timeout();
+  PARDEV_RETURN_IF_ERROR(
+      coordinator.MoveData([&](Coordinator::AwaitData await) {
+        return PauseCopiesEverywhere(await, timeout, paused);
+      }));
+  Handle result = 0;
   const auto split = [&](Coordinator::AwaitData await) {
     Handle barrier = 0;
     PARDEV_RETURN_IF_ERROR(library_.Check(
@@ -314,9 +343,10 @@ absl::Status MpiTransport::Split(Coordinator& coordinator,
     const int color = group == nullptr ? kUndefined : group->ParentIndexOf(0);
     const int key = group == nullptr ? 0 : group->index();
     return library_.Check(
-        library_.comm_split(data_->handle, color, key, result), "splitting");
+        library_.comm_split(data_->handle, color, key, &result), "splitting");
   };
-  return coordinator.MoveData(split, /*may_give_up=*/false);
+  PARDEV_RETURN_IF_ERROR(coordinator.MoveData(split, /*may_give_up=*/false));
+  return result;
 }
 
 }  // namespace pardev::internal::mpi

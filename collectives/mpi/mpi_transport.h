@@ -6,17 +6,18 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <shared_mutex>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "collectives/distributed/coordinator.h"
 #include "collectives/distributed/membership.h"
 #include "collectives/distributed/message.h"
 #include "collectives/distributed/transport.h"
+#include "collectives/mpi/copier.h"
 #include "collectives/mpi/library.h"
 #include "collectives/mpi/transfer.h"
 
@@ -111,24 +112,20 @@ class MpiTransport final : public distributed::Transport {
     Handle request = 0;
   };
 
-  // A communicator for data, perhaps still being made.
-  struct DataCommunicator {
-    Handle handle = 0;
-    Handle request = 0;
-    bool ready = false;
-  };
-
   absl::StatusOr<Handle> MakeCommunicator(Coordinator& coordinator,
                                           const Membership* group);
-  absl::Status Split(Coordinator& coordinator, const Membership* group,
-                     Handle* result);
-  // Blocks while another thread has the turn to split. Call it without the
-  // lock.
-  std::shared_lock<std::shared_mutex> AwaitTurnToCopy() const;
+  absl::StatusOr<Handle> Split(Coordinator& coordinator,
+                               const Membership* group);
+  absl::Status PauseCopiesEverywhere(Coordinator::AwaitData await,
+                                     absl::Duration timeout, bool& paused);
   bool HasCompleted(Handle& request);
   void RetireSends();
   absl::Status AwaitRequests(Coordinator::AwaitData await,
                              absl::Span<Handle> requests);
+  absl::Status AwaitCopy(Coordinator::AwaitData await, Copier::Copy& copy);
+  bool has_data_communicator() const {
+    return data_ != nullptr && data_->made.value_or(false);
+  }
   absl::Status RenewDataCommunicator(int generation,
                                      Coordinator::AwaitData await);
 
@@ -142,14 +139,13 @@ class MpiTransport final : public distributed::Transport {
   MessagePtr incoming_;  // Null unless a receive is posted.
   Handle receive_ = 0;
   std::vector<Sending> sending_;
-  std::unique_ptr<DataCommunicator> data_;
+  std::shared_ptr<Copier::Copy> data_;
   int data_generation_ = 0;
   uint64_t suspected_in_ = 0;
   uint64_t trusted_in_ = 1;
   std::vector<uint64_t> suspicions_heard_;  // The last round, by sender.
   bool unfreeable_ = false;
   bool closed_ = false;
-  bool is_splitting_ = false;
 };
 
 }  // namespace pardev::internal::mpi

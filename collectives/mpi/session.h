@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "collectives/local_processes/local_transport.h"
+#include "collectives/mpi/copier.h"
 #include "collectives/mpi/library.h"
 #include "collectives/mpi/mpi_transport.h"
 #include "device_thread/fork_guard.h"
@@ -31,6 +32,7 @@ class Session {
   static absl::StatusOr<Session*> Get();
 
   const Library& library() const { return library_; }
+  Copier& copier() { return copier_; }
   bool forked() const { return fork_guard_.forked(); }
 
   // Every call of MPI is made under this lock, after a look at ended().
@@ -65,7 +67,7 @@ class Session {
 
  private:
   Session(const Library& library, bool owns_mpi)
-      : library_(library), wants_exit_barrier_(owns_mpi) {}
+      : library_(library), copier_(library), wants_exit_barrier_(owns_mpi) {}
 
   static absl::StatusOr<Session*> Start();
   static void AtExit(int exit_status, void* session);
@@ -82,6 +84,7 @@ class Session {
   const Library& library_;
   const ForkGuard fork_guard_;
   std::mutex mutex_;
+  Copier copier_;
   bool ended_ = false;
   bool suspects_all_ = false;
   bool wants_exit_barrier_;

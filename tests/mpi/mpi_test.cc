@@ -5,10 +5,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
+#include <thread>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "pardev/collectives/process_group.h"
@@ -20,8 +23,17 @@ namespace {
 // Whether the MPI back end gets no memory for its buffers on this thread.
 thread_local bool starved = false;
 
-// If positive, this thread stalls before that all-gather, counted from 1.
+// If positive, this thread stalls before that collective, counted from 1.
 thread_local int stalls_at = 0;
+
+void CountCollective() {
+  if (stalls_at == 1) absl::SleepFor(absl::Seconds(2));
+  if (stalls_at > 0) --stalls_at;
+}
+
+// If set, this thread waits for it when the back end next wants memory. That is
+// after a call's vote, and without the lock on MPI.
+thread_local const absl::Notification* awaited_for_memory = nullptr;
 
 }  // namespace
 
@@ -29,6 +41,8 @@ thread_local int stalls_at = 0;
 // NOLINTBEGIN(readability-identifier-naming)
 extern "C" void* __real_aligned_alloc(size_t alignment, size_t size);
 extern "C" void* __wrap_aligned_alloc(size_t alignment, size_t size) {
+  if (const auto* const event = std::exchange(awaited_for_memory, nullptr))
+    event->WaitForNotification();
   return starved ? nullptr : __real_aligned_alloc(alignment, size);
 }
 
@@ -37,10 +51,16 @@ extern "C" int MPI_Iallgatherv(const void* sendbuf, int sendcount,
                                const int recvcounts[], const int displs[],
                                MPI_Datatype recvtype, MPI_Comm comm,
                                MPI_Request* request) {
-  if (stalls_at == 1) absl::SleepFor(absl::Seconds(2));
-  if (stalls_at > 0) --stalls_at;
+  CountCollective();
   return PMPI_Iallgatherv(sendbuf, sendcount, sendtype, recvbuf, recvcounts,
                           displs, recvtype, comm, request);
+}
+
+extern "C" int MPI_Iallreduce(const void* sendbuf, void* recvbuf, int count,
+                              MPI_Datatype datatype, MPI_Op op, MPI_Comm comm,
+                              MPI_Request* request) {
+  CountCollective();
+  return PMPI_Iallreduce(sendbuf, recvbuf, count, datatype, op, comm, request);
 }
 // NOLINTEND(readability-identifier-naming)
 
@@ -96,6 +116,54 @@ TEST_F(MpiTest, AStallAtAnyStepOfASplitHangsNobody) {
                  kDeadlineExceeded);
     ExpectWorks(*device);
   }
+}
+
+// A device's first data needs a new communicator. The last process is late to
+// make it, and the others give up. Open MPI would finish it before any split.
+TEST_F(MpiTest, ASplitNeverWaitsInsideMpiForAnotherGroupsCommunicator) {
+  ParallelDeviceOptions options = Spanning();
+  options.backend = BackendKind::kMpi;
+  const auto first = MakeDevice(1, options);
+  const auto second = MakeDevice(1, options);
+  const auto split = [](Replica& replica) {
+    return replica.Split(0, -replica.rank()).status();
+  };
+  ASSERT_OK(second->Run(split));
+
+  const bool is_late = World().index() == World().size() - 1;
+  absl::Notification go_on;
+  const auto broadcast = [&] {
+    const auto body = [&](Replica& replica) {
+      PARDEV_ASSIGN_OR_RETURN(Communicator* const peers,
+                              replica.communicator());
+      std::vector<int32_t> data(1 << 16);
+      if (is_late) awaited_for_memory = &go_on;
+      return peers->Broadcast(data.data(), data.data(),
+                              {DType::kInt32, {1 << 16}}, /*root=*/0);
+    };
+    EXPECT_ERROR(first->Run(body, {.timeout = absl::Seconds(2)}),
+                 kDeadlineExceeded);
+  };
+  std::thread caller(broadcast);
+  if (!is_late) caller.join();
+  const auto meet = [&] {
+    EXPECT_OK(second->Run([](Replica& replica) { return replica.Barrier(); }));
+  };
+  meet();
+  EXPECT_ERROR(second->Run(split, {.timeout = absl::Seconds(2)}),
+               kDeadlineExceeded, "another group's communicator");
+
+  // A cancellation ends that wait too.
+  meet();
+  Execution execution = second->StartRun(split);
+  absl::SleepFor(absl::Milliseconds(100));
+  if (is_late) execution.Cancel();
+  EXPECT_ERROR(execution.Join(), kCancelled);
+
+  go_on.Notify();
+  if (is_late) caller.join();
+  EXPECT_OK(second->Run(split));
+  ExpectWorks(*first);
 }
 
 TEST_F(MpiTest, TooLittleSupportForThreadsIsAWarning) {
