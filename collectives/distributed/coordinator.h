@@ -124,6 +124,10 @@ class Coordinator {
   absl::Status MoveData(absl::FunctionRef<absl::Status(AwaitData await)> move,
                         bool may_give_up = true);
 
+  // After either, for a call that waits in many short steps: gives it up if
+  // `status` is an error or the round has failed. Does not block.
+  absl::Status GiveUpOnFailure(const absl::Status& status);
+
   // After either: every process's `own`, a plain record.
   template <typename Record>
   absl::StatusOr<std::vector<Record>> FromAll(const Record& own) {

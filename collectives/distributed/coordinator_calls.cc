@@ -212,4 +212,11 @@ absl::Status Coordinator::MoveData(
   });
 }
 
+absl::Status Coordinator::GiveUpOnFailure(const absl::Status& status) {
+  const Lock lock = transport_->Acquire();
+  NoticeLocalAbort();
+  const absl::Status cause = status.ok() ? CatchUp() : status;
+  return cause.ok() ? cause : GiveUp(cause);
+}
+
 }  // namespace pardev::internal::distributed

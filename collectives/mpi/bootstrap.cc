@@ -158,12 +158,13 @@ class Bootstrap {
     Copier& copier = session_.copier();
     std::shared_ptr<Copier::Copy> copy;
     in_use_ = true;
-    PARDEV_RETURN_IF_ERROR(Complete(lock, [&]() -> absl::StatusOr<bool> {
+    const absl::Status status = Complete(lock, [&] {
       // A copy that was held back might begin after `parent` is freed.
-      if (copier.paused()) return false;
-      if (copy == nullptr) copy = copier.Start(parent);
-      return copier.Test(*copy);
-    }));
+      if (copy == nullptr && !copier.paused()) copy = copier.Start(parent);
+      return copy == nullptr ? false : copier.Test(*copy);
+    });
+    if (copy != nullptr) copy->given_up = !status.ok();
+    PARDEV_RETURN_IF_ERROR(status);
     return copy->handle;
   }
 

@@ -1,42 +1,47 @@
 #include "collectives/mpi/copier.h"
 
+#include <algorithm>
 #include <memory>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "collectives/mpi/library.h"
+#include "device_thread/fork_guard.h"
 
 namespace pardev::internal::mpi {
-namespace {
-
-bool IsMade(const std::shared_ptr<Copier::Copy>& copy) {
-  return copy->made.value_or(false);
-}
-
-}  // namespace
 
 std::shared_ptr<Copier::Copy> Copier::Start(Handle parent) {
-  std::erase_if(unfinished_, IsMade);
   unfinished_.push_back(std::make_shared<Copy>(Copy{.parent = parent}));
   if (!paused_) Resume();
   return unfinished_.back();
 }
 
 absl::StatusOr<bool> Copier::Test(Copy& copy) {
-  if (copy.begun && copy.made.ok() && !*copy.made)
-    copy.made = library_.Test(copy.request);
-  return copy.made;
+  if (!copy.begun || copy.made.value_or(true)) return copy.made;
+  copy.made = library_.Test(copy.request);
+  if (!copy.made.value_or(false)) return copy.made;
+  const auto made =
+      std::ranges::find(unfinished_, &copy, &std::shared_ptr<Copy>::get);
+  if (made == unfinished_.end()) return true;
+  for (auto next = unfinished_.begin(); next != made;) {
+    const auto earlier = next++;
+    if (!(*earlier)->given_up) continue;
+    Abandon(*earlier);
+    unfinished_.erase(earlier);
+  }
+  unfinished_.erase(made);
+  return true;
 }
 
-// A copy that has failed holds nothing up, but MPI may still use its memory.
 bool Copier::TryPause() {
   if (paused_) return false;
-  for (const std::shared_ptr<Copy>& copy : unfinished_) {
-    if (!Test(*copy).value_or(true)) return false;
-  }
-  paused_ = true;
-  return true;
+  // Test changes the list.
+  const std::vector copies(unfinished_.begin(), unfinished_.end());
+  for (const std::shared_ptr<Copy>& copy : copies) Test(*copy).IgnoreError();
+  paused_ = std::ranges::all_of(
+      unfinished_, [](const auto& copy) { return !copy->made.ok(); });
+  return paused_;
 }
 
 void Copier::Resume() {

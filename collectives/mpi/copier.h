@@ -1,8 +1,8 @@
 #ifndef PARDEV_COLLECTIVES_MPI_COPIER_H_
 #define PARDEV_COLLECTIVES_MPI_COPIER_H_
 
+#include <list>
 #include <memory>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "collectives/mpi/library.h"
@@ -22,6 +22,7 @@ class Copier {
     Handle handle = 0;  // Valid once it is made.
     Handle request = 0;
     bool begun = false;
+    bool given_up = false;  // Its owner sets this, once a wait for it fails.
     absl::StatusOr<bool> made = false;
   };
 
@@ -34,8 +35,9 @@ class Copier {
   // Whether `copy` is made. Lets MPI make progress.
   absl::StatusOr<bool> Test(Copy& copy);
 
-  // For a split: holds new copies back until Resume. Fails if another split
-  // does, or if a copy is unfinished.
+  // For a split: holds new copies back until Resume. False if another split has
+  // paused them, or a copy is unfinished. One that was given up may never
+  // finish, so it counts only until MPI has made a later one.
   bool TryPause();
   void Resume();
   bool paused() const { return paused_; }
@@ -43,7 +45,7 @@ class Copier {
  private:
   const Library& library_;
   bool paused_ = false;
-  std::vector<std::shared_ptr<Copy>> unfinished_;  // In the order of Start.
+  std::list<std::shared_ptr<Copy>> unfinished_;  // In the order of Start.
 };
 
 }  // namespace pardev::internal::mpi

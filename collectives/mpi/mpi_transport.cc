@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <random>
 #include <utility>
 #include <vector>
 
@@ -12,6 +13,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "collectives/distributed/message.h"
 #include "collectives/local_processes/connect.h"
@@ -20,7 +22,7 @@
 #include "collectives/mpi/library.h"
 #include "collectives/mpi/mpi_backend.h"
 #include "collectives/mpi/session.h"
-#include "device_thread/fork_guard.h"
+#include "device_thread/interruptible_wait.h"
 #include "device_thread/stopwatch.h"
 #include "pardev/device_thread/status_macros.h"
 
@@ -173,8 +175,10 @@ absl::Status MpiTransport::AwaitRequests(Coordinator::AwaitData await,
 
 absl::Status MpiTransport::AwaitCopy(Coordinator::AwaitData await,
                                      Copier::Copy& copy) {
+  absl::Cleanup give_up = [&] { copy.given_up = true; };
   PARDEV_RETURN_IF_ERROR(
       await([&] { return session_.copier().Test(copy).value_or(true); }));
+  std::move(give_up).Cancel();
   return copy.made.status();
 }
 
@@ -245,7 +249,7 @@ absl::StatusOr<std::shared_ptr<distributed::Transport>> MpiTransport::Branch(
   PARDEV_ASSIGN_OR_RETURN(const std::vector<uint32_t> nonces,
                           coordinator.FromAll(NewNonce()));
   PARDEV_ASSIGN_OR_RETURN(const Handle communicator,
-                          MakeCommunicator(coordinator, group));
+                          MakeCommunicator(coordinator, group, nonces[0]));
   if (group == nullptr) return nullptr;
   auto transport =
       std::make_shared<MpiTransport>(session_, communicator, *group, nonces[0]);
@@ -257,11 +261,12 @@ absl::StatusOr<std::shared_ptr<distributed::Transport>> MpiTransport::Branch(
 }
 
 absl::StatusOr<Handle> MpiTransport::MakeCommunicator(Coordinator& coordinator,
-                                                      const Membership* group) {
+                                                      const Membership* group,
+                                                      uint32_t seed) {
   bool is_copy = group != nullptr && group->processes() == size();
   for (int process = 0; is_copy && process < size(); ++process)
     is_copy = group->ParentIndexOf(process) == process;
-  if (!is_copy) return Split(coordinator, group);
+  if (!is_copy) return Split(coordinator, group, seed);
   std::shared_ptr<Copier::Copy> copy;
   PARDEV_RETURN_IF_ERROR(
       coordinator.MoveData([&](Coordinator::AwaitData await) {
@@ -271,75 +276,69 @@ absl::StatusOr<Handle> MpiTransport::MakeCommunicator(Coordinator& coordinator,
   return copy->handle;
 }
 
-// Every process tries to pause its copies. Unless all can, they resume and try
-// again after a random time. `paused` says whether this one is left paused.
-absl::Status MpiTransport::PauseCopiesEverywhere(Coordinator::AwaitData await,
-                                                 absl::Duration timeout,
-                                                 bool& paused) {
-  Copier& copier = session_.copier();
-  auto all_paused = std::make_unique<int32_t>();
-  std::optional<Handle> request;
-  const Clock::time_point start = Clock::now();
-  std::optional<Clock::time_point> retry_at;
-  // False for as long as the wait is to go on.
-  const auto step = [&]() -> absl::StatusOr<bool> {
-    const Clock::time_point now = Clock::now();
-    // If the last attempt is long past, `await` names the process that is late.
-    if (retry_at && now < *retry_at + std::chrono::milliseconds(500) &&
-        absl::FromChrono(now - start) > timeout) {
+void MpiTransport::ResumeCopies(bool& paused) {
+  const Lock lock = Acquire();
+  if (std::exchange(paused, false) && !session_.ended())
+    session_.copier().Resume();
+}
+
+// Every process tries to pause its copies. Unless all can, they resume, and try
+// again together after a random time, whose range grows. `paused` says whether
+// this one is left paused.
+absl::Status MpiTransport::PauseCopiesEverywhere(Coordinator& coordinator,
+                                                 uint32_t seed, bool& paused) {
+  enum class Answer : uint8_t { kOutOfTime, kNotYet, kPaused };
+  const absl::Duration timeout = coordinator.timeout();
+  Stopwatch stopwatch(timeout);
+  std::minstd_rand random(seed);
+  for (absl::Duration range = absl::Milliseconds(2);;
+       range = std::min(2 * range, kWaitSlice)) {
+    Answer own =
+        stopwatch.Elapsed() > timeout ? Answer::kOutOfTime : Answer::kNotYet;
+    {
+      const Lock lock = Acquire();
+      paused = !session_.ended() && session_.copier().TryPause();
+    }
+    if (paused) own = Answer::kPaused;
+    const auto answers = coordinator.FromAll(own);
+    // The others may have gone on to the barrier, where they wait for a notice.
+    if (!answers.ok()) return coordinator.GiveUpOnFailure(answers.status());
+    const Answer worst = std::ranges::min(*answers);
+    if (worst == Answer::kPaused) return absl::OkStatus();
+    ResumeCopies(paused);
+    if (worst == Answer::kOutOfTime) {
       return absl::DeadlineExceededError(absl::StrCat(
           "a split timed out after ", absl::FormatDuration(timeout),
-          " waiting for MPI to finish making another group's communicator; "
-          "find what holds that group up, or raise the timeout"));
+          " waiting for MPI to make another group's communicator; find what "
+          "holds that group up or, if it has failed, create a new device"));
     }
-    if (!request) {
-      if (retry_at && now < *retry_at) return false;
-      paused = copier.TryPause();
-      *all_paused = paused ? 1 : 0;
-      PARDEV_RETURN_IF_ERROR(library_.Check(
-          library_.iallreduce(library_.in_place, all_paused.get(), 1,
-                              library_.int32, library_.min, data_->handle,
-                              &request.emplace()),
-          "splitting"));
-    }
-    PARDEV_ASSIGN_OR_RETURN(const bool answered, library_.Test(*request));
-    if (!answered) return false;
-    request.reset();
-    if (*all_paused != 0) return true;
-    if (std::exchange(paused, false)) copier.Resume();
-    retry_at = now + std::chrono::microseconds(NewNonce() % 2000);
-    return false;
-  };
-  const absl::Cleanup end = [&] {
-    if (request) Abandon(std::move(all_paused));
-  };
-  absl::StatusOr<bool> result = false;
-  PARDEV_RETURN_IF_ERROR(
-      await([&] { return (result = step()).value_or(true); }));
-  return result.status();
+    absl::SleepFor(range * std::uniform_real_distribution()(random));
+    PARDEV_RETURN_IF_ERROR(coordinator.GiveUpOnFailure(WaitWatcher::Ask()));
+  }
 }
 
 // MPI has no split that does not block, so all must enter it or none. A process
 // may give up in a meeting that the others then complete. So they meet once
 // more, and nobody who has come to that barrier gives up.
 absl::StatusOr<Handle> MpiTransport::Split(Coordinator& coordinator,
-                                           const Membership* group) {
+                                           const Membership* group,
+                                           uint32_t seed) {
   bool paused = false;
-  const absl::Cleanup resume = [&] {
-    const Lock lock = Acquire();
-    if (paused && !session_.ended()) session_.copier().Resume();
-  };
-  const absl::Duration timeout = coordinator.timeout();
-  PARDEV_RETURN_IF_ERROR(
-      coordinator.MoveData([&](Coordinator::AwaitData await) {
-        return PauseCopiesEverywhere(await, timeout, paused);
-      }));
+  const absl::Cleanup resume = [&] { ResumeCopies(paused); };
+  PARDEV_RETURN_IF_ERROR(PauseCopiesEverywhere(coordinator, seed, paused));
   Handle result = 0;
   const auto split = [&](Coordinator::AwaitData await) {
     Handle barrier = 0;
     PARDEV_RETURN_IF_ERROR(library_.Check(
         library_.ibarrier(data_->handle, &barrier), "splitting"));
-    PARDEV_RETURN_IF_ERROR(AwaitRequests(await, {&barrier, 1}));
+    // A process that exits sends no notice, only its goodbye.
+    const auto first_to_leave = [&] {
+      return static_cast<int>(std::ranges::find(left_, true) - left_.begin());
+    };
+    PARDEV_RETURN_IF_ERROR(await(
+        [&] { return HasCompleted(barrier) || first_to_leave() < size(); }));
+    if (first_to_leave() < size())
+      return coordinator.AbsenceError(first_to_leave());
     const int color = group == nullptr ? kUndefined : group->ParentIndexOf(0);
     const int key = group == nullptr ? 0 : group->index();
     return library_.Check(

@@ -11,7 +11,6 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "collectives/distributed/coordinator.h"
 #include "collectives/distributed/membership.h"
@@ -112,12 +111,15 @@ class MpiTransport final : public distributed::Transport {
     Handle request = 0;
   };
 
+  // `seed` is the same in every process.
   absl::StatusOr<Handle> MakeCommunicator(Coordinator& coordinator,
-                                          const Membership* group);
+                                          const Membership* group,
+                                          uint32_t seed);
   absl::StatusOr<Handle> Split(Coordinator& coordinator,
-                               const Membership* group);
-  absl::Status PauseCopiesEverywhere(Coordinator::AwaitData await,
-                                     absl::Duration timeout, bool& paused);
+                               const Membership* group, uint32_t seed);
+  absl::Status PauseCopiesEverywhere(Coordinator& coordinator, uint32_t seed,
+                                     bool& paused);
+  void ResumeCopies(bool& paused);
   bool HasCompleted(Handle& request);
   void RetireSends();
   absl::Status AwaitRequests(Coordinator::AwaitData await,

@@ -23,13 +23,8 @@ namespace {
 // Whether the MPI back end gets no memory for its buffers on this thread.
 thread_local bool starved = false;
 
-// If positive, this thread stalls before that collective, counted from 1.
+// If positive, this thread stalls before that all-gather, counted from 1.
 thread_local int stalls_at = 0;
-
-void CountCollective() {
-  if (stalls_at == 1) absl::SleepFor(absl::Seconds(2));
-  if (stalls_at > 0) --stalls_at;
-}
 
 // If set, this thread waits for it when the back end next wants memory. That is
 // after a call's vote, and without the lock on MPI.
@@ -51,16 +46,10 @@ extern "C" int MPI_Iallgatherv(const void* sendbuf, int sendcount,
                                const int recvcounts[], const int displs[],
                                MPI_Datatype recvtype, MPI_Comm comm,
                                MPI_Request* request) {
-  CountCollective();
+  if (stalls_at == 1) absl::SleepFor(absl::Seconds(2));
+  if (stalls_at > 0) --stalls_at;
   return PMPI_Iallgatherv(sendbuf, sendcount, sendtype, recvbuf, recvcounts,
                           displs, recvtype, comm, request);
-}
-
-extern "C" int MPI_Iallreduce(const void* sendbuf, void* recvbuf, int count,
-                              MPI_Datatype datatype, MPI_Op op, MPI_Comm comm,
-                              MPI_Request* request) {
-  CountCollective();
-  return PMPI_Iallreduce(sendbuf, recvbuf, count, datatype, op, comm, request);
 }
 // NOLINTEND(readability-identifier-naming)
 
@@ -76,6 +65,26 @@ int HandleOfANewCommunicator() {
   const int handle = MPI_Comm_c2f(copy);
   MPI_Comm_free(&copy);
   return handle;
+}
+
+ParallelDeviceOptions OverMpi() {
+  return {.backend = BackendKind::kMpi, .processes = World()};
+}
+
+bool IsLastProcess() { return World().index() == World().size() - 1; }
+
+absl::Status Reverse(Replica& replica) {
+  return replica.Split(0, -replica.rank()).status();
+}
+
+// As a device's first call with data, this needs memory and then a
+// communicator.
+absl::Status BroadcastData(Replica& replica) {
+  PARDEV_ASSIGN_OR_RETURN(Communicator* const peers, replica.communicator());
+  constexpr int kCount = 1 << 16;
+  std::vector<int32_t> data(kCount);
+  return peers->Broadcast(data.data(), data.data(), {DType::kInt32, {kCount}},
+                          /*root=*/0);
 }
 
 TEST_F(MpiTest, ACommunicatorOfTheApplicationsSetsTheOrder) {
@@ -101,9 +110,7 @@ TEST_F(MpiTest, ACommunicatorOfTheApplicationsSetsTheOrder) {
 
 // Nothing ends MPI_Comm_split, so nobody may enter it once a peer has given up.
 TEST_F(MpiTest, AStallAtAnyStepOfASplitHangsNobody) {
-  ParallelDeviceOptions options = Spanning();
-  options.backend = BackendKind::kMpi;
-  const auto device = MakeDevice(1, options);
+  const auto device = MakeDevice(1, OverMpi());
   for (int step = 1; step <= 3; ++step) {
     const auto split = [step](Replica& replica) {
       PARDEV_RETURN_IF_ERROR(replica.Barrier());
@@ -118,52 +125,48 @@ TEST_F(MpiTest, AStallAtAnyStepOfASplitHangsNobody) {
   }
 }
 
-// A device's first data needs a new communicator. The last process is late to
-// make it, and the others give up. Open MPI would finish it before any split.
-TEST_F(MpiTest, ASplitNeverWaitsInsideMpiForAnotherGroupsCommunicator) {
-  ParallelDeviceOptions options = Spanning();
-  options.backend = BackendKind::kMpi;
-  const auto first = MakeDevice(1, options);
-  const auto second = MakeDevice(1, options);
-  const auto split = [](Replica& replica) {
-    return replica.Split(0, -replica.rank()).status();
-  };
-  ASSERT_OK(second->Run(split));
+// The last process is late to make a communicator, and the others give up. Open
+// MPI would finish it before any split.
+TEST_F(MpiTest, ASplitWaitsOutsideMpiForAnotherGroupsCommunicator) {
+  const auto first = MakeDevice(1, OverMpi());
+  const auto second = MakeDevice(1, OverMpi());
+  ASSERT_OK(second->Run(Reverse));
 
-  const bool is_late = World().index() == World().size() - 1;
   absl::Notification go_on;
-  const auto broadcast = [&] {
-    const auto body = [&](Replica& replica) {
-      PARDEV_ASSIGN_OR_RETURN(Communicator* const peers,
-                              replica.communicator());
-      std::vector<int32_t> data(1 << 16);
-      if (is_late) awaited_for_memory = &go_on;
-      return peers->Broadcast(data.data(), data.data(),
-                              {DType::kInt32, {1 << 16}}, /*root=*/0);
+  std::thread caller([&] {
+    const auto broadcast = [&](Replica& replica) {
+      if (IsLastProcess()) awaited_for_memory = &go_on;
+      return BroadcastData(replica);
     };
-    EXPECT_ERROR(first->Run(body, {.timeout = absl::Seconds(2)}),
+    EXPECT_ERROR(first->Run(broadcast, {.timeout = absl::Seconds(2)}),
                  kDeadlineExceeded);
-  };
-  std::thread caller(broadcast);
-  if (!is_late) caller.join();
-  const auto meet = [&] {
-    EXPECT_OK(second->Run([](Replica& replica) { return replica.Barrier(); }));
-  };
-  meet();
-  EXPECT_ERROR(second->Run(split, {.timeout = absl::Seconds(2)}),
+  });
+  if (!IsLastProcess()) caller.join();
+  EXPECT_OK(second->Run(BroadcastData));
+  EXPECT_ERROR(second->Run(Reverse, {.timeout = absl::Seconds(2)}),
                kDeadlineExceeded, "another group's communicator");
+  EXPECT_OK(second->Run(BroadcastData));
 
-  // A cancellation ends that wait too.
-  meet();
-  Execution execution = second->StartRun(split);
+  Execution execution = second->StartRun(Reverse);
   absl::SleepFor(absl::Milliseconds(100));
-  if (is_late) execution.Cancel();
+  if (IsLastProcess()) execution.Cancel();
   EXPECT_ERROR(execution.Join(), kCancelled);
 
   go_on.Notify();
-  if (is_late) caller.join();
-  EXPECT_OK(second->Run(split));
+  if (IsLastProcess()) caller.join();
+  EXPECT_OK(second->Run(Reverse));
   ExpectWorks(*first);
+}
+
+TEST_F(MpiTest, ACommunicatorThatIsNeverMadeHoldsUpNoSplitOfANewDevice) {
+  const auto starve = [](Replica& replica) {
+    starved = IsLastProcess();
+    const absl::Status status = BroadcastData(replica);
+    starved = false;
+    return status;
+  };
+  EXPECT_ERROR(MakeDevice(1, OverMpi())->Run(starve), kResourceExhausted);
+  EXPECT_OK(MakeDevice(1, OverMpi())->Run(Reverse));
 }
 
 TEST_F(MpiTest, TooLittleSupportForThreadsIsAWarning) {
