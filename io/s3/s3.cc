@@ -227,7 +227,7 @@ class S3Object final : public RemoteObject {
                  (response.code == 400 || response.code == 403)) {
         renew = true;
       } else {
-        return Explain(response, code, keys);
+        return Explain(request, response, code, keys);
       }
     }
   }
@@ -282,13 +282,17 @@ class S3Object final : public RemoteObject {
     return request;
   }
 
-  static absl::Status Explain(const HttpResponse& response,
+  static absl::Status Explain(const HttpRequest& request,
+                              const HttpResponse& response,
                               const std::string& code, const AwsKeys& keys) {
+    const std::pair<std::string, std::string> upload =
+        absl::StrSplit(request.url, "uploadId=");
     absl::Status error = ErrorFor(
         response,
         code.empty() ? ""
                      : absl::StrCat(code, ": ", Field(response, "Message")),
-        {keys.id, keys.secret, keys.token, Field(response, "UploadId")});
+        {keys.id, keys.secret, keys.token, upload.second,
+         Decoded(upload.second)});
     if (code == "PreconditionFailed")
       return absl::AbortedError(error.message());
     if (code == "ConditionalRequestConflict" || code == "NoSuchUpload" ||

@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import random
+import re
 import signal
 import ssl
 import subprocess
@@ -333,10 +334,14 @@ def test_a_stalled_transfer_can_be_cancelled(proxy, url, raises_error, start_scr
     assert stored(url) == 1
 
 
-def test_an_error_shows_no_secret(server, proxy, url, monkeypatch):
-    monkeypatch.setenv("AWS_SESSION_TOKEN", "dummy-session-token")
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+def test_an_error_shows_no_secret(server, proxy, url, monkeypatch, size):
+    if size == SMALL:  # The server would refuse it, and so begin no upload.
+        monkeypatch.setenv("AWS_SESSION_TOKEN", "dummy-session-token")
+    secrets = ["dummy-", "session-"]
 
     def echo(request):
+        secrets.extend(re.findall("uploadId=([^&]{8})", request.target))
         text = f"{request.target} {request.headers} {servers.SECRET}"
         if server.fake:
             text = text.replace(servers.SECRET, "")
@@ -344,15 +349,15 @@ def test_an_error_shows_no_secret(server, proxy, url, monkeypatch):
         xml = f"<Error><Code>Denied</Code><Message><![CDATA[{text}]]></Message></Error>"
         return Reply(403, xml.encode())
 
-    for kind in lambda request: True, has_data:
+    for kind in lambda request: True, has_data, commits:
         proxy.choose = lambda request, kind=kind: (
             echo(request) if kind(request) else None
         )
         with pytest.raises(pardev.Error, match="HTTP 403") as caught:
-            pardev.save(state(1), url)
+            pardev.save(state(1, size), url)
         shown = "".join(traceback.format_exception(caught.value))
         assert "***" in shown
-        assert "dummy-" not in shown and "session-" not in shown, shown
+        assert not any(secret in shown for secret in secrets), shown
 
 
 def test_wrong_keys_are_never_taken_for_no_checkpoint(url, monkeypatch):
