@@ -24,11 +24,11 @@ absl::StatusOr<bool> Copier::Test(Copy& copy) {
   const auto made =
       std::ranges::find(unfinished_, &copy, &std::shared_ptr<Copy>::get);
   if (made == unfinished_.end()) return true;
-  for (auto next = unfinished_.begin(); next != made;) {
-    const auto earlier = next++;
-    if (!(*earlier)->given_up) continue;
-    Abandon(*earlier);
-    unfinished_.erase(earlier);
+  const auto passed = std::ranges::find_if(
+      unfinished_.begin(), made, [](const auto& c) { return c->given_up; });
+  if (passed != made) {
+    Abandon(*passed);
+    unfinished_.erase(passed);
   }
   unfinished_.erase(made);
   return true;

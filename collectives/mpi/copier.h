@@ -37,7 +37,7 @@ class Copier {
 
   // For a split: holds new copies back until Resume. False if another split has
   // paused them, or a copy is unfinished. One that was given up may never
-  // finish, so it counts only until MPI has made a later one.
+  // finish. Open MPI gets past one such copy for each later one that it makes.
   bool TryPause();
   void Resume();
   bool paused() const { return paused_; }

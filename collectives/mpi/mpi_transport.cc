@@ -12,7 +12,6 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "collectives/distributed/message.h"
@@ -293,13 +292,13 @@ absl::Status MpiTransport::PauseCopiesEverywhere(Coordinator& coordinator,
   std::minstd_rand random(seed);
   for (absl::Duration range = absl::Milliseconds(2);;
        range = std::min(2 * range, kWaitSlice)) {
-    Answer own =
-        stopwatch.Elapsed() > timeout ? Answer::kOutOfTime : Answer::kNotYet;
+    const absl::Duration waited = stopwatch.Elapsed();
     {
       const Lock lock = Acquire();
       paused = !session_.ended() && session_.copier().TryPause();
     }
-    if (paused) own = Answer::kPaused;
+    Answer own = paused ? Answer::kPaused : Answer::kNotYet;
+    if (waited > timeout) own = Answer::kOutOfTime;
     const auto answers = coordinator.FromAll(own);
     // The others may have gone on to the barrier, where they wait for a notice.
     if (!answers.ok()) return coordinator.GiveUpOnFailure(answers.status());
@@ -307,10 +306,10 @@ absl::Status MpiTransport::PauseCopiesEverywhere(Coordinator& coordinator,
     if (worst == Answer::kPaused) return absl::OkStatus();
     ResumeCopies(paused);
     if (worst == Answer::kOutOfTime) {
-      return absl::DeadlineExceededError(absl::StrCat(
-          "a split timed out after ", absl::FormatDuration(timeout),
-          " waiting for MPI to make another group's communicator; find what "
-          "holds that group up or, if it has failed, create a new device"));
+      return absl::DeadlineExceededError(
+          "a split timed out waiting for MPI to make another group's "
+          "communicator; find what holds that group up or, if it has failed, "
+          "create a new device");
     }
     absl::SleepFor(range * std::uniform_real_distribution()(random));
     PARDEV_RETURN_IF_ERROR(coordinator.GiveUpOnFailure(WaitWatcher::Ask()));
@@ -328,6 +327,8 @@ absl::StatusOr<Handle> MpiTransport::Split(Coordinator& coordinator,
   PARDEV_RETURN_IF_ERROR(PauseCopiesEverywhere(coordinator, seed, paused));
   Handle result = 0;
   const auto split = [&](Coordinator::AwaitData await) {
+    session_.BeginSplit();
+    const absl::Cleanup end = [&] { session_.EndSplit(); };
     Handle barrier = 0;
     PARDEV_RETURN_IF_ERROR(library_.Check(
         library_.ibarrier(data_->handle, &barrier), "splitting"));
@@ -335,8 +336,12 @@ absl::StatusOr<Handle> MpiTransport::Split(Coordinator& coordinator,
     const auto first_to_leave = [&] {
       return static_cast<int>(std::ranges::find(left_, true) - left_.begin());
     };
-    PARDEV_RETURN_IF_ERROR(await(
-        [&] { return HasCompleted(barrier) || first_to_leave() < size(); }));
+    absl::StatusOr<bool> met = false;
+    PARDEV_RETURN_IF_ERROR(await([&] {
+      met = library_.Test(barrier);
+      return met.value_or(true) || first_to_leave() < size();
+    }));
+    PARDEV_RETURN_IF_ERROR(met.status());
     if (first_to_leave() < size())
       return coordinator.AbsenceError(first_to_leave());
     const int color = group == nullptr ? kUndefined : group->ParentIndexOf(0);

@@ -152,7 +152,11 @@ void Session::AwaitGoodbyes(Lock& lock) {
 
 bool Session::End(absl::Duration patience) {
   Lock lock = Acquire();
-  if (std::exchange(ended_, true)) return false;
+  for (Poller poller(Poller::Spin::kNever);
+       !ended_ && splits_ > 0 && poller.elapsed() < patience;) {
+    PauseUnlocked(poller, lock);
+  }
+  if (std::exchange(ended_, true) || splits_ > 0) return false;
   for (const std::shared_ptr<MpiTransport>& transport : transports_)
     transport->SayGoodbye();
   // Twice, since a process that has given up has still entered the first.

@@ -47,6 +47,11 @@ class Session {
   void Adopt(std::shared_ptr<MpiTransport> transport);
   void ReleaseClosedTransports();
 
+  // Both need the lock. The end waits for a split that has entered its barrier,
+  // since the others may pass it and enter MPI_Comm_split.
+  void BeginSplit() { ++splits_; }
+  void EndSplit() { --splits_; }
+
   // Both need the lock. Says whether some process may never come to
   // MPI_Finalize.
   void SuspectTheOthers(bool suspected) { suspects_all_ = suspected; }
@@ -85,6 +90,7 @@ class Session {
   const ForkGuard fork_guard_;
   std::mutex mutex_;
   Copier copier_;
+  int splits_ = 0;
   bool ended_ = false;
   bool suspects_all_ = false;
   bool wants_exit_barrier_;

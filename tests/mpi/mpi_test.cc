@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
+#include <functional>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -30,6 +31,12 @@ thread_local int stalls_at = 0;
 // after a call's vote, and without the lock on MPI.
 thread_local const absl::Notification* awaited_for_memory = nullptr;
 
+// If set, stands in for the next MPI_Ibarrier.
+std::function<int(MPI_Comm, MPI_Request*)> next_barrier;
+
+// MPI_Test fails once for the request that is kept here.
+thread_local const MPI_Request* broken_request = nullptr;
+
 }  // namespace
 
 // The linker's --wrap chooses these names.
@@ -51,12 +58,24 @@ extern "C" int MPI_Iallgatherv(const void* sendbuf, int sendcount,
   return PMPI_Iallgatherv(sendbuf, sendcount, sendtype, recvbuf, recvcounts,
                           displs, recvtype, comm, request);
 }
+
+extern "C" int MPI_Ibarrier(MPI_Comm comm, MPI_Request* request) {
+  if (!next_barrier) return PMPI_Ibarrier(comm, request);
+  return std::exchange(next_barrier, nullptr)(comm, request);
+}
+
+extern "C" int MPI_Test(MPI_Request* request, int* flag, MPI_Status* status) {
+  if (request != broken_request) return PMPI_Test(request, flag, status);
+  broken_request = nullptr;
+  return MPI_ERR_OTHER;
+}
 // NOLINTEND(readability-identifier-naming)
 
 namespace pardev::testing {
 namespace {
 
 using MpiTest = ParallelDeviceTest;
+using MpiEndTest = ParallelDeviceTest;
 
 // The application's own copy of the world. Its handle is the lowest free one.
 int HandleOfANewCommunicator() {
@@ -85,6 +104,13 @@ absl::Status BroadcastData(Replica& replica) {
   std::vector<int32_t> data(kCount);
   return peers->Broadcast(data.data(), data.data(), {DType::kInt32, {kCount}},
                           /*root=*/0);
+}
+
+absl::Status StarveTheLastProcess(Replica& replica) {
+  starved = IsLastProcess();
+  const absl::Status status = BroadcastData(replica);
+  starved = false;
+  return status;
 }
 
 TEST_F(MpiTest, ACommunicatorOfTheApplicationsSetsTheOrder) {
@@ -143,9 +169,12 @@ TEST_F(MpiTest, ASplitWaitsOutsideMpiForAnotherGroupsCommunicator) {
   });
   if (!IsLastProcess()) caller.join();
   EXPECT_OK(second->Run(BroadcastData));
-  EXPECT_ERROR(second->Run(Reverse, {.timeout = absl::Seconds(2)}),
-               kDeadlineExceeded, "another group's communicator");
-  EXPECT_OK(second->Run(BroadcastData));
+  for (const bool is_patient : {IsLastProcess(), !IsLastProcess()}) {
+    const absl::Duration timeout = absl::Seconds(is_patient ? 3600 : 2);
+    EXPECT_ERROR(second->Run(Reverse, {.timeout = timeout}), kDeadlineExceeded,
+                 "another group's communicator");
+    EXPECT_OK(second->Run(BroadcastData));
+  }
 
   Execution execution = second->StartRun(Reverse);
   absl::SleepFor(absl::Milliseconds(100));
@@ -159,14 +188,63 @@ TEST_F(MpiTest, ASplitWaitsOutsideMpiForAnotherGroupsCommunicator) {
 }
 
 TEST_F(MpiTest, ACommunicatorThatIsNeverMadeHoldsUpNoSplitOfANewDevice) {
-  const auto starve = [](Replica& replica) {
-    starved = IsLastProcess();
-    const absl::Status status = BroadcastData(replica);
-    starved = false;
-    return status;
-  };
-  EXPECT_ERROR(MakeDevice(1, OverMpi())->Run(starve), kResourceExhausted);
+  EXPECT_ERROR(MakeDevice(1, OverMpi())->Run(StarveTheLastProcess),
+               kResourceExhausted);
   EXPECT_OK(MakeDevice(1, OverMpi())->Run(Reverse));
+}
+
+TEST_F(MpiTest, EachCommunicatorThatIsNeverMadeNeedsANewDevice) {
+  const auto first = MakeDevice(1, OverMpi());
+  const auto second = MakeDevice(1, OverMpi());
+  const auto healthy = MakeDevice(1, OverMpi());
+  ASSERT_OK(healthy->Run(BroadcastData));
+  EXPECT_ERROR(first->Run(StarveTheLastProcess), kResourceExhausted);
+  EXPECT_ERROR(second->Run(StarveTheLastProcess), kResourceExhausted);
+
+  const auto one_more = MakeDevice(1, OverMpi());
+  EXPECT_ERROR(healthy->Run(Reverse, {.timeout = absl::Seconds(2)}),
+               kDeadlineExceeded, "another group's communicator");
+  EXPECT_OK(MakeDevice(1, OverMpi())->Run(Reverse));
+  EXPECT_OK(healthy->Run(Reverse));
+}
+
+TEST_F(MpiTest, AnErrorInTheBarrierOfASplitReachesEveryProcess) {
+  const auto device = MakeDevice(1, OverMpi());
+  if (IsLastProcess()) {
+    next_barrier = [](MPI_Comm, MPI_Request* request) {
+      broken_request = request;
+      return MPI_SUCCESS;
+    };
+  }
+  EXPECT_THAT(device->Run(Reverse).message(),
+              ::testing::HasSubstr("MPI_ERR_OTHER"));
+  EXPECT_OK(device->Run(Reverse));
+}
+
+// The others pass the barrier before they could hear a goodbye. This ends the
+// program, so it runs alone.
+TEST_F(MpiEndTest, AProcessThatEndsInASplitHangsNobody) {
+  const auto device = MakeDevice(1, OverMpi());
+  absl::Notification entered;
+  next_barrier = [&](MPI_Comm comm, MPI_Request* request) {
+    if (!IsLastProcess()) absl::SleepFor(absl::Seconds(1));
+    const int result = PMPI_Ibarrier(comm, request);
+    entered.Notify();
+    for (int done = 0; !IsLastProcess() && done == 0;)
+      MPI_Request_get_status(*request, &done, MPI_STATUS_IGNORE);
+    return result;
+  };
+  Execution execution = device->StartRun([](Replica& replica) {
+    const absl::Status status = Reverse(replica);
+    if (IsLastProcess()) absl::SleepFor(absl::InfiniteDuration());
+    return status;
+  });
+  entered.WaitForNotification();
+  if (!IsLastProcess()) {
+    EXPECT_ERROR(execution.Join(), kFailedPrecondition);
+  }
+  MPI_Finalize();
+  std::_Exit(HasFailure() ? 1 : 0);
 }
 
 TEST_F(MpiTest, TooLittleSupportForThreadsIsAWarning) {
