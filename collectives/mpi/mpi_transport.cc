@@ -336,12 +336,10 @@ absl::StatusOr<Handle> MpiTransport::Split(Coordinator& coordinator,
     const auto first_to_leave = [&] {
       return static_cast<int>(std::ranges::find(left_, true) - left_.begin());
     };
-    absl::StatusOr<bool> met = false;
-    PARDEV_RETURN_IF_ERROR(await([&] {
-      met = library_.Test(barrier);
-      return met.value_or(true) || first_to_leave() < size();
-    }));
-    PARDEV_RETURN_IF_ERROR(met.status());
+    const auto await_while_all_stay = [&](absl::FunctionRef<bool()> done) {
+      return await([&] { return done() || first_to_leave() < size(); });
+    };
+    PARDEV_RETURN_IF_ERROR(AwaitRequests(await_while_all_stay, {&barrier, 1}));
     if (first_to_leave() < size())
       return coordinator.AbsenceError(first_to_leave());
     const int color = group == nullptr ? kUndefined : group->ParentIndexOf(0);

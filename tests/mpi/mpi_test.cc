@@ -86,10 +86,6 @@ int HandleOfANewCommunicator() {
   return handle;
 }
 
-ParallelDeviceOptions OverMpi() {
-  return {.backend = BackendKind::kMpi, .processes = World()};
-}
-
 bool IsLastProcess() { return World().index() == World().size() - 1; }
 
 absl::Status Reverse(Replica& replica) {
@@ -136,14 +132,14 @@ TEST_F(MpiTest, ACommunicatorOfTheApplicationsSetsTheOrder) {
 
 // Nothing ends MPI_Comm_split, so nobody may enter it once a peer has given up.
 TEST_F(MpiTest, AStallAtAnyStepOfASplitHangsNobody) {
-  const auto device = MakeDevice(1, OverMpi());
+  const auto device = MakeDevice(1, Spanning());
   for (int step = 1; step <= 3; ++step) {
     const auto split = [step](Replica& replica) {
       PARDEV_RETURN_IF_ERROR(replica.Barrier());
       if (replica.rank() == 0) stalls_at = step;
-      const absl::StatusOr<Replica*> group = replica.Split(0, -replica.rank());
+      const absl::Status status = Reverse(replica);
       stalls_at = 0;
-      return group.status();
+      return status;
     };
     EXPECT_ERROR(device->Run(split, {.timeout = absl::Milliseconds(300)}),
                  kDeadlineExceeded);
@@ -154,8 +150,8 @@ TEST_F(MpiTest, AStallAtAnyStepOfASplitHangsNobody) {
 // The last process is late to make a communicator, and the others give up. Open
 // MPI would finish it before any split.
 TEST_F(MpiTest, ASplitWaitsOutsideMpiForAnotherGroupsCommunicator) {
-  const auto first = MakeDevice(1, OverMpi());
-  const auto second = MakeDevice(1, OverMpi());
+  const auto first = MakeDevice(1, Spanning());
+  const auto second = MakeDevice(1, Spanning());
   ASSERT_OK(second->Run(Reverse));
 
   absl::Notification go_on;
@@ -188,28 +184,28 @@ TEST_F(MpiTest, ASplitWaitsOutsideMpiForAnotherGroupsCommunicator) {
 }
 
 TEST_F(MpiTest, ACommunicatorThatIsNeverMadeHoldsUpNoSplitOfANewDevice) {
-  EXPECT_ERROR(MakeDevice(1, OverMpi())->Run(StarveTheLastProcess),
+  EXPECT_ERROR(MakeDevice(1, Spanning())->Run(StarveTheLastProcess),
                kResourceExhausted);
-  EXPECT_OK(MakeDevice(1, OverMpi())->Run(Reverse));
+  EXPECT_OK(MakeDevice(1, Spanning())->Run(Reverse));
 }
 
 TEST_F(MpiTest, EachCommunicatorThatIsNeverMadeNeedsANewDevice) {
-  const auto first = MakeDevice(1, OverMpi());
-  const auto second = MakeDevice(1, OverMpi());
-  const auto healthy = MakeDevice(1, OverMpi());
+  const auto first = MakeDevice(1, Spanning());
+  const auto second = MakeDevice(1, Spanning());
+  const auto healthy = MakeDevice(1, Spanning());
   ASSERT_OK(healthy->Run(BroadcastData));
   EXPECT_ERROR(first->Run(StarveTheLastProcess), kResourceExhausted);
   EXPECT_ERROR(second->Run(StarveTheLastProcess), kResourceExhausted);
 
-  const auto one_more = MakeDevice(1, OverMpi());
+  const auto one_more = MakeDevice(1, Spanning());
   EXPECT_ERROR(healthy->Run(Reverse, {.timeout = absl::Seconds(2)}),
                kDeadlineExceeded, "another group's communicator");
-  EXPECT_OK(MakeDevice(1, OverMpi())->Run(Reverse));
+  EXPECT_OK(MakeDevice(1, Spanning())->Run(Reverse));
   EXPECT_OK(healthy->Run(Reverse));
 }
 
 TEST_F(MpiTest, AnErrorInTheBarrierOfASplitReachesEveryProcess) {
-  const auto device = MakeDevice(1, OverMpi());
+  const auto device = MakeDevice(1, Spanning());
   if (IsLastProcess()) {
     next_barrier = [](MPI_Comm, MPI_Request* request) {
       broken_request = request;
@@ -224,7 +220,7 @@ TEST_F(MpiTest, AnErrorInTheBarrierOfASplitReachesEveryProcess) {
 // The others pass the barrier before they could hear a goodbye. This ends the
 // program, so it runs alone.
 TEST_F(MpiEndTest, AProcessThatEndsInASplitHangsNobody) {
-  const auto device = MakeDevice(1, OverMpi());
+  const auto device = MakeDevice(1, Spanning());
   absl::Notification entered;
   next_barrier = [&](MPI_Comm comm, MPI_Request* request) {
     if (!IsLastProcess()) absl::SleepFor(absl::Seconds(1));
@@ -279,7 +275,7 @@ TEST_F(MpiTest, DataThatFoundNoMemoryNeverReachesALaterCall) {
       PARDEV_ASSIGN_OR_RETURN(Communicator* const peers,
                               replica.communicator());
       std::vector<int32_t> data(count, replica.rank() == 0 ? value : 0);
-      starved = starve && World().index() == World().size() - 1;
+      starved = starve && IsLastProcess();
       const absl::Status status = peers->Broadcast(
           data.data(), data.data(), {DType::kInt32, {count}}, /*root=*/0);
       starved = false;
@@ -304,7 +300,7 @@ TEST_F(MpiTest, AFirstCreateThatTimesOutBlocksNothingAndCanBeRetried) {
   const auto create = [&](absl::Duration timeout) {
     return CreateMpiCommunicators(all, 1, {{.timeout = timeout}});
   };
-  const bool is_late = index == World().size() - 1;
+  const bool is_late = IsLastProcess();
   if (!is_late) {
     EXPECT_ERROR(create(absl::Seconds(1)), kDeadlineExceeded,
                  absl::StrCat("process ", World().size() - 1));
